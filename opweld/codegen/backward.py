@@ -1,0 +1,164 @@
+"""Check a `backward_op:` entry against its forward op, and lower it to an ordinary op.
+
+The gradient op takes every forward argument (an input that was not saved, by its `Meta` alone),
+the saved outputs, and `<output>_grad` for each public output. So the forward's rules hold for it
+unchanged, and nothing is restated.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ..runtime.dtype_names import FLOAT_NAMES
+from .diagnostics import brief
+from .fields import Fields
+from .forward import Forward, function_path
+from .ir import Attribute, DType, Gradient, Op, Tensor
+from .names import check_name
+from .nodes import Mapping, Scalar
+
+KEYS = ("backward_op", "forward", "doc", "saves", "grads", "kernel", "reference")
+
+
+def read_backward(fields: Fields, name: Scalar, forward: Forward | None) -> Gradient | None:
+    """The gradient, or None if this entry or its forward op has a fault."""
+    errors = fields.report.errors
+    fields.require("forward", "grads", "kernel", "reference")
+    kernel, reference = function_path(fields, "kernel"), function_path(fields, "reference")
+    doc = fields.text("doc")
+    if forward is None:
+        return None
+    saves = _read_saves(fields, forward)
+    sources = _read_grads(fields, forward)
+    if (op := forward.op) is None:
+        return None
+
+    incoming = [
+        replace(output, name=f"{output.name}_grad", doc=f"The gradient of `{output.name}`.")
+        for output in op.public_outputs
+        if _may_be_float(output.dtype, op)
+    ]
+    if not incoming:
+        message = f"`{op.name}` has no floating-point public output to differentiate"
+        fields.report.error(name.span, "not-differentiable", message)
+    if len(incoming) > 1:  # An output that got no gradient arrives absent, not as zeros.
+        incoming = [replace(grad, optional=True, when=None) for grad in incoming]
+    for grad in incoming:
+        forward.names.claim(grad.name, "an output's gradient", name.span)
+    outputs = _gradient_outputs(fields, forward, op, sources, incoming)
+    if fields.report.errors != errors:
+        return None
+
+    inputs = [
+        replace(
+            tensor,
+            shape_only=saves.get(tensor.name, "") is not None,
+            read_without=saves.get(tensor.name),
+        )
+        for tensor in op.inputs
+    ]
+    saved = [replace(output, intermediate=False) for output in op.outputs if output.name in saves]
+    args: list[Tensor | Attribute] = [*inputs, *saved, *incoming, *op.attributes]
+    lowered = replace(
+        op,
+        name=name.text,
+        span=name.span,
+        doc=doc or f"The gradient of `{op.name}`.",
+        args=tuple(replace(arg, keyword_only=True) for arg in args),
+        outputs=outputs,
+        kernel=kernel,
+        reference=reference,
+        infer_meta="",
+        aliases=(),
+        arg_aliases=(),
+        forward=op.name,
+    )
+    return Gradient(lowered, tuple(saves), tuple((k, v.text) for k, v in sources.items()))
+
+
+def _read_saves(fields: Fields, forward: Forward) -> dict[str, str | None]:
+    """Each saved tensor, to the output whose absence it makes up for (`output or input`)."""
+    saves: dict[str, str | None] = {}
+    owner = f"`{brief(forward.name.text)}`"
+    tensors = [*forward.inputs, *forward.outputs]
+    for item in fields.scalars("saves"):
+        first, choice, second = item.text.partition(" or ")
+        parts = [Scalar(item.at(0, len(first)), first)]
+        if choice:
+            parts.append(Scalar(item.at(len(first + choice), len(second)), second))
+            fields.knows(parts[0], "saves", forward.outputs, f"an output of {owner}")
+            fields.knows(parts[1], "saves", forward.inputs, f"an input of {owner}")
+        else:
+            fields.knows(parts[0], "saves", tensors, f"an input or output of {owner}")
+        for part, instead_of in zip(parts, (None, first), strict=False):
+            if part.text in saves:
+                message = f"`saves` names `{brief(part.text)}` twice"
+                fields.report.error(part.span, "duplicate-name", message)
+            saves[part.text] = instead_of
+    return saves
+
+
+def _read_grads(fields: Fields, forward: Forward) -> dict[str, Scalar]:
+    """Each differentiated input, to the name of its gradient."""
+    if isinstance(fields.get("grads"), Mapping):
+        pairs = fields.scalar_mapping("grads")
+    else:
+        pairs = [(item, Scalar(item.span, f"{item.text}_grad")) for item in fields.scalars("grads")]
+    owner = f"`{brief(forward.name.text)}`"
+    sources: dict[str, Scalar] = {}
+    for tensor, source in pairs:
+        if tensor.text in forward.outputs:
+            message = f"`grads` names `{tensor.text}`, an output of {owner}; expected an input"
+            fields.report.error(tensor.span, "not-differentiable", message)
+        elif tensor.text in sources:
+            message = f"`grads` names `{tensor.text}` twice"
+            fields.report.error(tensor.span, "duplicate-name", message)
+        elif fields.knows(tensor, "grads", forward.inputs, f"a tensor input of {owner}"):
+            sources[tensor.text] = source
+    if not pairs and (node := fields.get("grads")):
+        fields.report.error(node.span, "missing-key", "`grads` is empty; expected an input")
+    return sources
+
+
+def _gradient_outputs(
+    fields: Fields, forward: Forward, op: Op, sources: dict[str, Scalar], incoming: list[Tensor]
+) -> tuple[Tensor, ...]:
+    """One output for each gradient that is computed, typed like the input that it belongs to."""
+    report = fields.report
+    passed_through = {grad.name: grad for grad in incoming}
+    inputs = {tensor.name: tensor for tensor in op.inputs}
+    owners: dict[str, list[Tensor]] = {}
+    for name, source in sources.items():
+        tensor = inputs[name]
+        if not _may_be_float(tensor.dtype, op):
+            message = f"`grads` names `{name}`, which is {tensor.dtype} and so has no gradient"
+            report.error(source.span, "not-differentiable", message)
+        twin = passed_through.get(source.text) or next(iter(owners.get(source.text, ())), None)
+        if twin and twin.type_text != tensor.type_text:
+            message = (
+                f"`{source.text}` is {twin.type_text}, so it cannot be the gradient of "
+                f"`{name}`, which is {tensor.type_text}"
+            )
+            report.error(source.span, "wrong-type", message)
+        if not twin and check_name(source, "a gradient", report, ("generator", "needs", "rng")):
+            forward.names.claim(source.text, "a gradient", source.span)
+        if source.text not in passed_through:
+            owners.setdefault(source.text, []).append(tensor)
+    return tuple(
+        replace(
+            group[0],
+            name=name,
+            doc=f"The gradient of {' and '.join(f'`{tensor.name}`' for tensor in group)}.",
+            optional=True,
+            keyword_only=False,
+            gradient_of=tuple(tensor.name for tensor in group),
+        )
+        for name, group in owners.items()
+    )
+
+
+def _may_be_float(dtype: DType, op: Op) -> bool:
+    if dtype.accumulator or dtype.literal:
+        return dtype.accumulator or dtype.name in FLOAT_NAMES
+    choices = dict(op.dtypes).get(dtype.name)
+    return choices is None or any(_may_be_float(choice, op) for choice in choices)

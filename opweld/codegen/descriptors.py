@@ -1,0 +1,99 @@
+"""The expressions that describe an op, and its parameter struct, to the runtime."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from .checks import structural_attributes
+from .ir import Attribute, Op, Tensor
+from .names import cpp_name
+from .signatures import outputs_class
+from .spelling import Code, Group, call, keyword, literal, tuple_of
+from .structs import Struct
+
+
+def op_descriptor(op: Op, forward: Op) -> Code:
+    gradient = op.gradient
+    fields: dict[str, Code | None] = {
+        "name": literal(op.name),
+        "package": "__package__",
+        "inputs": _names(op.inputs),
+        "optional": _names(
+            each for each in (*op.inputs, *op.outputs) if each.optional and not each.when
+        ),
+        "shape_only": _mapping(
+            (each.name, each.read_without) for each in op.inputs if each.shape_only
+        ),
+        "attributes": _names(op.attributes),
+        "structural": literal(structural_attributes(forward) or None),
+        "outputs": f"_outputs.{outputs_class(op)}",
+        "intermediate": _names(each for each in op.outputs if each.intermediate),
+        "check_attributes": f"_attributes.{forward.name}",
+        "infer_meta": f"_infer_meta.{op.name}",
+        "struct": f"_params.{op.name}",
+        "kernel": literal(op.kernel),
+        "reference": literal(op.reference),
+        "gradient_of": _mapping(
+            (each.name, each.gradient_of) for each in op.outputs if each.gradient_of
+        ),
+        "gradient": None
+        if gradient is None
+        else call(
+            "Gradient",
+            f"op={gradient.op.name}",
+            keyword("saves", literal(gradient.saves)),
+            keyword("sources", _mapping(gradient.sources) or "{}"),
+        ),
+    }
+    given = [keyword(name, value) for name, value in fields.items() if value and value != "None"]
+    return call(f"{op.name} = Op", *given)
+
+
+def struct_descriptor(op: Op, struct: Struct) -> Code:
+    members: list[Code] = [
+        call("Member", *map(literal, (each.name, each.cpp_name, each.slot)))
+        for each in (*struct.members, *struct.sizes)
+    ]
+    if struct.random:
+        members.append('Member("rng", "rng", "rng")')
+    members.append('Member("frame", "frame", "frame")')
+    constants = [
+        call(
+            "Constant",
+            *map(literal, (each.name, cpp_name(each.name), each.choices or (False, True))),
+        )
+        for each in struct.constants
+    ]
+    return call(
+        f"{op.name} = Struct",
+        keyword("name", literal(struct.name)),
+        keyword("header", literal(f"{op.name}.cuh")),
+        keyword("members", tuple_of(members)),
+        keyword("constants", tuple_of(constants)),
+    )
+
+
+def dispatch(op: Op, method: str) -> Code:
+    """The one statement of a generated function."""
+    args: list[Code] = [
+        tuple_of(each.name for each in group) for group in (op.inputs, op.attributes)
+    ]
+    if op.random:
+        args.append("generator")
+    if op.forward:
+        args.append("needs=needs")
+    return call(f"return _ops.{op.name}.{method}", *args)
+
+
+def renames(op: Op) -> Code:
+    """The decorator that accepts an argument under its other names."""
+    return call("@_renames", *(keyword(alias, literal(name)) for alias, name in op.arg_aliases))
+
+
+def _names(args: Iterable[Tensor | Attribute]) -> Code:
+    return literal(tuple(arg.name for arg in args) or None)
+
+
+def _mapping(pairs: Iterable[tuple[str, str | tuple[str, ...] | None]]) -> Code | None:
+    items = [f"{literal(key)}: {literal(value)}" for key, value in pairs]
+    return Group("{", items, "}") if items else None

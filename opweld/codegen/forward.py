@@ -1,0 +1,317 @@
+"""Read and check one `op:` entry."""
+
+from __future__ import annotations
+
+import keyword
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+
+from . import expressions
+from .aliases import read_aliases
+from .attributes import is_attribute, read_attribute
+from .diagnostics import brief
+from .expressions import Kind, Symbol
+from .fields import Fields
+from .ir import Attribute, Dim, DType, Expr, Op, Tensor
+from .names import Namespace, check_name
+from .nodes import Scalar
+from .syntax import parse
+from .tensors import TensorSyntax, parse_tensor, read_dtype
+
+KEYS = (
+    "op", "doc", "dtypes", "args", "output", "describe", "optional", "intermediate",
+    "keyword_only", "when", "let", "require", "random", "aliases", "kernel", "reference",
+    "infer_meta", "backward",
+)  # fmt: skip
+
+_FUNCTION_PATH = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)+\Z", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Forward:
+    """A forward entry. Its names are known even if it has faults, to check its gradient's."""
+
+    fields: Fields
+    name: Scalar
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    names: Namespace
+    op: Op | None
+
+
+def read_forward(fields: Fields, name: Scalar) -> Forward:
+    return _Reader(fields, name).read()
+
+
+def function_path(fields: Fields, key: str) -> str:
+    """A `module.function` path, relative to the library's package."""
+    if not (path := fields.scalar(key)):
+        return ""
+    if not _FUNCTION_PATH.match(path.text) or any(map(keyword.iskeyword, path.text.split("."))):
+        message = f"`{key}` is `{brief(path.text)}`; expected `module.function`"
+        fields.report.error(path.span, "syntax", message, "as in `kernels.norm.forward`")
+    return path.text
+
+
+class _Reader:
+    def __init__(self, fields: Fields, name: Scalar) -> None:
+        self.fields = fields
+        self.report = fields.report
+        self.name = name
+        self.names = Namespace(self.report)
+        self.scope: dict[str, Symbol] = {}
+        self.reserved = [
+            *(("generator", "rng") if fields.get("random") else ()),
+            *(("needs",) if fields.get("backward") else ()),
+        ]
+        self.errors_before = self.report.errors
+
+    def read(self) -> Forward:
+        fields, owner = self.fields, f"`{brief(self.name.text)}`"
+        fields.require("args", "output", "kernel", "reference")
+        args = self._declarations("args", "an argument")
+        outputs = self._declarations("output", "an output")
+        inputs = [name for name, (_, text) in args.items() if not is_attribute(text)]
+        everything = [*args, *outputs]
+        optional = fields.names("optional", everything, f"an argument or output of {owner}")
+        hidden = fields.names("intermediate", outputs, f"an output of {owner}")
+        keyword_only = fields.names("keyword_only", args, f"an argument of {owner}")
+        docs = self._by_name("describe", everything, f"an argument or output of {owner}")
+        whens = self._by_name("when", outputs, f"an output of {owner}")
+
+        attributes = self._attributes({n: d for n, d in args.items() if n not in inputs}, optional)
+        for name in inputs:
+            self.scope[name] = Symbol("tensor", (name,) if name in optional else ())
+        syntax = {name: parse_tensor(args[name][1], self.report) for name in inputs}
+        dtypes = self._dtypes(syntax, optional)
+        self._bind_dimensions(syntax, optional)
+        lets = self._lets()
+
+        declared: dict[str, Tensor | Attribute | None] = dict(attributes)
+        for name in inputs:
+            declared[name] = self._tensor(args[name][0], syntax[name], name in optional, None)
+        for name, (key, text) in outputs.items():
+            when = self._condition(whens[name], self.scope) if name in whens else None
+            declared[name] = self._tensor(
+                key, parse_tensor(text, self.report), name in optional, when
+            )
+        checked = (self._condition(rule, self.scope, None) for rule in fields.scalars("require"))
+        requirements = tuple(filter(None, checked))
+        random = self._random(attributes)
+        kernel, reference, infer_meta = (
+            function_path(fields, key) for key in ("kernel", "reference", "infer_meta")
+        )
+
+        marked = [
+            replace(
+                each,
+                doc=docs[name].text.strip() if name in docs else "",
+                keyword_only=name in keyword_only,
+            )
+            for name in everything
+            if (each := declared[name])
+        ]
+        op = Op(
+            self.name.text,
+            self.name.span,
+            fields.text("doc"),
+            dtypes,
+            tuple(each for each in marked if each.name in args),
+            tuple(
+                replace(each, intermediate=each.name in hidden)
+                for each in marked
+                if isinstance(each, Tensor) and each.name in outputs
+            ),
+            lets,
+            requirements,
+            random,
+            kernel,
+            reference,
+            infer_meta,
+        )
+        if len(marked) == len(everything) and args and outputs:
+            self._check_signature(op)
+            op = read_aliases(op, fields, self.names)
+        clean = self.report.errors == self.errors_before
+        return Forward(
+            fields, self.name, tuple(inputs), tuple(outputs), self.names, op if clean else None
+        )
+
+    def _declare(self, name: Scalar, what: str) -> None:
+        if check_name(name, what, self.report, self.reserved):
+            self.names.claim(name.text, what, name.span)
+
+    def _declarations(self, key: str, what: str) -> dict[str, tuple[Scalar, Scalar]]:
+        errors = self.report.errors
+        found = {name.text: (name, text) for name, text in self.fields.scalar_mapping(key)}
+        if not found and (node := self.fields.get(key)) and errors == self.report.errors:
+            self.report.error(node.span, "missing-key", f"`{key}` is empty; expected {what}")
+        for name, _ in found.values():
+            self._declare(name, what)
+        return found
+
+    def _by_name(self, key: str, known: Collection[str], what: str) -> dict[str, Scalar]:
+        pairs = self.fields.scalar_mapping(key)
+        return {
+            name.text: value for name, value in pairs if self.fields.knows(name, key, known, what)
+        }
+
+    def _attributes(
+        self, declarations: Mapping[str, tuple[Scalar, Scalar]], optional: Mapping[str, Scalar]
+    ) -> dict[str, Attribute | None]:
+        attributes = {}
+        for name, (key, text) in declarations.items():
+            if name in optional:
+                message = f"`optional` names the attribute `{name}`; expected a tensor"
+                self.report.error(optional[name].span, "wrong-type", message, "write `= null`")
+            attributes[name] = attribute = read_attribute(key, text, self.report)
+            self.scope[name] = _symbol(attribute) if attribute else Symbol("unknown")
+        return attributes
+
+    def _dtypes(
+        self, inputs: Mapping[str, TensorSyntax | None], optional: Collection[str]
+    ) -> tuple[tuple[str, tuple[DType, ...]], ...]:
+        rules = []
+        for name, node in self.fields.mapping("dtypes"):
+            self._declare(name, "a dtype symbol")
+            binders = [
+                tensor
+                for tensor, syntax in inputs.items()
+                if syntax is None or syntax.parsed.text(syntax.dtype) == name.text
+            ]
+            needs = tuple(binders) if all(binder in optional for binder in binders) else ()
+            items = self.fields.as_scalars(node, name.text)
+            if not binders:
+                message = f"the dtype symbol `{brief(name.text)}` is unbound: no input has it"
+                self.report.error(name.span, "unbound-name", message)
+            if not items:
+                self.report.error(name.span, "wrong-form", f"`{brief(name.text)}` lists no dtypes")
+            parsed = filter(None, (parse(item, "a dtype", self.report) for item in items))
+            choices = [read_dtype(each, each.tree, self.scope, self.report) for each in parsed]
+            for choice in filter(None, choices):
+                self._check_dtype_is_bound(
+                    choice, name, frozenset(needs if len(needs) == 1 else ())
+                )
+            rules.append((name.text, tuple(filter(None, choices))))
+            self.scope[name.text] = Symbol("dtype", needs)
+        return tuple(rules)
+
+    def _check_dtype_is_bound(self, dtype: DType, user: Scalar, present: frozenset[str]) -> None:
+        needs = () if dtype.literal else self.scope[dtype.name].needs
+        if needs and present.isdisjoint(needs):
+            message = (
+                f"`{brief(user.text)}` uses `{dtype.name}`, "
+                f"which has no value when `{needs[0]}` is absent"
+            )
+            self.report.error(user.span, "maybe-absent", message)
+
+    def _bind_dimensions(
+        self, inputs: Mapping[str, TensorSyntax | None], optional: Collection[str]
+    ) -> None:
+        """The first bare use of a symbol binds it. Required inputs go before optional ones."""
+        taken = {*self.scope, *(name.text for name, _ in self.fields.mapping("let"))}
+        for tensor in sorted(inputs, key=lambda name: name in optional):
+            if not (syntax := inputs[tensor]):
+                # Its dimensions are anyone's guess: do not report their later uses as well.
+                text = next(
+                    v.text for k, v in self.fields.scalar_mapping("args") if k.text == tensor
+                )
+                for word in re.findall(r"\w+", text):
+                    self.scope.setdefault(word, Symbol("unknown"))
+                continue
+            for position, node, variadic in syntax.bare_symbols():
+                known = self.scope.get(node.id)
+                if node.id in taken or (known and (not known.needs or tensor in known.needs)):
+                    continue
+                syntax.binds.add(position)
+                if known:
+                    self.scope[node.id] = replace(known, needs=(*known.needs, tensor))
+                else:
+                    self._declare(Scalar(syntax.parsed.span(node), node.id), "a dimension")
+                    needs = (tensor,) if tensor in optional else ()
+                    self.scope[node.id] = Symbol("shape" if variadic else "int", needs)
+
+    def _lets(self) -> tuple[tuple[str, Expr], ...]:
+        lets = []
+        for name, text in self.fields.scalar_mapping("let"):
+            self._declare(name, "a `let`")
+            checked = self._expression(text, self.scope, ("int", "shape", "bool"), frozenset())
+            self.scope.setdefault(name.text, Symbol(checked[1] if checked else "unknown"))
+            if checked:
+                lets.append((name.text, checked[0]))
+        return tuple(lets)
+
+    def _tensor(
+        self, name: Scalar, syntax: TensorSyntax | None, optional: bool, when: Expr | None
+    ) -> Tensor | None:
+        if syntax is None:
+            return None
+        is_input = name.text in self.scope
+        present = expressions.implied(when.tree) if when else frozenset([name.text])
+        dtype = read_dtype(syntax.parsed, syntax.dtype, self.scope, self.report)
+        if syntax.is_open and not is_input and self.fields.get("infer_meta"):
+            dims: tuple[Dim, ...] = (Dim(Expr("...", syntax.dims[0][0])),)
+        else:
+            dims = syntax.resolve_dims(self.scope, present, self.report)
+        if not is_input and any(dim.broadcast for dim in dims):
+            message = f"the output `{brief(name.text)}` cannot broadcast: `~` is for inputs"
+            self.report.error(syntax.parsed.scalar.span, "wrong-type", message)
+        if dtype is None:
+            return None
+        self._check_dtype_is_bound(dtype, name, present)
+        return Tensor(name.text, dtype, dims, name.span, optional=optional or bool(when), when=when)
+
+    def _expression(
+        self,
+        text: Scalar,
+        scope: Mapping[str, Symbol],
+        kinds: tuple[Kind, ...],
+        present: frozenset[str] | None,
+    ) -> tuple[Expr, Kind] | None:
+        if not (parsed := parse(text, "an expression", self.report)):
+            return None
+        return expressions.check(parsed, parsed.tree, scope, kinds, self.report, present)
+
+    def _condition(
+        self,
+        text: Scalar,
+        scope: Mapping[str, Symbol],
+        present: frozenset[str] | None = frozenset(),
+    ) -> Expr | None:
+        checked = self._expression(text, scope, ("bool",), present)
+        return checked[0] if checked else None
+
+    def _random(self, attributes: Collection[str]) -> Expr | None:
+        if not (text := self.fields.scalar("random")):
+            return None
+        random = self._condition(text, self.scope)
+        if random and (others := sorted(random.names.difference(attributes))):
+            message = f"`random` reads `{others[0]}`; it can depend only on attributes"
+            self.report.error(text.span, "wrong-type", message)
+        return random
+
+    def _check_signature(self, op: Op) -> None:
+        if all(tensor.optional for tensor in op.inputs):
+            message = f"`{op.name}` needs a required tensor input, to tell its framework and device"
+            self.report.error(op.span, "signature", message)
+        if all(output.optional for output in op.public_outputs):
+            message = f"`{op.name}` needs an output that is neither optional nor intermediate"
+            self.report.error(op.span, "signature", message)
+        defaulted = None
+        for arg in op.args:
+            if arg.keyword_only:
+                continue
+            if isinstance(arg, Attribute) and arg.has_default:
+                defaulted = arg
+            elif defaulted and not arg.optional:
+                message = f"`{arg.name}` has no default, but follows `{defaulted.name}`, which has"
+                hint = "move it, give it a default, or list it under `keyword_only`"
+                self.report.error(arg.span, "signature", message, hint)
+
+
+def _symbol(attribute: Attribute) -> Symbol:
+    kind: Kind = "str" if attribute.kind == "enum" else attribute.kind
+    if attribute.is_list:
+        kind = "shape" if kind == "int" else "list"
+    return Symbol(kind, (attribute.name,) if attribute.optional else (), attribute.choices)

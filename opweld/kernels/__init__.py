@@ -1,0 +1,1 @@
+"""CUDA sources, and beside each family its launch plans and NumPy references."""

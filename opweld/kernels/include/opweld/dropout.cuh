@@ -1,0 +1,64 @@
+// Dropout on rows. Element e of the contiguous tensor takes 16 bits of draw e / 8, so the mask
+// depends on no layout, tile or dtype. kernels/dropout.py draws the same mask.
+#pragma once
+
+#include "opweld/math.cuh"
+#include "opweld/philox.cuh"
+#include "opweld/row.cuh"
+
+namespace opweld {
+
+// Multiplies by `scale` what a random draw keeps, and gives zero for the rest.
+template <class Tile>
+class RandomDropout {
+ public:
+  using Acc = typename Tile::Acc;
+
+  RandomDropout(const RandomState& state, double rate, Acc scale)
+      : philox_(state), bound_(min(__double2uint_rn((1 - rate) * kLevels), kLevels - 1) << 16), scale_(scale) {}
+
+  Vec<Acc, Tile::kVector> operator()(const Chunk<Tile>& c, const Vec<Acc, Tile::kVector>& values) const {
+    const DoubleWord element = c.element;
+    Vec<Word, 4> bits = philox_(element / kElementsPerDraw);
+    // A chunk of wider elements is only part of a draw.
+    if (Tile::kVector <= 4 && (element & 4)) {
+      bits = {bits[2], bits[3]};
+    }
+    if (Tile::kVector <= 2 && (element & 2)) {
+      bits = {bits[1]};
+    }
+    // With the bound in the high half, the low half of a word cannot change the comparison.
+    const auto keep = generate<Tile::kVector>([&](int i) { return (i % 2 ? bits[i / 2] : bits[i / 2] << 16) < bound_; });
+    return where(keep, values * scale_, Acc(0));
+  }
+
+ private:
+  static constexpr Word kLevels = 1 << 16;
+  static constexpr int kElementsPerDraw = 8;
+
+  Philox philox_;
+  Word bound_;
+  Acc scale_;
+};
+
+// Dropout as a function of (chunk, values). It is linear, so it is its own gradient.
+// kUpscale chooses `upscale_in_train`, and otherwise `downscale_in_infer`.
+template <class Tile, bool kUpscale = true, class Params>
+auto make_dropout(const Params& p, double rate) {
+  using Acc = typename Tile::Acc;
+  if constexpr (Params::kRandom) {
+    return RandomDropout<Tile>(p.rng, rate, kUpscale ? Math<Acc>::reciprocal(1 - rate) : 1);
+  } else {
+    const Acc scale = kUpscale ? 1 : Acc(1 - rate);
+    return [scale](const Chunk<Tile>&, const auto& values) { return values * scale; };
+  }
+}
+
+// The same, for an op with the attributes `dropout_rate` and `mode`.
+template <class Tile, class Params>
+auto make_dropout(const Params& p) {
+  using Mode = decltype(Params::mode);
+  return make_dropout<Tile, Params::mode == Mode::kUpscaleInTrain>(p, p.dropout_rate);
+}
+
+}  // namespace opweld

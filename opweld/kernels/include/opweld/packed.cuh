@@ -1,0 +1,213 @@
+// Neighbouring elements as memory holds them: loads, stores, and conversion to and from the
+// arithmetic type. Values stay packed until they are used, so a load in flight costs few registers.
+#pragma once
+
+#include "opweld/vec.cuh"
+
+namespace opweld {
+
+#ifndef OPWELD_LD
+#define OPWELD_LD ".L1::no_allocate"
+#define OPWELD_ST ""
+#endif
+constexpr int kVectorBytes = 16;
+
+template <class T, int N>
+struct Packed {
+  static constexpr int kBytes = N * sizeof(T);
+  static constexpr int kWords = (kBytes + 3) / 4;
+  static constexpr int kGranule = kBytes < kVectorBytes ? kBytes : kVectorBytes;  // One access.
+  static constexpr int kGranuleWords = (kGranule + 3) / 4;
+
+  Word words[kWords];
+};
+
+// Conversion
+
+inline float half_to_float(unsigned short bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+template <class T>
+Word round_pair(float low, float high) {
+  Word pair;
+  if constexpr (kSame<T, Half>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+template <class T, int N>
+auto unpack(const Packed<T, N>& packed) {
+  return generate<N>([&](int i) {
+    const Word word = packed.words[i * sizeof(T) / 4];
+    if constexpr (kSame<T, bool>) {
+      return (word & (0xffu << (i % 4 * 8))) != 0;
+    } else if constexpr (kSame<T, Half>) {
+      return half_to_float(i % 2 ? word >> 16 : word);
+    } else if constexpr (kSame<T, BFloat16>) {
+      return __uint_as_float(i % 2 ? word & 0xffff0000u : word << 16);
+    } else if constexpr (kSame<T, float>) {
+      return __uint_as_float(word);
+    } else {
+      static_assert(kSame<T, double>, "rows hold bools or floating-point numbers");
+      return __hiloint2double(packed.words[2 * i + 1], word);
+    }
+  });
+}
+
+// Rounds to nearest.
+template <class T, class Acc, int N>
+Packed<T, N> pack(const Vec<Acc, N>& values) {
+  Packed<T, N> packed;
+#pragma unroll
+  for (int w = 0; w < packed.kWords; ++w) {
+    if constexpr (sizeof(T) == 2) {
+      packed.words[w] = round_pair<T>(values[2 * w], values[(2 * w + 1) % N]);
+    } else if constexpr (kSame<T, float>) {
+      packed.words[w] = __float_as_uint(values[w]);
+    } else {
+      static_assert(kSame<T, double>, "rows store floating-point numbers");
+      packed.words[w] = w % 2 ? __double2hiint(values[w / 2]) : __double2loint(values[w / 2]);
+    }
+  }
+  return packed;
+}
+
+// Memory
+
+enum class Reuse {
+  kOnce,   // Read once: keep it out of L1, where the weights live.
+  kOften,  // Read by many rows.
+};
+
+template <int kBytes, Reuse kReuse>
+void load_granule(const void* address, Word* words) {
+  if constexpr (kBytes == 16 && kReuse == Reuse::kOnce) {
+    asm volatile("ld.global.nc" OPWELD_LD ".v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(address));
+  } else if constexpr (kBytes == 16) {
+    const uint4 v = __ldg(static_cast<const uint4*>(address));
+    words[0] = v.x;
+    words[1] = v.y;
+    words[2] = v.z;
+    words[3] = v.w;
+  } else if constexpr (kBytes == 8) {
+    const uint2 v = __ldg(static_cast<const uint2*>(address));
+    words[0] = v.x;
+    words[1] = v.y;
+  } else if constexpr (kBytes == 4) {
+    words[0] = __ldg(static_cast<const Word*>(address));
+  } else if constexpr (kBytes == 2) {
+    words[0] = __ldg(static_cast<const unsigned short*>(address));
+  } else {
+    words[0] = __ldg(static_cast<const unsigned char*>(address));
+  }
+}
+
+inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+}
+
+template <int N, Reuse kReuse, class T>
+Packed<T, N> load_aligned(const T* address) {
+  Packed<T, N> packed;
+#pragma unroll
+  for (int w = 0; w < packed.kWords; w += packed.kGranuleWords) {
+    load_granule<Packed<T, N>::kGranule, kReuse>(reinterpret_cast<const Word*>(address) + w, packed.words + w);
+  }
+  return packed;
+}
+
+// Loads the aligned granules around `address`, and shifts the elements into place. The first
+// `skipped` elements may lie before the allocation, and are not read.
+template <int N, class T>
+Packed<T, N> load_shifted(const T* address, int skipped) {
+  using Result = Packed<T, N>;
+  constexpr int kWindowWords = Result::kWords + Result::kGranuleWords;
+  const int shift = reinterpret_cast<DoubleWord>(address) % Result::kGranule;
+  const char* start = reinterpret_cast<const char*>(address) - shift;
+  Word window[kWindowWords] = {};
+#pragma unroll
+  for (int w = 0; w < kWindowWords; w += Result::kGranuleWords) {
+    if (skipped == 0 || 4 * w + Result::kGranule > shift + skipped * static_cast<int>(sizeof(T))) {
+      load_granule<Result::kGranule, Reuse::kOften>(start + 4 * w, window + w);
+    }
+  }
+  // A barrel shifter, since registers cannot be indexed: by two words, by one, then by bytes.
+#pragma unroll
+  for (int step = Result::kGranuleWords / 2; 4 * step >= static_cast<int>(sizeof(T)); step /= 2) {
+#pragma unroll
+    for (int w = 0; w + step < kWindowWords; ++w) {
+      window[w] = shift & (4 * step) ? window[w + step] : window[w];
+    }
+  }
+  Result packed;
+#pragma unroll
+  for (int w = 0; w < Result::kWords; ++w) {
+    packed.words[w] = sizeof(T) < 4 ? __funnelshift_r(window[w], window[w + 1], 8 * shift) : window[w];
+  }
+  return packed;
+}
+
+// Loads elements [first, last) one at a time. The rest are zero.
+template <int N, class T>
+Packed<T, N> gather(const T* address, Index stride, int first, int last) {
+  Packed<T, N> packed = {};
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    Word item[2] = {};
+    if (first <= i && i < last) {
+      load_granule<sizeof(T), Reuse::kOften>(address + i * stride, item);
+    }
+    packed.words[i * sizeof(T) / 4] |= item[0] << (i * sizeof(T) % 4 * 8);
+    if constexpr (sizeof(T) == 8) {
+      packed.words[2 * i + 1] = item[1];
+    }
+  }
+  return packed;
+}
+
+template <class T, int N>
+void store_aligned(T* address, const Packed<T, N>& packed) {
+  static_assert(Packed<T, N>::kGranule == kVectorBytes, "an output is as wide as the tile's type, or wider");
+#pragma unroll
+  for (int w = 0; w < Packed<T, N>::kWords; w += 4) {
+    const Word* words = packed.words + w;
+    asm volatile("st.global" OPWELD_ST ".v4.u32 [%0], {%1, %2, %3, %4};"
+                 :
+                 : "l"(reinterpret_cast<Word*>(address) + w), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+  }
+}
+
+// Stores elements [first, last) one at a time.
+template <class T, int N>
+void scatter(T* address, const Packed<T, N>& packed, int first, int last) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    if (first <= i && i < last) {
+      if constexpr (sizeof(T) == 2) {
+        address[i].bits = packed.words[i / 2] >> (i % 2 * 16);
+      } else {
+        address[i] = unpack(packed)[i];
+      }
+    }
+  }
+}
+
+template <class T>
+auto load_scalar(const T* address) {
+  return unpack(gather<1>(address, 1, 0, 1))[0];
+}
+
+template <class T, class Acc>
+void store_scalar(T* address, Acc value) {
+  scatter(address, pack<T>(Vec<Acc, 1>{value}), 0, 1);
+}
+
+}  // namespace opweld

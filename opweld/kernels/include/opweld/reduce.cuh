@@ -1,0 +1,110 @@
+// Reductions across the threads that share a row. Their order is fixed, so results repeat bit
+// for bit.
+#pragma once
+
+#include "opweld/vec.cuh"
+
+namespace opweld {
+
+constexpr int kWarpSize = 32;
+constexpr Word kWholeWarp = 0xffffffffu;
+
+inline float infinity() { return __int_as_float(0x7f800000); }
+
+struct Sum {
+  static float identity() { return 0.0f; }
+  template <class T>
+  static T combine(T a, T b) {
+    return a + b;
+  }
+};
+
+// Passes over NaN.
+struct Max {
+  static float identity() { return -infinity(); }
+  static float combine(float a, float b) { return fmaxf(a, b); }
+  static double combine(double a, double b) { return fmax(a, b); }
+};
+
+// Folds a vector pairwise: the chains are short, and so is the growth of rounding error.
+template <class Op, class T, int N>
+T fold(Vec<T, N> v) {
+#pragma unroll
+  for (int step = N / 2; step > 0; step /= 2) {
+#pragma unroll
+    for (int i = 0; i < step; ++i) {
+      v[i] = Op::combine(v[i], v[i + step]);
+    }
+  }
+  return v[0];
+}
+
+// Reduces each position over aligned groups of kLanes threads. The lanes in `mask` must call it.
+template <class Op, int kLanes, class T, int M>
+Vec<T, M> reduce_in_warp(Vec<T, M> v, Word mask = kWholeWarp) {
+#pragma unroll
+  for (int step = kLanes / 2; step > 0; step /= 2) {
+#pragma unroll
+    for (int m = 0; m < M; ++m) {
+      v[m] = Op::combine(v[m], __shfl_xor_sync(mask, v[m], step));
+    }
+  }
+  return v;
+}
+
+// Reduces over each of a block's kGroups groups of kLanes threads; every thread gets the result.
+// Groups wait only for themselves, so the rows of one block overlap their loads and arithmetic.
+template <int kLanes, int kGroups>
+class GroupReducer {
+ public:
+  // Leaves out of later reductions the lanes that pass false.
+  void keep_only(bool staying) { mask_ = __ballot_sync(mask_, staying); }
+
+  template <class Op, class T, int M>
+  Vec<T, M> reduce(Vec<T, M> v) {
+    if constexpr (kLanes <= kWarpSize) {
+      return reduce_in_warp<Op, kLanes>(v, mask_);
+    } else {
+      // Two buffers, used in turn, need only one barrier for each reduction.
+      __shared__ __align__(16) Vec<T, M> exchange[2][kGroups][kWarps];
+      const int group = kGroups == 1 ? 0 : threadIdx.x / kLanes;
+      const int lane = threadIdx.x % kWarpSize;
+      Vec<T, M>* partials = exchange[turn_ ^= 1][group];
+      v = reduce_in_warp<Op, kWarpSize>(v);
+      if (lane == 0) {
+        partials[threadIdx.x / kWarpSize - group * kWarps] = v;
+      }
+      wait_for_group(group);
+      if constexpr (kWarps <= kMostWarpsReadInTurn) {
+        v = partials[0];
+#pragma unroll
+        for (int warp = 1; warp < kWarps; ++warp) {
+          v = map([](T a, T b) { return Op::combine(a, b); }, v, partials[warp]);
+        }
+        return v;
+      } else {
+        v = generate<M>([&](int m) { return lane < kWarps ? partials[lane][m] : T(Op::identity()); });
+        return reduce_in_warp<Op, kWarpSize>(v);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kWarps = kLanes / kWarpSize;
+  static constexpr int kMostWarpsReadInTurn = 8;
+  static constexpr int kNamedBarriers = 15;  // Barrier 0 is __syncthreads'.
+
+  static void wait_for_group(int group) {
+    static_assert(kGroups <= kNamedBarriers);
+    if constexpr (kGroups == 1) {
+      __syncthreads();
+    } else {
+      asm volatile("bar.sync %0, %1;" : : "r"(group + 1), "n"(kLanes) : "memory");
+    }
+  }
+
+  Word mask_ = kWholeWarp;
+  int turn_ = 0;
+};
+
+}  // namespace opweld

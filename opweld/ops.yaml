@@ -1,0 +1,203 @@
+# The built-in ops. After an edit, run `opweld gen`. The language is in docs/op-language.md.
+format: 1
+library: opweld
+ops:
+  - op: fused_scale_mask_softmax
+    doc: |
+      softmax(where(mask, x * scale, fill_value)), over the last axis.
+
+      A row with nothing visible gives zeros, or is uniform if the fill is finite.
+    dtypes:
+      T: &floats [float16, bfloat16, float32, float64]
+    args:
+      x: T[*B, S]
+      mask: bool[~*B, ~S]
+      fill_value: float = -inf
+      scale: float = 1.0
+    output:
+      y: T[*B, S]
+    describe: &mask_notes
+      mask: True keeps. It broadcasts to `x`.
+      fill_value: The score of a hidden position. It is not scaled.
+    keyword_only: [fill_value, scale]
+    kernel: kernels.softmax.forward
+    reference: kernels.softmax.reference
+    backward: fused_scale_mask_softmax_grad
+
+  - op: fused_scale_mask_softmax_dropout
+    doc: dropout(softmax(where(mask, x * scale, fill_value))), over the last axis.
+    dtypes:
+      T: *floats
+    args:
+      x: T[*B, S]
+      mask: bool[~*B, ~S]
+      fill_value: float = -inf
+      scale: float = 1.0
+      p: float = 0.5
+      training: bool = true
+    output:
+      y: T[*B, S]
+      softmax_y: T[*B, S]
+    describe:
+      <<: *mask_notes
+      p: &rate The probability of dropping an element.
+      softmax_y: &undropped The softmax before dropout. Gradients flow through it too.
+    keyword_only: [fill_value, scale, p, training]
+    require:
+      - 0 <= p <= 1
+    random: training and p > 0
+    kernel: kernels.softmax.forward
+    reference: kernels.softmax.dropout_reference
+    backward: fused_scale_mask_softmax_dropout_grad
+
+  - op: fused_scale_tril_softmax_mask_scale
+    doc: |
+      dropout(softmax(a * tril_scale_value)), over the lower triangle of the last two axes.
+
+      Row i keeps column j where j <= i + diagonal.
+    dtypes:
+      T: *floats
+    args:
+      a: T[*B, L, S]
+      p: float = 0.5
+      diagonal: int = 0
+      tril_scale_value: float = 1.0
+      tril_fill_value: float = -inf
+      training: bool = true
+    output:
+      y: T[*B, L, S]
+      softmax_y: T[*B, L, S]
+    describe:
+      p: *rate
+      diagonal: 0 anchors the triangle at the top left, and S - L at the bottom right.
+      tril_fill_value: The score of a position above the triangle. It is not scaled.
+      softmax_y: *undropped
+    keyword_only: [p, diagonal, tril_scale_value, tril_fill_value, training]
+    require:
+      - 0 <= p <= 1
+    random: training and p > 0
+    kernel: kernels.softmax.forward
+    reference: kernels.softmax.tril_reference
+    backward: fused_scale_tril_softmax_mask_scale_grad
+
+  - op: fused_dropout_act_bias
+    doc: dropout(activation(x + bias)).
+    dtypes:
+      T: *floats
+    args:
+      x: T[*B, H]
+      bias: T[H]
+      activation: enum(none, relu, gelu, gelu_tanh, silu) = gelu
+      dropout_rate: float = 0.5
+      training: bool = true
+      mode: &mode enum(upscale_in_train, downscale_in_infer) = upscale_in_train
+    output:
+      out: T[*B, H]
+    describe:
+      <<: &dropout_notes
+        dropout_rate: *rate
+        mode: >-
+          `upscale_in_train` divides what is kept by 1 - rate in training;
+          `downscale_in_infer` multiplies by 1 - rate in evaluation.
+      activation: "`gelu` is the exact form."
+    optional: [bias]
+    keyword_only: [activation, dropout_rate, training, mode]
+    require:
+      - 0 <= dropout_rate <= 1
+    random: training and dropout_rate > 0
+    aliases: &mode_aliases
+      downgrade_in_infer: downscale_in_infer
+    kernel: kernels.pointwise.forward
+    reference: kernels.pointwise.activation_reference
+    backward: fused_dropout_act_bias_grad
+
+  - op: fused_residual_dropout_bias
+    doc: residual + dropout(x + bias).
+    dtypes:
+      T: *floats
+    args:
+      x: T[*B, H]
+      residual: T[*B, H]
+      bias: T[H]
+      dropout_rate: float = 0.5
+      training: bool = true
+      mode: *mode
+    output:
+      out: T[*B, H]
+    describe: *dropout_notes
+    optional: [residual, bias]
+    keyword_only: [dropout_rate, training, mode]
+    require:
+      - 0 <= dropout_rate <= 1
+    random: training and dropout_rate > 0
+    aliases: *mode_aliases
+    kernel: kernels.pointwise.forward
+    reference: kernels.pointwise.residual_reference
+    backward: fused_residual_dropout_bias_grad
+
+  - op: fused_bias_dropout_residual_layer_norm
+    doc: LayerNorm of residual + dropout(x + bias), over the last axis.
+    dtypes:
+      T: *floats
+      W: [T, acc(T)]
+    args:
+      x: T[*B, H]
+      residual: T[*B, H]
+      bias: T[H]
+      ln_scale: W[H]
+      ln_bias: W[H]
+      dropout_rate: float = 0.5
+      ln_epsilon: float = 1e-5
+      training: bool = true
+      mode: *mode
+    output:
+      y: T[*B, H]
+      normalized: T[*B, H]
+      inv_std: acc(T)[*B]
+    describe: *dropout_notes
+    optional: [bias, ln_scale, ln_bias]
+    intermediate: [normalized, inv_std]
+    require:
+      - 0 <= dropout_rate <= 1
+      - ln_epsilon >= 0
+    random: training and dropout_rate > 0
+    aliases: *mode_aliases
+    kernel: kernels.norm.forward
+    reference: kernels.norm.reference
+    backward: fused_bias_dropout_residual_layer_norm_grad
+
+  - op: skip_layernorm
+    doc: |
+      LayerNorm of x + y, over every axis from `begin_norm_axis` on.
+
+      Without `y` it is a plain LayerNorm.
+    dtypes:
+      T: *floats
+      W: [T, acc(T)]
+    args:
+      x: T[*X]
+      y: T[*X]
+      scale: W[H]
+      bias: W[H]
+      epsilon: float = 1e-5
+      begin_norm_axis: int = -1
+    output:
+      out: T[*X]
+      normalized: T[*X]
+      mean: acc(T)[*x.shape[:begin_norm_axis]]
+      inv_std: acc(T)[*x.shape[:begin_norm_axis]]
+    describe:
+      scale: Flat, however many axes are normalised.
+    optional: [y, scale, bias]
+    intermediate: [normalized, mean, inv_std]
+    when:  # Without `y`, the gradient normalises `x` again, which saves writing a tensor.
+      normalized: present(y)
+      mean: not present(y)
+    let:
+      H: prod(x.shape[begin_norm_axis:])
+    require:
+      - -x.ndim <= begin_norm_axis < x.ndim
+      - epsilon >= 0
+    kernel: kernels.norm.skip_forward
+    reference: kernels.norm.skip_reference
+    backward: skip_layernorm_grad

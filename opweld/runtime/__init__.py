@@ -1,0 +1,1 @@
+"""Run declared ops: check, dispatch, compile, launch and differentiate. It names no op."""

@@ -1,0 +1,68 @@
+"""CuPy arrays run the kernels, on CuPy's current stream and memory pool."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import cupy
+
+from ..meta import Meta
+from ..plan import VECTOR_BYTES, Operand
+from .base import Adapter, foreign_key
+
+
+class CupyAdapter(Adapter):
+    array_type = cupy.ndarray
+    array_name = "a CuPy array"
+
+    def __init__(self) -> None:
+        self.address = attrgetter("data.ptr")
+        self.current_device = cupy.cuda.runtime.getDevice
+
+    def device(self, tensor: Any) -> int:
+        if any(each % tensor.itemsize for each in (tensor.data.ptr, *tensor.strides)):
+            raise TypeError("its address or strides are not whole elements")
+        # An empty array's memory is on no device.
+        index: int = tensor.data.device_id if tensor.data.device_id >= 0 else self.current_device()
+        return index
+
+    def describe(self, tensors: Sequence[Any], key: list[Any]) -> list[int]:
+        addresses = []
+        for each in tensors:
+            if isinstance(each, cupy.ndarray):
+                data = each.data
+                addresses.append(data.ptr)
+                key += (
+                    each.shape,
+                    each.strides,
+                    each.dtype,
+                    data.device_id,
+                    data.ptr % VECTOR_BYTES,
+                )
+            else:
+                key.append(foreign_key(each))
+        return addresses
+
+    def operand(self, tensor: Any) -> Operand:
+        strides = tuple(stride // tensor.itemsize for stride in tensor.strides)
+        return Operand(tensor.shape, tensor.dtype, strides, tensor.data.ptr % VECTOR_BYTES)
+
+    def allocator(self, meta: Meta, device: int, zeroed: bool = False) -> Callable[[], Any]:
+        return partial(cupy.zeros if zeroed else cupy.ndarray, meta.shape, meta.dtype)
+
+    def contiguous(self, tensor: Any, shape: tuple[int, ...]) -> Any:
+        return cupy.broadcast_to(tensor, shape).copy(order="C")
+
+    def on_device(self, device: int) -> AbstractContextManager[Any]:
+        context: AbstractContextManager[Any] = cupy.cuda.Device(device)
+        return context
+
+    def stream(self, device: int) -> None:
+        """None: a launch then takes CuPy's current stream."""
+
+
+ADAPTER = CupyAdapter()

@@ -1,0 +1,83 @@
+"""Run an op's NumPy reference.
+
+The reference is given, by keyword, whichever of these it names: the inputs (half-precision ones
+widened to float32), the attributes, and `rng`. Its results are rounded once, here.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .bodies import by_name, resolve
+from .dtype_names import FLOAT_NAMES
+from .meta import Meta, acc
+
+if TYPE_CHECKING:
+    from .adapters import Adapter
+    from .op import Op
+
+
+class ReferenceRunner:
+    def __init__(self, op: Op, adapter: Adapter, outputs: Mapping[str, Meta]) -> None:
+        self._op = op
+        self._adapter = adapter
+        self._outputs = outputs
+        self._function = resolve(op.name, op.package, op.reference)
+        parameters = inspect.signature(self._function).parameters
+        takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        random = any(member.slot == "rng" for member in op.struct.members)
+        offered = [*op.inputs, *op.attributes, *(["rng"] if random else [])]
+        self._takes = [name for name in offered if takes_all or name in parameters]
+
+    def __call__(
+        self, tensors: Sequence[Any], addresses: list[int], attributes: Sequence[Any], state: object
+    ) -> list[Any]:
+        op = self._op
+        arrays = [
+            each if each is None or isinstance(each, Meta) else self._view(each) for each in tensors
+        ]
+        offered = {
+            "rng": state,
+            **dict(zip(op.inputs, arrays, strict=True)),
+            **dict(zip(op.attributes, attributes, strict=True)),
+        }
+        held = [each for each in arrays if isinstance(each, np.ndarray)]
+        outputs: list[Any] = []
+        # Kernels overflow and spread NaN without a word, and so does this.
+        with np.errstate(all="ignore"):
+            result = self._function(**{name: offered[name] for name in self._takes})
+            values = by_name(op.name, op.reference, result, op.outputs._fields)
+            for name in op.outputs._fields:
+                array = self._finish(name, values.get(name), held)
+                outputs.append(None if array is None else self._adapter.from_numpy(array))
+        return outputs
+
+    def _view(self, tensor: Any) -> NDArray[Any]:
+        array = self._adapter.to_numpy(tensor)
+        dtype = acc(array.dtype) if array.dtype.name in FLOAT_NAMES else array.dtype
+        # In C order, so that the order of NumPy's sums does not depend on the caller's layout.
+        view = np.asarray(array, dtype, order="C").view()
+        view.flags.writeable = False
+        return view
+
+    def _finish(self, name: str, value: Any, held: list[NDArray[Any]]) -> NDArray[Any] | None:
+        """The output in its declared dtype, in memory of its own."""
+        op, meta = self._op, self._outputs.get(name)
+        if meta is None or (value is None and name in op.optional and name not in op.gradient_of):
+            return None
+        if value is None or np.shape(value) != meta.shape:
+            got = "nothing" if value is None else f"shape {list(np.shape(value))}"
+            raise ValueError(
+                f"{op.name}: `{op.reference}` gave {got} for `{name}`, "
+                f"which is declared with shape {list(meta.shape)}"
+            )
+        array = np.asarray(value, meta.dtype, order="C")
+        if not array.flags.writeable or any(np.may_share_memory(array, other) for other in held):
+            array = array.copy()
+        held.append(array)
+        return array

@@ -1,0 +1,16 @@
+"""The dtypes of the op language. The generator reads this too, so it imports nothing."""
+
+CUDA_TYPES = {
+    "bool": "bool",
+    "int8": "signed char",
+    "uint8": "unsigned char",
+    "int16": "short",
+    "int32": "int",
+    "int64": "long long",
+    "float16": "opweld::Half",
+    "bfloat16": "opweld::BFloat16",
+    "float32": "float",
+    "float64": "double",
+}
+DTYPE_NAMES = tuple(CUDA_TYPES)
+FLOAT_NAMES = ("float16", "bfloat16", "float32", "float64")

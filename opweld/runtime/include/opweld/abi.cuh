@@ -1,0 +1,129 @@
+// The members of a generated parameter struct. runtime/abi.py and runtime/variant.py pack them.
+// Nothing here includes a toolkit header, so NVRTC alone compiles a kernel, and quickly.
+#pragma once
+
+namespace opweld {
+
+using Index = long long;
+using Word = unsigned int;
+using DoubleWord = unsigned long long;
+
+struct Half {
+  unsigned short bits;
+};
+
+struct BFloat16 {
+  unsigned short bits;
+};
+
+template <class T>
+struct Optional {
+  T value;
+  Index present;
+};
+
+// A size that divides by a multiplication and a shift.
+struct Size {
+  Index value;
+  DoubleWord multiplier;
+  Index shift;
+
+  // For 0 <= n < 2^63.
+  Index quotient(Index n) const {
+    return multiplier ? static_cast<Index>(__umul64hi(n, multiplier) >> static_cast<int>(shift)) : n;
+  }
+  Index remainder(Index n) const { return n - quotient(n) * value; }
+};
+
+enum class Access {
+  kAligned,  // Whole vectors.
+  kShifted,  // Neighbouring elements that straddle vectors: each is spliced from two.
+  kStrided,  // One element at a time.
+};
+
+// An input, as a matrix whose rows are indexed by up to four strided axes.
+struct RowLayout {
+  static constexpr int kMaxInnerAxes = 3;
+
+  Index reach;  // One past the furthest element.
+  Index column_stride;
+  Index outer_stride;
+  Index inner_axes;
+  struct {
+    Size size;
+    Index stride;
+  } inner[kMaxInnerAxes];  // Innermost first.
+
+  Index row_offset(Index row) const {
+    Index offset = 0;
+#pragma unroll
+    for (int axis = 0; axis < kMaxInnerAxes; ++axis) {
+      if (axis >= static_cast<int>(inner_axes)) {
+        break;
+      }
+      const Index outer = inner[axis].size.quotient(row);
+      offset += (row - outer * inner[axis].size.value) * inner[axis].stride;
+      row = outer;
+    }
+    return offset + row * outer_stride;
+  }
+};
+
+template <class T, Access kAccess_, bool kFlat_>
+struct Input {
+  using Element = T;
+  static constexpr bool kPresent = true;
+  static constexpr Access kAccess = kAccess_;
+  static constexpr bool kFlat = kFlat_;  // No inner axes.
+
+  const T* data;
+  RowLayout layout;
+
+  const T* row(Index index) const {
+    return data + (kFlat ? index * layout.outer_stride : layout.row_offset(index));
+  }
+};
+
+struct NoInput {
+  static constexpr bool kPresent = false;
+
+  const void* data;
+  RowLayout layout;
+};
+
+// Outputs are contiguous, and aligned to 16 bytes or more.
+template <class T>
+struct Output {
+  using Element = T;
+  static constexpr bool kPresent = true;
+
+  T* data;
+};
+
+// An output that is absent, or that this call does not want.
+struct NoOutput {
+  static constexpr bool kPresent = false;
+
+  void* data;
+};
+
+template <class Tensor>
+constexpr bool kPresent = Tensor::kPresent;
+
+// The random state comes by value, or from device memory when a CUDA graph must change it.
+struct RandomState {
+  DoubleWord seed;
+  DoubleWord offset;
+  const DoubleWord* on_device;  // {seed, offset}, or null.
+};
+
+// What the launch plan decided.
+struct Frame {
+  void* scratch;
+  Index rows;
+  Index width;
+  Index blocks;  // Of the plan's first launch.
+  Index scratch_bytes;
+};
+
+}  // namespace opweld

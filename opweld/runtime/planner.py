@@ -1,0 +1,156 @@
+"""The slow path of a call, taken once for each plan: check everything, then choose how to run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from . import gpu
+from .bodies import resolve
+from .cpu import ReferenceRunner
+from .meta import Meta
+from .plan import Call, Device, NeedsCopy, Operand, Plan, contiguous_strides
+from .rules import Scope
+
+if TYPE_CHECKING:
+    from .adapters import Adapter
+    from .op import Op
+
+Runner = Callable[[Sequence[Any], list[int], Sequence[Any], Any], list[Any]]
+"""Takes the tensors, their addresses, the attributes and the random state; gives the outputs."""
+
+
+class Checked(NamedTuple):
+    """A call that has passed InferMeta."""
+
+    outputs: dict[str, Meta]
+    symbols: dict[str, Any]
+
+
+def runner(
+    op: Op,
+    adapter: Adapter,
+    tensors: Sequence[Any],
+    attributes: Sequence[Any],
+    draws: bool,
+    wanted: Sequence[bool],
+) -> Runner:
+    device, checked = check(op, adapter, tensors, attributes, wanted)
+    if device is None:
+        return ReferenceRunner(op, adapter, checked.outputs)
+    operands = operands_of(op, adapter, tensors)
+    call, plan, copies = plan_for(
+        op, operands, attributes, draws, checked, gpu.describe_device(device)
+    )
+    launch = gpu.KernelRunner(op, adapter, device, call, plan)
+    if not copies:
+        return launch
+
+    def copy_and_launch(
+        tensors: Sequence[Any], _: list[int], attributes: Sequence[Any], state: Any
+    ) -> list[Any]:
+        with adapter.on_device(device):
+            copied = [
+                adapter.contiguous(each, copies[name]) if name in copies else each
+                for name, each in zip(op.inputs, tensors, strict=True)
+            ]
+            return launch(copied, adapter.describe(copied, []), attributes, state)
+
+    return copy_and_launch
+
+
+def check(
+    op: Op,
+    adapter: Adapter,
+    tensors: Sequence[Any],
+    attributes: Sequence[Any],
+    wanted: Sequence[bool],
+) -> tuple[int | None, Checked]:
+    """Hold a call to its declaration. Also gives its GPU's index, or None for the CPU."""
+    metas: list[Meta | None] = []
+    first, device = "", None
+    for name, tensor in zip(op.inputs, tensors, strict=True):
+        if tensor is None or (isinstance(tensor, Meta) and not op.reads(name, tensors)):
+            metas.append(tensor)
+            continue
+        if not adapter.owns(tensor):
+            like = f", like `{first}`" if first else ""
+            kind = type(tensor)
+            raise TypeError(
+                f"{op.name}: `{name}` must be {adapter.array_name}{like}, "
+                f"got {kind.__module__}.{kind.__name__}"
+            )
+        try:
+            here = adapter.device(tensor)
+            metas.append(adapter.meta(tensor))
+        except TypeError as error:
+            raise TypeError(f"{op.name}: `{name}`: {error}") from None
+        if not first:
+            first, device = name, here
+        elif here != device:
+            raise ValueError(
+                f"{op.name}: `{name}` must be on {_place(device)}, like `{first}`, "
+                f"got {_place(here)}"
+            )
+    return device, infer(op, metas, attributes, wanted)
+
+
+def infer(
+    op: Op, metas: Sequence[Meta | None], attributes: Sequence[Any], wanted: Sequence[bool]
+) -> Checked:
+    arguments = dict(zip((*op.inputs, *op.attributes), (*metas, *attributes), strict=True))
+    with Scope() as scope:
+        inferred = op.infer_meta(**arguments)
+    outputs = {
+        name: meta
+        for name, meta, keep in zip(inferred._fields, inferred, wanted, strict=True)
+        if keep and meta
+    }
+    return Checked(outputs, scope.symbols)
+
+
+def operands_of(op: Op, adapter: Adapter, tensors: Sequence[Any]) -> dict[str, Operand]:
+    return {
+        name: adapter.operand(each)
+        for name, each in zip(op.inputs, tensors, strict=True)
+        if adapter.owns(each)
+    }
+
+
+def plan_for(
+    op: Op,
+    inputs: Mapping[str, Operand],
+    attributes: Sequence[Any],
+    draws: bool,
+    checked: Checked,
+    device: Device,
+) -> tuple[Call, Plan, Mapping[str, tuple[int, ...]]]:
+    """Ask the op's plan function. Also gives the inputs to copy first, with their new shapes."""
+    function = resolve(op.name, op.package, op.kernel)
+    outputs = {name: _dense(meta.shape, meta) for name, meta in checked.outputs.items()}
+    structural = {name: attributes[op.attributes.index(name)] for name in op.structural}
+    copies: Mapping[str, tuple[int, ...]] = {}
+    call = Call(op.name, inputs, outputs, structural, checked.symbols, draws, device)
+    plan = function(call)
+    if isinstance(plan, NeedsCopy):
+        copies = plan.shapes
+        inputs = {**inputs, **{name: _dense(shape, inputs[name]) for name, shape in copies.items()}}
+        call = Call(op.name, inputs, outputs, structural, checked.symbols, draws, device)
+        plan = function(call)
+    if not isinstance(plan, Plan):
+        raise TypeError(f"{op.name}: `{op.kernel}` must return a Plan, got {plan!r}")
+    for launch in plan.launches:
+        # CuPy would turn 0 into 1, and wrap what is too large.
+        if not 0 < launch.blocks < 2**31:
+            raise ValueError(
+                f"{op.name}: cannot launch {launch.blocks} blocks of `{launch.function}`"
+            )
+    return call, plan, copies
+
+
+def _dense(shape: tuple[int, ...], like: Meta | Operand) -> Operand:
+    return Operand(shape, like.dtype, contiguous_strides(shape))
+
+
+def _place(device: int | None) -> str:
+    return "the CPU" if device is None else f"cuda:{device}"
