@@ -39,7 +39,9 @@ def read_aliases(op: Op, fields: Fields, names: Namespace) -> Op:
                 if alias.text in enum.choices:
                     message = f"the alias `{brief(alias.text)}` is already a value of `{name}`"
                     report.error(alias.span, "duplicate-name", message)
-                args[name] = replace(enum, value_aliases=(*enum.value_aliases, (alias.text, value)))
+                args[name] = replace(
+                    enum, value_aliases=tuple(sorted([*enum.value_aliases, (alias.text, value)]))
+                )
     return replace(
         op, args=tuple(args.values()), aliases=tuple(op_aliases), arg_aliases=tuple(arg_aliases)
     )

@@ -13,6 +13,7 @@ from .ir import Attribute, AttributeKind, Value
 from .names import MAX_NAME_LENGTH, Namespace, camel_case
 from .nodes import Scalar
 
+MAX_ATTRIBUTE_LENGTH = 4000
 KINDS: tuple[str, ...] = get_args(AttributeKind)
 
 _DECLARATION = re.compile(
@@ -44,6 +45,10 @@ def is_attribute(declaration: Scalar) -> bool:
 
 
 def read_attribute(name: Scalar, declaration: Scalar, report: Report) -> Attribute | None:
+    if len(declaration.text) > MAX_ATTRIBUTE_LENGTH:
+        message = f"the type is longer than the limit of {MAX_ATTRIBUTE_LENGTH} characters"
+        report.error(declaration.span, "limit", message)
+        return None
     match = _DECLARATION.match(declaration.text)
     if match is None or (
         match["kind"] in KINDS and (match["kind"] == "enum") != bool(match["choices"])

@@ -10,20 +10,19 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..runtime.dtype_names import FLOAT_NAMES
+from . import keys, ordering
 from .diagnostics import brief
 from .fields import Fields
-from .forward import Forward, function_path
+from .forward import Forward, function_path, require_keys
 from .ir import Attribute, DType, Gradient, Op, Tensor
 from .names import check_name
 from .nodes import Mapping, Scalar
-
-KEYS = ("backward_op", "forward", "doc", "saves", "grads", "kernel", "reference")
 
 
 def read_backward(fields: Fields, name: Scalar, forward: Forward | None) -> Gradient | None:
     """The gradient, or None if this entry or its forward op has a fault."""
     errors = fields.report.errors
-    fields.require("forward", "grads", "kernel", "reference")
+    require_keys(fields, keys.BACKWARD)
     kernel, reference = function_path(fields, "kernel"), function_path(fields, "reference")
     doc = fields.text("doc")
     if forward is None:
@@ -63,7 +62,7 @@ def read_backward(fields: Fields, name: Scalar, forward: Forward | None) -> Grad
         op,
         name=name.text,
         span=name.span,
-        doc=doc or f"The gradient of `{op.name}`.",
+        doc=doc or default_doc(op),
         args=tuple(replace(arg, keyword_only=True) for arg in args),
         outputs=outputs,
         kernel=kernel,
@@ -74,6 +73,10 @@ def read_backward(fields: Fields, name: Scalar, forward: Forward | None) -> Grad
         forward=op.name,
     )
     return Gradient(lowered, tuple(saves), tuple((k, v.text) for k, v in sources.items()))
+
+
+def default_doc(forward: Op) -> str:
+    return f"The gradient of `{forward.name}`."
 
 
 def _read_saves(fields: Fields, forward: Forward) -> dict[str, str | None]:
@@ -100,6 +103,7 @@ def _read_saves(fields: Fields, forward: Forward) -> dict[str, str | None]:
 
 def _read_grads(fields: Fields, forward: Forward) -> dict[str, Scalar]:
     """Each differentiated input, to the name of its gradient."""
+    errors = fields.report.errors
     if isinstance(fields.get("grads"), Mapping):
         pairs = fields.scalar_mapping("grads")
     else:
@@ -115,7 +119,9 @@ def _read_grads(fields: Fields, forward: Forward) -> dict[str, Scalar]:
             fields.report.error(tensor.span, "duplicate-name", message)
         elif fields.knows(tensor, "grads", forward.inputs, f"a tensor input of {owner}"):
             sources[tensor.text] = source
-    if not pairs and (node := fields.get("grads")):
+    places = [(tensor.text, tensor.span) for tensor, _ in pairs]
+    ordering.check_gradients(places, forward.inputs, fields.report)
+    if not pairs and (node := fields.get("grads")) and errors == fields.report.errors:
         fields.report.error(node.span, "missing-key", "`grads` is empty; expected an input")
     return sources
 

@@ -31,7 +31,7 @@ def attribute_checks(op: Op) -> list[Block]:
     for rule in op.requirements:
         if _reads_only_attributes(op, rule):
             args = [literal(op.name), literal(rule.text), *_values(op, rule)]
-            unmet = _conjunction([*_guards(rule), f"not ({expression(rule)})"])
+            unmet = _conjunction([*_guards(rule), spelling.negation(rule)])
             steps.append((unmet, call("raise _rules.unmet", *args)))
     return [Block(guard, (statement,)) for guard, statement in steps]
 
@@ -136,7 +136,7 @@ def _guards(rule: Expr) -> list[str]:
 def _conjunction(terms: list[str]) -> str:
     bracket = len(terms) > 1
     return " and ".join(
-        f"({term})" if bracket and " or " in term and not term.startswith("not ") else term
+        f"({term})" if bracket and " or " in term and not term.startswith("not (") else term
         for term in terms
     )
 

@@ -4,28 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-import yaml
-
+from .backward import default_doc
 from .ir import Library, Op
-
-
-class _Inline(list[str]):
-    """A list that prints on one line."""
-
-
-class _Dumper(yaml.SafeDumper):
-    pass
-
-
-_Dumper.add_representer(
-    _Inline, lambda dumper, items: dumper.represent_sequence("tag:yaml.org,2002:seq", items, True)
-)
-_Dumper.add_representer(
-    str,
-    lambda dumper, text: dumper.represent_scalar(
-        "tag:yaml.org,2002:str", text, "|" if "\n" in text else None
-    ),
-)
+from .printing import Inline, dump_entries
 
 
 def listing(library: Library) -> str:
@@ -36,9 +17,7 @@ def listing(library: Library) -> str:
 
 def declaration(op: Op) -> str:
     """The op's entry, and its gradient's. Reading them back gives the same IR."""
-    entries = [_forward_entry(op), _backward_entry(op)]
-    stated = [{key: value for key, value in entry.items() if value} for entry in entries if entry]
-    return yaml.dump(stated, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
+    return dump_entries([entry for entry in (_forward_entry(op), _backward_entry(op)) if entry])
 
 
 def _forward_entry(op: Op) -> dict[str, Any]:
@@ -46,13 +25,13 @@ def _forward_entry(op: Op) -> dict[str, Any]:
     return {
         "op": op.name,
         "doc": op.doc,
-        "dtypes": {symbol: _Inline(map(str, choices)) for symbol, choices in op.dtypes},
+        "dtypes": {symbol: Inline(map(str, choices)) for symbol, choices in op.dtypes},
         "args": {arg.name: arg.type_text for arg in op.args},
         "output": {output.name: output.type_text for output in op.outputs},
         "describe": {each.name: each.doc for each in (*op.args, *op.outputs) if each.doc},
-        "optional": _Inline(each.name for each in tensors if each.optional and not each.when),
-        "intermediate": _Inline(each.name for each in op.outputs if each.intermediate),
-        "keyword_only": _Inline(arg.name for arg in op.args if arg.keyword_only),
+        "optional": Inline(each.name for each in tensors if each.optional and not each.when),
+        "intermediate": Inline(each.name for each in op.outputs if each.intermediate),
+        "keyword_only": Inline(arg.name for arg in op.args if arg.keyword_only),
         "when": {each.name: each.when.text for each in op.outputs if each.when},
         "let": {name: value.text for name, value in op.lets},
         "require": [rule.text for rule in op.requirements],
@@ -60,13 +39,26 @@ def _forward_entry(op: Op) -> dict[str, Any]:
         "aliases": {
             **dict.fromkeys(op.aliases, op.name),
             **dict(op.arg_aliases),
-            **{alias: value for each in op.attributes for alias, value in each.value_aliases},
+            **_value_aliases(op),
         },
         "kernel": op.kernel,
         "reference": op.reference,
         "infer_meta": op.infer_meta,
         "backward": op.gradient and op.gradient.op.name,
     }
+
+
+def _value_aliases(op: Op) -> dict[str, str]:
+    """A bare value means that value of every enum that has it, unless it names something else."""
+    taken = {op.name, *(arg.name for arg in op.args)}
+    aliases = {}
+    for attribute in op.attributes:
+        for pair in attribute.value_aliases:
+            alias, value = pair
+            sharing = [each for each in op.attributes if value in each.choices]
+            bare = value not in taken and all(pair in each.value_aliases for each in sharing)
+            aliases[alias] = value if bare else f"{attribute.name}.{value}"
+    return aliases
 
 
 def _backward_entry(op: Op) -> dict[str, Any]:
@@ -77,12 +69,13 @@ def _backward_entry(op: Op) -> dict[str, Any]:
     return {
         "backward_op": gradient.op.name,
         "forward": op.name,
-        "saves": _Inline(
+        "doc": "" if gradient.op.doc == default_doc(op) else gradient.op.doc,
+        "saves": Inline(
             f"{name} or {fallbacks[name]}" if name in fallbacks else name
             for name in gradient.saves
             if name not in fallbacks.values()
         ),
-        "grads": _Inline(dict(gradient.sources)) if plain else dict(gradient.sources),
+        "grads": Inline(dict(gradient.sources)) if plain else dict(gradient.sources),
         "kernel": gradient.op.kernel,
         "reference": gradient.op.reference,
     }

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, NoReturn
 
 from ..runtime.dtype_names import DTYPE_NAMES
-from .diagnostics import Report, brief
+from .diagnostics import FaultCode, Report, brief
 from .ir import Expr
 from .syntax import Parsed
 
@@ -254,6 +254,6 @@ class _Checker:
     def _text(self, node: ast.expr) -> str:
         return brief(self._parsed.text(node))
 
-    def _reject(self, node: ast.expr, code: str, message: str, hint: str = "") -> NoReturn:
+    def _reject(self, node: ast.expr, code: FaultCode, message: str, hint: str = "") -> NoReturn:
         self._report.error(self._parsed.span(node), code, message, hint)
         raise _RejectedError

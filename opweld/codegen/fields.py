@@ -4,14 +4,41 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from .diagnostics import Report, brief
+from .diagnostics import Report, Severity, brief
 from .nodes import Mapping, Node, Scalar, Sequence
+
+MAX_ITEMS = 256
+"""In one list or mapping of an entry."""
+
+
+def within_limits(entry: Mapping, report: Report) -> bool:
+    """Whether an entry is small enough to check. Its rules are compared in pairs."""
+    errors = report.errors
+    for name, (key, node) in entry.pairs.items():
+        items = (
+            ()
+            if isinstance(node, Scalar)
+            else node.pairs
+            if isinstance(node, Mapping)
+            else node.items
+        )
+        if len(items) > MAX_ITEMS:
+            message = f"`{brief(name)}` has more than the limit of {MAX_ITEMS} items"
+            report.error(key.span, "limit", message)
+    return report.errors == errors
 
 
 class Fields:
     """The keys of one mapping. A key that is missing, null or malformed reads as empty."""
 
-    def __init__(self, node: Mapping, owner: str, allowed: Collection[str], report: Report) -> None:
+    def __init__(
+        self,
+        node: Mapping,
+        owner: str,
+        allowed: Collection[str],
+        report: Report,
+        unknown: Severity = "error",
+    ) -> None:
         self.node = node
         self.owner = owner
         self.report = report
@@ -19,7 +46,7 @@ class Fields:
             # `x-` keys are the user's own: a place for anchors.
             if name not in allowed and not name.startswith("x-"):
                 message = f"`{brief(name)}` is not a key of {owner}"
-                report.error(key.span, "unknown-key", message, report.suggest(name, allowed))
+                report.add(unknown, key.span, "unknown-key", message, report.suggest(name, allowed))
 
     def get(self, key: str) -> Node | None:
         node = self.node.pairs[key][1] if key in self.node.pairs else None

@@ -7,23 +7,17 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
-from . import expressions
+from . import expressions, keys, ordering
 from .aliases import read_aliases
 from .attributes import is_attribute, read_attribute
 from .diagnostics import brief
 from .expressions import Kind, Symbol
 from .fields import Fields
 from .ir import Attribute, Dim, DType, Expr, Op, Tensor
-from .names import Namespace, check_name
+from .names import Namespace, camel_case, check_name
 from .nodes import Scalar
 from .syntax import parse
 from .tensors import TensorSyntax, parse_tensor, read_dtype
-
-KEYS = (
-    "op", "doc", "dtypes", "args", "output", "describe", "optional", "intermediate",
-    "keyword_only", "when", "let", "require", "random", "aliases", "kernel", "reference",
-    "infer_meta", "backward",
-)  # fmt: skip
 
 _FUNCTION_PATH = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)+\Z", re.ASCII)
 
@@ -44,11 +38,28 @@ def read_forward(fields: Fields, name: Scalar) -> Forward:
     return _Reader(fields, name).read()
 
 
+def is_function_path(text: str) -> bool:
+    return bool(_FUNCTION_PATH.match(text)) and not any(map(keyword.iskeyword, text.split(".")))
+
+
+def require_keys(fields: Fields, table: Mapping[str, keys.Key]) -> None:
+    """Report the keys that an entry lacks, and a kind of body that the language lacks."""
+    bodies = [
+        fields.node.pairs[key][0] for key in keys.UNSUPPORTED_BODIES if key in fields.node.pairs
+    ]
+    for key in bodies:
+        message = f"this opweld cannot build an op from a `{key.text}` body"
+        fields.report.error(key.span, "unsupported-body", message, "give `kernel` and `reference`")
+    fields.require(
+        *(k for k in keys.required(table) if not (bodies and table[k].form == "function"))
+    )
+
+
 def function_path(fields: Fields, key: str) -> str:
     """A `module.function` path, relative to the library's package."""
     if not (path := fields.scalar(key)):
         return ""
-    if not _FUNCTION_PATH.match(path.text) or any(map(keyword.iskeyword, path.text.split("."))):
+    if not is_function_path(path.text):
         message = f"`{key}` is `{brief(path.text)}`; expected `module.function`"
         fields.report.error(path.span, "syntax", message, "as in `kernels.norm.forward`")
     return path.text
@@ -64,18 +75,21 @@ class _Reader:
         self.reserved = [
             *(("generator", "rng") if fields.get("random") else ()),
             *(("needs",) if fields.get("backward") else ()),
+            f"{camel_case(name.text)}Params",
+            f"{camel_case(fields.text('backward'))}Params",
         ]
         self.errors_before = self.report.errors
 
     def read(self) -> Forward:
         fields, owner = self.fields, f"`{brief(self.name.text)}`"
-        fields.require("args", "output", "kernel", "reference")
+        require_keys(fields, keys.FORWARD)
         args = self._declarations("args", "an argument")
         outputs = self._declarations("output", "an output")
         inputs = [name for name, (_, text) in args.items() if not is_attribute(text)]
         everything = [*args, *outputs]
         optional = fields.names("optional", everything, f"an argument or output of {owner}")
         hidden = fields.names("intermediate", outputs, f"an output of {owner}")
+        self._check_output_order(outputs, hidden)
         keyword_only = fields.names("keyword_only", args, f"an argument of {owner}")
         docs = self._by_name("describe", everything, f"an argument or output of {owner}")
         whens = self._by_name("when", outputs, f"an output of {owner}")
@@ -137,6 +151,12 @@ class _Reader:
         return Forward(
             fields, self.name, tuple(inputs), tuple(outputs), self.names, op if clean else None
         )
+
+    def _check_output_order(
+        self, outputs: Mapping[str, tuple[Scalar, Scalar]], hidden: Collection[str]
+    ) -> None:
+        places = [(name, key.span) for name, (key, _) in outputs.items()]
+        ordering.check_intermediates(places, hidden, self.report)
 
     def _declare(self, name: Scalar, what: str) -> None:
         if check_name(name, what, self.report, self.reserved):

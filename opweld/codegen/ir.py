@@ -8,7 +8,7 @@ from __future__ import annotations
 import ast
 import json
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 from .diagnostics import Span
 
@@ -82,6 +82,8 @@ class Tensor:
 
     @property
     def shape_text(self) -> str:
+        if not self.dims and self.dtype.name in get_args(AttributeKind):
+            return "[()]"  # `bool[]` is a list of flags.
         return f"[{', '.join(map(str, self.dims))}]"
 
     @property
@@ -118,6 +120,8 @@ class Attribute:
     def _spell(self, value: Value) -> str:
         if isinstance(value, tuple):
             return f"[{', '.join(map(self._spell, value))}]"
+        if value is None and "null" in self.choices:
+            return "~"
         if value is None or isinstance(value, bool) or self.kind == "str":
             return json.dumps(value, ensure_ascii=False)
         return str(value)

@@ -5,16 +5,23 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
-from . import backward, forward
+from . import backward, forward, keys
 from .diagnostics import Report, brief
-from .fields import Fields
+from .fields import Fields, within_limits
 from .forward import Forward
 from .ir import Library, Op
+from .keys import FORMAT
+from .marks import report_marks
 from .names import PACKAGE_NAMES, Namespace, camel_case, check_name
 from .nodes import Document, Mapping, Node, Scalar, Sequence, read_file
 
-FORMAT = 1
+
+class Declared(NamedTuple):
+    fields: Fields
+    op: Op | None
+    """None if the entry has a fault."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +29,7 @@ class Loaded:
     library: Library | None
     """None if there was an error."""
     entries: int
+    declared: tuple[Declared, ...]
 
 
 def load(paths: Iterable[Path], report: Report) -> Loaded:
@@ -37,7 +45,9 @@ def load_documents(documents: list[Document | None], report: Report) -> Loaded:
         loader.add_file(document)
     ops = loader.link()
     clean = loader.complete and report.errors == errors
-    return Loaded(Library(loader.library, ops) if clean else None, loader.entries)
+    return Loaded(
+        Library(loader.library, ops) if clean else None, loader.entries, tuple(loader.declared)
+    )
 
 
 class _Loader:
@@ -48,6 +58,7 @@ class _Loader:
         self.library = ""
         self.entries = 0
         self.names = Namespace(report)
+        self.declared: list[Declared] = []
         self.forwards: dict[str, Forward] = {}
         self.backwards: dict[str, tuple[Fields, Scalar]] = {}
 
@@ -59,7 +70,7 @@ class _Loader:
             self.report.error(root.span, "wrong-form", message)
             self.complete = False
             return
-        fields = Fields(root, "the file", ("format", "library", "ops"), self.report)
+        fields = Fields(root, "the file", keys.FILE, self.report)
         fields.require("format")
         if (version := fields.scalar("format")) and version.text not in (
             f"{FORMAT}",
@@ -70,6 +81,9 @@ class _Loader:
             self.complete = False
             return
         if (name := fields.scalar("library")) and check_name(name, "a library", self.report):
+            if self.library not in ("", name.text):
+                message = f"this library is already named `{self.library}`, not `{name.text}`"
+                self.report.error(name.span, "duplicate-name", message)
             self.library = self.library or name.text
         entries = fields.get("ops")
         if "ops" not in root.pairs:
@@ -86,21 +100,26 @@ class _Loader:
 
     def _add_entry(self, entry: Node) -> None:
         self.entries += 1
-        keys = entry.pairs if isinstance(entry, Mapping) else {}
-        key = "backward_op" if "backward_op" in keys else "op"
+        pairs = entry.pairs if isinstance(entry, Mapping) else {}
+        key = "backward_op" if "backward_op" in pairs else "op"
         if (
             not isinstance(entry, Mapping)
-            or key not in keys
-            or not isinstance(name := keys[key][1], Scalar)
+            or key not in pairs
+            or not isinstance(name := pairs[key][1], Scalar)
         ):
             message = "expected an entry that starts with `op: <name>` or `backward_op: <name>`"
-            hint = self.report.suggest(next(iter(keys)), ("op", "backward_op")) if keys else ""
+            hint = self.report.suggest(next(iter(pairs)), ("op", "backward_op")) if pairs else ""
             self.report.error(entry.span, "missing-key", message, hint)
             self.complete = False
             return
+        if not within_limits(entry, self.report):
+            self.complete = False
+            return
         errors = self.report.errors
+        report_marks(entry, self.report)
         self._claim(name, "an op")
-        allowed = backward.KEYS if key == "backward_op" else forward.KEYS
+        allowed = [*(keys.BACKWARD if key == "backward_op" else keys.FORWARD)]
+        allowed += [body for body in keys.UNSUPPORTED_BODIES if body in pairs]
         fields = Fields(entry, f"the entry `{brief(name.text)}`", allowed, self.report)
         if key == "backward_op":
             self.backwards.setdefault(name.text, (fields, name))
@@ -125,11 +144,12 @@ class _Loader:
     def link(self) -> tuple[Op, ...]:
         gradients = {}
         for fields, name in self.backwards.values():
-            gradients[name.text] = backward.read_backward(
-                fields, name, self._forward_of(fields, name)
-            )
+            gradient = backward.read_backward(fields, name, self._forward_of(fields, name))
+            gradients[name.text] = gradient
+            self.declared.append(Declared(fields, gradient.op if gradient else None))
         ops = []
         for each in self.forwards.values():
+            self.declared.append(Declared(each.fields, each.op))
             link = each.fields.scalar("backward")
             if link:
                 self._check_backward_link(each, link)
@@ -148,7 +168,7 @@ class _Loader:
         if (back := target.fields.text("backward")) != name.text:
             names = f"names `{brief(back)}`" if back else "names no `backward`"
             message = (
-                f"`{brief(name.text)}` differentiates `{link.text}`, "
+                f"nothing links to `{brief(name.text)}`: it differentiates `{link.text}`, "
                 f"but that op ({target.name.span}) {names}"
             )
             self.report.error(

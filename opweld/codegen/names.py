@@ -27,6 +27,9 @@ PACKAGE_NAMES = _words(
     """
 )
 
+# Types that generated signatures refer to.
+_ANNOTATIONS = _words("Any Array DTypeLike GeneratorLike Literal Meta Sequence Value")
+
 # C++ keywords, macros that the compiler defines, and the parameter struct's own members.
 _TAKEN_IN_CPP = _words(
     """
@@ -37,7 +40,7 @@ _TAKEN_IN_CPP = _words(
     protected public register reinterpret_cast requires short signed sizeof static static_assert
     static_cast struct switch template this thread_local throw typedef typeid typename typeof
     union unsigned using virtual void volatile wchar_t xor xor_eq NULL linux unix Choices Sizes
-    Tile Variant frame kRandom opweld rng sizes
+    Tile Variant frame kBytes kRandom opweld rng sizes
     """
 )
 
@@ -50,18 +53,23 @@ def camel_case(name: str) -> str:
     return "".join(part[:1].upper() + part[1:] for part in name.split("_"))
 
 
+def usable_name(text: str) -> str:
+    """The nearest thing to `text` that is an identifier."""
+    usable = brief(re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_"))
+    return usable if usable[:1].isalpha() else f"x{usable}"
+
+
 def check_name(name: Scalar, what: str, report: Report, reserved: Collection[str] = ()) -> bool:
     """Whether `name` can be an identifier in generated code. `what` is its role, as in "an op"."""
     text = name.text
     if not _NAME.match(text):
-        usable = re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")
         reason = "expected ASCII letters, digits and `_`, starting with a letter"
-        hint = f"use `{brief(usable)}`" if _NAME.match(usable) else f"use `x{brief(usable)}`"
+        hint = f"use `{usable_name(text)}`"
     elif len(text) > MAX_NAME_LENGTH:
         reason, hint = f"it is longer than the limit of {MAX_NAME_LENGTH} characters", ""
     elif keyword.iskeyword(text):
         reason, hint = "it is a Python keyword", f"use `{text}_`"
-    elif text in _CONSTANTS or text in reserved:
+    elif text in _CONSTANTS or text in _ANNOTATIONS or text in reserved:
         reason, hint = "the name is reserved", f"use `{text}_`"
     else:
         return True

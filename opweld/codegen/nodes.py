@@ -21,6 +21,7 @@ MAX_NESTING = 32
 MAX_ALIAS_EXPANSION = 32_000_000
 """What a file's aliases may stand for in all: their text, plus `_NODE_WEIGHT` for each node."""
 _NODE_WEIGHT = 16
+_MAX_FOLDED_LINES = 100
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _LINE_BREAK = re.compile("\r\n|[\n\r\x85\u2028\u2029]")
@@ -44,13 +45,26 @@ class Scalar:
         return self.plain and self.text in ("", "~", "null", "Null", "NULL")
 
     def at(self, offset: int, length: int) -> Span:
-        """Where part of the text is. Folded or escaped text can only be located as a whole."""
+        """Where part of the text is. Text with escapes can only be located as a whole."""
         source, line, column, _ = self.span
         if line <= len(source.lines) and self.text:
             start = source.lines[line - 1].find(self.text, column - 1)
             if start >= 0:
                 return Span(source, line, start + offset + 1, length)
-        return self.span
+        return (self.plain and self._in_folded_text(offset, length)) or self.span
+
+    def _in_folded_text(self, offset: int, length: int) -> Span | None:
+        source, first, column, _ = self.span
+        position = 0
+        for line in range(first, min(first + _MAX_FOLDED_LINES, len(source.lines) + 1)):
+            text = source.lines[line - 1]
+            start = column - 1 if line == first else len(text) - len(text.lstrip())
+            piece = text[start:].rstrip()
+            if offset <= position + len(piece):
+                same = piece.startswith(self.text[position : position + len(piece)])
+                return Span(source, line, start + offset - position + 1, length) if same else None
+            position += len(piece) + 1
+        return None
 
 
 @dataclass(slots=True)
@@ -77,26 +91,28 @@ class Document:
     repeats: list[tuple[Scalar, Scalar]]
 
     def report_repeats(self, report: Report, severity: Severity = "error") -> None:
-        say = report.error if severity == "error" else report.warning
         for first, again in self.repeats:
             message = f"`{brief(again.text)}` is given twice; the first is at {first.span}"
-            say(again.span, "duplicate-key", message, "remove or rename one of them")
+            report.add(
+                severity, again.span, "duplicate-key", message, "remove or rename one of them"
+            )
 
 
 class _UnreadableError(Exception):
     """The rest of the file cannot be read. Its arguments are those of `Report.error`."""
 
 
-def read_file(path: Path, report: Report) -> Document | None:
-    """Parse a file, or report why not."""
-    start = Span(Source(str(path)))
+def read_file(path: Path, report: Report, name: str = "") -> Document | None:
+    """Parse a file, or report why not. Diagnostics show `name`, or else the path."""
+    name = name or str(path)
+    start = Span(Source(name))
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         report.error(start, "unreadable-file", f"cannot read the file: {error.strerror}")
         return None
-    return read_bytes(data, str(path), report)
+    return read_bytes(data, name, report)
 
 
 def read_bytes(data: bytes, name: str, report: Report) -> Document | None:

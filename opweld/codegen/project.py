@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path
+
+from .diagnostics import Report
 
 BUILT_IN = Path(__file__).parent.parent
 OPS_FILE = "ops.yaml"
@@ -13,6 +15,11 @@ _PROJECT_MARKS = ("pyproject.toml", "setup.py", ".git")
 
 class UsageError(Exception):
     """The command was given something that it cannot work on."""
+
+
+def no_such_op(name: str, known: Collection[str]) -> UsageError:
+    hint = Report().suggest(name, known) or "see `opweld list`"
+    return UsageError(f"there is no op `{name}`; {hint}")
 
 
 def libraries_near(start: Path) -> list[Path]:
@@ -55,7 +62,5 @@ def library_files(path: Path) -> list[Path]:
     return [each for each in halves if each.exists()]
 
 
-def group_files(paths: Iterable[Path]) -> list[list[Path]]:
-    """The libraries that the paths belong to, each once."""
-    groups = [library_files(path) for path in paths]
-    return list({group[0].resolve(): group for group in groups}.values())
+def is_yaml(path: Path) -> bool:
+    return path.suffix in (".yaml", ".yml") and path.is_file()

@@ -11,6 +11,7 @@ import jinja2
 
 from ..runtime.abi import ABI_VERSION
 from . import checks, descriptors, names, signatures, spelling, structs
+from .diagnostics import printable
 from .ir import Library
 
 TEMPLATES = Path(__file__).parent / "templates"
@@ -110,9 +111,14 @@ def _with_imports(source: str) -> str:
     return f"{before}\n{imports}\n{after}" if marker else source
 
 
+def _prose(text: str) -> str:
+    """Text with no control characters, which would not survive a checkout or a comparison."""
+    return "\n".join(printable(line).rstrip() for line in text.splitlines())
+
+
 def _markdown(text: object) -> str:
     """Text for one table cell."""
-    return " ".join(str(text).split()).replace("|", "\\|")
+    return " ".join(printable(str(text)).split()).replace("|", "\\|")
 
 
 def _export_order(name: str) -> list[str | int]:
@@ -145,5 +151,6 @@ def _environment() -> jinja2.Environment:
         ),
         layout=spelling.layout,
         literal=spelling.literal,
+        prose=_prose,
     )
     return environment

@@ -15,6 +15,14 @@ LINE_LENGTH = 100
 
 _CONSTANTS = {"true": True, "false": False, "null": None, "inf": math.inf}
 _FUNCTIONS = {"cdiv": "cdiv", "len": "length", "max": "maximum", "min": "minimum", "prod": "prod"}
+_OPPOSITES: dict[type[ast.cmpop], type[ast.cmpop]] = {
+    ast.Eq: ast.NotEq,
+    ast.NotEq: ast.Eq,
+    ast.In: ast.NotIn,
+    ast.NotIn: ast.In,
+    ast.Is: ast.IsNot,
+    ast.IsNot: ast.Is,
+}
 
 
 class Group:
@@ -108,6 +116,19 @@ def expression(expr: Expr) -> str:
     if isinstance(expr.tree, ast.Name) and expr.text in expr.names:
         return expr.text
     return ast.unparse(_ToPython(expr.words).visit(copy.deepcopy(expr.tree)))
+
+
+def negation(condition: Expr) -> str:
+    """The opposite of a condition. Only tests that NaN cannot tell apart are turned round."""
+    match tree := _ToPython(condition.words).visit(copy.deepcopy(condition.tree)):
+        case ast.UnaryOp(ast.Not(), ast.Name(name)):
+            return name
+        case ast.Name(name):
+            return f"not {name}"
+        case ast.Compare(_, [op]) if type(op) in _OPPOSITES:
+            tree.ops = [_OPPOSITES[type(op)]()]
+            return ast.unparse(tree)
+    return f"not ({ast.unparse(tree)})"
 
 
 class _ToPython(ast.NodeTransformer):

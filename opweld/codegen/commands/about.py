@@ -1,0 +1,20 @@
+"""`opweld doctor` and `opweld schema`: commands that read no declarations."""
+
+from __future__ import annotations
+
+from ..schema import json_schema
+from . import app
+
+
+@app.command()
+def doctor() -> None:
+    """Show the backends, the card, the versions, and what to install."""
+    from ..doctor import print_findings
+
+    print_findings()
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of ops.yaml and backward.yaml, for an editor."""
+    print(json_schema(), end="")

@@ -1,0 +1,97 @@
+"""The keys of the op language. The reader and the JSON Schema both come from these tables."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+FORMAT = 1
+
+Form = Literal[
+    "format", "entries", "text", "name", "function", "list", "mapping", "dtypes", "grads"
+]
+
+
+class Key(NamedTuple):
+    form: Form
+    doc: str
+    required: bool = False
+
+
+FILE = {
+    "format": Key("format", "The version of the op language.", required=True),
+    "library": Key("name", "The library's name. A file of backward entries leaves it out."),
+    "ops": Key("entries", "The entries, each starting with `op` or `backward_op`.", required=True),
+}
+
+_DOC = Key("text", "The docstring. Its first paragraph is the summary in `opweld list`.")
+_KERNEL = Key(
+    "function",
+    "The launch plan: `module.function`, relative to this folder. It takes one `Call`.",
+    required=True,
+)
+_REFERENCE = Key(
+    "function",
+    "The NumPy implementation: `module.function`, relative to this folder. It is given, by "
+    "keyword, whichever of the arguments and `rng` it names.",
+    required=True,
+)
+
+FORWARD = {
+    "op": Key("name", "The op's name, which is also its function's.", required=True),
+    "doc": _DOC,
+    "dtypes": Key("dtypes", "Each dtype symbol's choices, as in `W: [T, acc(T)]`."),
+    "args": Key(
+        "mapping",
+        "The arguments in call order: tensors such as `x: T[*B, H]`, and attributes such as "
+        "`eps: float = 1e-5`, `axes: int[] = [0]` or `mode: enum(a, b) = a`.",
+        required=True,
+    ),
+    "output": Key("mapping", "The outputs in order, as in `y: T[*B, H]`.", required=True),
+    "describe": Key("mapping", "A line of documentation for an argument or output."),
+    "optional": Key("list", "The tensor inputs and outputs that may be absent."),
+    "intermediate": Key("list", "Outputs for the gradient, hidden from the public function."),
+    "keyword_only": Key("list", "The arguments that can be given only by keyword."),
+    "when": Key("mapping", "An output, and the condition under which it exists."),
+    "let": Key("mapping", "Derived sizes, shapes and conditions, as in `D: H // heads`."),
+    "require": Key("list", "Conditions that a call must meet, as in `0 <= p <= 1`."),
+    "random": Key(
+        "text", "The condition on attributes under which the op draws. It adds `generator`."
+    ),
+    "aliases": Key(
+        "mapping", "`old name: target`, for the op, an argument, or an enum `[attribute.]value`."
+    ),
+    "kernel": _KERNEL,
+    "reference": _REFERENCE,
+    "infer_meta": Key(
+        "function",
+        "`module.function` that gives the outputs' `Meta`s, where the rules cannot. It takes "
+        "every argument by keyword. Write such an output as `T[...]`.",
+    ),
+    "backward": Key("name", "The `backward_op` that differentiates this op."),
+}
+
+BACKWARD = {
+    "backward_op": Key("name", "The gradient op's name.", required=True),
+    "forward": Key("name", "The op that this entry differentiates.", required=True),
+    "doc": _DOC,
+    "saves": Key(
+        "list",
+        "The forward's inputs and outputs whose data the gradient reads. `output or input` saves "
+        "the input only when the output is absent.",
+    ),
+    "grads": Key(
+        "grads",
+        "The inputs that get a gradient: a list, or a mapping from each to its gradient's name.",
+        required=True,
+    ),
+    "kernel": _KERNEL,
+    "reference": _REFERENCE,
+}
+
+UNSUPPORTED_BODIES = ("composite", "compute")
+"""Keys that are recognised only to be refused by name."""
+
+
+def required(keys: Mapping[str, Key]) -> list[str]:
+    return [name for name, key in keys.items() if key.required]

@@ -1,0 +1,118 @@
+"""What the two upstream readers produce."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from ..diagnostics import Report, Span, brief
+from ..nodes import Mapping, Scalar
+
+Dialect = Literal["Paddle", "OneFlow"]
+Kind = Literal["tensor", "bool", "int", "float", "number", "str", "dtype", "generator", "other"]
+"""`number` is an integer, a float or a flag. `other` is a framework's own object, as a device."""
+
+
+class Type(NamedTuple):
+    kind: Kind
+    is_list: bool = False
+    or_tensor: bool = False
+    """A caller may give a tensor that holds the value."""
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    spelling: str
+    """The type as the file writes it."""
+    type: Type
+    span: Span
+    default: Scalar | None = None
+    optional: bool = False
+    keyword_only: bool = False
+    repeat: int = 0
+    """OneFlow's `Int32List[2]`: one number stands for this many."""
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.type.kind == "tensor"
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    """Empty if OneFlow does not name it."""
+    spelling: str
+    span: Span
+    optional: bool = False
+    intermediate: bool = False
+
+
+@dataclass(frozen=True)
+class Signature:
+    parameters: tuple[Parameter, ...]
+    results: tuple[Result, ...]
+
+    @property
+    def inputs(self) -> tuple[Parameter, ...]:
+        return tuple(each for each in self.parameters if each.is_tensor)
+
+    @property
+    def attributes(self) -> tuple[Parameter, ...]:
+        return tuple(each for each in self.parameters if not each.is_tensor)
+
+    def __str__(self) -> str:
+        items = [
+            f"{each.spelling} {each.name}{f'={each.default.text}' if each.default else ''}"
+            for each in self.parameters
+        ]
+        if (star := sum(not each.keyword_only for each in self.parameters)) < len(items):
+            items.insert(star, "*")
+        results = ", ".join(f"{each.spelling} {each.name}".strip() for each in self.results)
+        return f"({', '.join(items)}) -> {results or 'Void'}"
+
+
+class Restated(NamedTuple):
+    """A Paddle backward entry's `forward` string."""
+
+    name: Scalar
+    signature: Signature
+
+
+@dataclass(frozen=True, eq=False)
+class Entry:
+    name: str
+    span: Span
+    node: Mapping
+    signatures: tuple[Signature, ...]
+    """OneFlow's overloads, or Paddle's one signature. Those with a fault are left out."""
+    in_python: bool = True
+    is_backward: bool = False
+    backward: Scalar | None = None
+    forward: Restated | None = None
+    unread: frozenset[str] = frozenset()
+    """Paddle's `no_need_buffer`."""
+
+
+@dataclass
+class Catalog:
+    """The entries of a set of files in one dialect."""
+
+    dialect: Dialect
+    count: int = 0
+    """Every entry that was read, repeated and faulty ones too."""
+    named: dict[str, list[Entry]] = field(default_factory=dict)
+
+    def add(self, entry: Entry | None, report: Report) -> None:
+        self.count += 1
+        if entry is None:
+            return
+        if earlier := self.named.setdefault(entry.name, []):
+            message = f"`{brief(entry.name)}` is defined twice; the first is at {earlier[0].span}"
+            report.warning(entry.span, "duplicate-name", message, "the later one is used")
+        earlier.append(entry)
+
+    @property
+    def entries(self) -> dict[str, Entry]:
+        """Each name's last definition."""
+        return {name: entries[-1] for name, entries in self.named.items()}

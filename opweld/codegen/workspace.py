@@ -1,0 +1,85 @@
+"""Read whatever paths a command is given: native libraries, and files in an upstream dialect."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from . import project, upstream
+from .diagnostics import Report
+from .ir import Library
+from .library import Loaded, load_documents
+from .nodes import Document, read_file
+from .project import OPS_FILE, UsageError
+from .upstream.model import Catalog, Dialect
+
+
+@dataclass
+class Workspace:
+    native: list[tuple[Path, Loaded]] = field(default_factory=list)
+    """Each native library, with its folder."""
+    catalogs: list[Catalog] = field(default_factory=list)
+    """One for each upstream dialect that was met."""
+
+    @property
+    def libraries(self) -> list[Library]:
+        return [loaded.library for _, loaded in self.native if loaded.library]
+
+    @property
+    def entries(self) -> int:
+        return sum(each.entries for _, each in self.native) + sum(c.count for c in self.catalogs)
+
+
+def read(paths: Iterable[Path], report: Report, label: Callable[[Path], str] = str) -> Workspace:
+    """Read and check the paths. `label` gives a file's name in diagnostics.
+
+    A native file brings its other half with it. An upstream file is taken alone, and is checked
+    against the others of its dialect that were given.
+    """
+    files = _Files(report, label)
+    groups: dict[Path, list[Path]] = {}
+    sets: dict[Dialect, dict[int, Document]] = {}
+    for path in paths:
+        found = files.upstream(path)
+        for dialect, document in found:
+            sets.setdefault(dialect, {})[id(document)] = document
+        if not found:
+            group = project.library_files(path)
+            groups.setdefault(group[0].resolve(), group)
+    workspace = Workspace()
+    for group in groups.values():
+        documents = [files.read(path) for path in group]
+        if not all(documents):  # The file that cannot be read may have been in any dialect.
+            documents = [None if d and upstream.dialect_of(d) else d for d in documents]
+        workspace.native.append((group[0].parent, load_documents(documents, report)))
+    for dialect, members in sets.items():
+        workspace.catalogs.append(upstream.read_catalog(dialect, members.values(), report))
+    return workspace
+
+
+class _Files:
+    """Parses each file once."""
+
+    def __init__(self, report: Report, label: Callable[[Path], str]) -> None:
+        self._report = report
+        self._label = label
+        self._documents: dict[Path, Document | None] = {}
+
+    def read(self, path: Path) -> Document | None:
+        if (key := path.resolve()) not in self._documents:
+            self._documents[key] = read_file(path, self._report, self._label(path))
+        return self._documents[key]
+
+    def upstream(self, path: Path) -> list[tuple[Dialect, Document]]:
+        """The file, or the folder's op files, if in an upstream dialect."""
+        if not path.exists():
+            raise UsageError(f"{path} does not exist")
+        if not path.is_dir():
+            documents = [self.read(path)]
+        elif (path / OPS_FILE).is_file() and not self.upstream(path / OPS_FILE):
+            return []
+        else:
+            files = sorted(each for each in path.iterdir() if project.is_yaml(each))
+            documents = [d for d in map(self.read, files) if d and upstream.declares_ops(d)]
+        return [(dialect, d) for d in documents if d and (dialect := upstream.dialect_of(d))]
