@@ -10,6 +10,7 @@ from typing import cast, get_args
 from ..runtime.dtype_names import DTYPE_NAMES
 from .diagnostics import Report, brief
 from .ir import Attribute, AttributeKind, Value
+from .marks import MARK
 from .names import MAX_NAME_LENGTH, Namespace, camel_case
 from .nodes import Scalar
 
@@ -41,7 +42,7 @@ def is_attribute(declaration: Scalar) -> bool:
     if "[" not in head:
         return True
     match = _DECLARATION.match(head)
-    return match is not None and match["kind"] in KINDS
+    return match is not None and match["kind"] in (*KINDS, MARK)
 
 
 def read_attribute(name: Scalar, declaration: Scalar, report: Report) -> Attribute | None:

@@ -49,7 +49,7 @@ def _report(value: Scalar, name: str, hint: str, report: Report) -> None:
         elif "=" in before:
             part = "the default of "
         else:
-            part = "the dtype of " if after.startswith("[") else ""
+            part = "the dtype of " if after.startswith("[") and after[1:2] != "]" else ""
         span = value.at(start, len(MARK))
         report.error(span, "unfilled", f"{part}`{brief(name)}` is not filled in", hint)
         report.silence(span)

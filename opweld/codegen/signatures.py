@@ -17,13 +17,21 @@ def outputs_class(op: Op) -> str:
     return f"{camel_case(op.name)}Outputs"
 
 
-def definition(op: Op, tensor_type: str, returns: str) -> Group:
-    """The `def` line."""
+def defaulted(op: Op) -> set[str]:
+    """The arguments that a call may leave out."""
     positional = [arg for arg in op.args if not arg.keyword_only]
     # An optional input defaults to None only where Python allows it to.
-    trailing = {arg.name for arg in itertools.takewhile(_has_default, reversed(positional))}
-    parameters = [_parameter(arg, tensor_type, arg.name in trailing) for arg in positional]
-    keywords = [_parameter(arg, tensor_type, True) for arg in op.args if arg.keyword_only]
+    trailing = itertools.takewhile(_has_default, reversed(positional))
+    keywords = (arg for arg in op.args if arg.keyword_only and _has_default(arg))
+    return {arg.name for arg in (*trailing, *keywords)}
+
+
+def definition(op: Op, tensor_type: str, returns: str) -> Group:
+    """The `def` line."""
+    optional = defaulted(op)
+    spelt = [(arg, _parameter(arg, tensor_type, arg.name in optional)) for arg in op.args]
+    parameters = [text for arg, text in spelt if not arg.keyword_only]
+    keywords = [text for arg, text in spelt if arg.keyword_only]
     if op.random:
         keywords.append("generator: GeneratorLike | None = None")
     if op.forward and tensor_type != "Meta":
@@ -109,9 +117,9 @@ def _has_default(arg: Tensor | Attribute) -> bool:
     return arg.has_default if isinstance(arg, Attribute) else arg.optional
 
 
-def _parameter(arg: Tensor | Attribute, tensor_type: str, may_default: bool) -> Code:
+def _parameter(arg: Tensor | Attribute, tensor_type: str, has_default: bool) -> Code:
     default = ""
-    if may_default and _has_default(arg):
+    if has_default:
         default = f" = {literal(arg.default if isinstance(arg, Attribute) else None)}"
     kind = annotation(arg, tensor_type)
     if isinstance(kind, Group):

@@ -175,7 +175,8 @@ class _Reader:
             # Anything that is not an argument is pasted into C++ as a literal.
             for item in section.scalars("param"):
                 if is_identifier(item.text) and item.text not in (*names, "true", "false"):
-                    message = f"`param` names `{brief(item.text)}`, which is not an argument of {self.owner}"
+                    name = brief(item.text)
+                    message = f"`param` names `{name}`, which is not an argument of {self.owner}"
                     hint = self.report.suggest(item.text, names)
                     self.report.warning(item.span, "unknown-name", message, hint)
         if not (kernel := self.sections["kernel"]):

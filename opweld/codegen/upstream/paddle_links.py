@@ -182,7 +182,10 @@ class _Gradient:
                 what = (
                     "an output, not an input," if tensor in self.outputs else "not a tensor input"
                 )
-                message = f"`{name}` is the gradient of `{brief(tensor)}`, which is {what} of {self.owner}"
+                message = (
+                    f"`{name}` is the gradient of `{brief(tensor)}`, "
+                    f"which is {what} of {self.owner}"
+                )
             hint = self.report.suggest(each.name, gradients)
             self.report.add(self.severity, each.span, "not-differentiable", message, hint)
         places = [(each.name.removesuffix("_grad"), each.span) for each in results]

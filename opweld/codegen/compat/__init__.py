@@ -1,0 +1,1 @@
+"""Compare two versions of a set of ops, and say which changes would break a caller."""
