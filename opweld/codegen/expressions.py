@@ -168,7 +168,9 @@ class _Checker:
             case ast.Call(ast.Name() as function, args, []):
                 return self._call(function, args, present)
         message = f"`{self._text(node)}` is not part of the expression language"
-        self._reject(node, "unsupported-expression", message)
+        is_open = isinstance(node, ast.Constant) and node.value is Ellipsis
+        hint = "`T[...]` is for the outputs of an op with `infer_meta`" if is_open else ""
+        self._reject(node, "unsupported-expression", message, hint)
 
     def _number(self, nodes: list[ast.expr], present: frozenset[str]) -> Kind:
         kinds = [self.expect(node, _NUMBER, present) for node in nodes]

@@ -112,7 +112,8 @@ class Fields:
         """Whether `name`, found under `key`, is in `known`; `what` describes those."""
         if name.text not in known:
             message = f"`{key}` names `{brief(name.text)}`, which is not {what}"
-            hint = self.report.suggest(name.text, known)
+            listed = f"write a list: [{brief(name.text)}]" if "," in name.text else ""
+            hint = listed or self.report.suggest(name.text, known)
             self.report.error(name.span, "unknown-name", message, hint)
         return name.text in known
 

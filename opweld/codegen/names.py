@@ -43,10 +43,11 @@ _TAKEN_IN_CPP = _words(
     Tile Variant frame kBytes kRandom opweld rng sizes
     """
 )
+_MACRO_PREFIX = re.compile(r"CUDA|cuda[A-Z]|CU_|NV_|OPWELD_")
 
 
 def cpp_name(name: str) -> str:
-    return f"{name}_" if name in _TAKEN_IN_CPP else name
+    return f"{name}_" if name in _TAKEN_IN_CPP or _MACRO_PREFIX.match(name) else name
 
 
 def camel_case(name: str) -> str:

@@ -21,6 +21,7 @@ MAX_NESTING = 32
 MAX_ALIAS_EXPANSION = 32_000_000
 """What a file's aliases may stand for in all: their text, plus `_NODE_WEIGHT` for each node."""
 _NODE_WEIGHT = 16
+_TOO_DEEP = f"nesting is deeper than the limit of {MAX_NESTING} levels"
 _MAX_FOLDED_LINES = 100
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -169,6 +170,8 @@ def _explain(error: yaml.MarkedYAMLError, source: Source) -> tuple[Span, str, st
         return span, "yaml-syntax", "a tab is used for indentation", "YAML indents with spaces"
     if "\xa0" in indent:
         return span, "yaml-syntax", "a no-break space is used for indentation", "use plain spaces"
+    if "nesting depth" in str(error.problem):  # The scanner's own limit, met as it looks ahead.
+        return span, "limit", _TOO_DEEP, ""
     context = error.context or ""
     if opened and ("flow" in context or "quoted" in context):
         message = f"{error.problem} at line {span.line}, {context} that starts here"
@@ -219,7 +222,7 @@ class _Composer:
             self._weight += len(event.value)
             node = Scalar(span, event.value, not event.style)
         elif depth >= MAX_NESTING:
-            raise self._too_deep(span)
+            raise _UnreadableError(span, "limit", _TOO_DEEP)
         elif kind is yaml.SequenceStartEvent:
             node = Sequence(span)
             while type(item := self._next()) is not yaml.SequenceEndEvent:
@@ -244,7 +247,7 @@ class _Composer:
             message = f"aliases expand past the limit of {MAX_ALIAS_EXPANSION // 10**6} MB"
             raise _UnreadableError(span, "limit", message)
         if self._deepest > MAX_NESTING:
-            raise self._too_deep(span)
+            raise _UnreadableError(span, "limit", _TOO_DEEP)
         return node
 
     def _mapping(self, span: Span, depth: int) -> Mapping:
@@ -267,8 +270,3 @@ class _Composer:
             own.setdefault(key.text, key)
             pairs[key.text] = key, value
         return Mapping(span, pairs)
-
-    @staticmethod
-    def _too_deep(span: Span) -> _UnreadableError:
-        message = f"nesting is deeper than the limit of {MAX_NESTING} levels"
-        return _UnreadableError(span, "limit", message)

@@ -93,7 +93,7 @@ def render(library: Library) -> dict[str, str]:
 
 
 def _with_imports(source: str) -> str:
-    used = {node.id for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name)}
+    used = {name for statement in ast.parse(source).body for name in _globals_in(statement)}
     sections = ["from __future__ import annotations"]
     for section in _IMPORTS:
         lines: list[tuple[str, list[str]]] = []
@@ -109,6 +109,18 @@ def _with_imports(source: str) -> str:
     before, marker, after = source.partition(_IMPORTS_GO_HERE)
     imports = "\n\n".join(filter(None, sections))
     return f"{before}\n{imports}\n{after}" if marker else source
+
+
+def _globals_in(statement: ast.stmt) -> set[str]:
+    """The names that a statement reads, apart from a function's own arguments and symbols."""
+    read: set[str] = set()
+    local: set[str] = set()
+    for node in ast.walk(statement):
+        if isinstance(node, ast.arg):
+            local.add(node.arg)
+        elif isinstance(node, ast.Name):
+            (read if isinstance(node.ctx, ast.Load) else local).add(node.id)
+    return read - local if isinstance(statement, ast.FunctionDef) else read
 
 
 def _prose(text: str) -> str:

@@ -65,9 +65,15 @@ def layout(code: Code, indent: int = 0, suffix: str = "") -> str:
     if isinstance(code, Group) and code.items:
         inner = " " * (indent + 4)
         lines = "".join(f"{inner}{layout(item, indent + 4, ',')}\n" for item in code.items)
-        return f"{code.head}\n{lines}{' ' * indent}{code.tail}{suffix}"
+        head, tail = _line(code.head, indent), _line(f"{code.tail}{suffix}", indent)
+        return f"{head}\n{lines}{' ' * indent}{tail}"
+    return _line(flat, indent)
+
+
+def _line(text: str, indent: int) -> str:
     # The linter lets one long word pass, and would call a needless `noqa` a fault too.
-    return flat if len(flat.split()) < 2 else f"{flat}  # noqa: E501"
+    passes = indent + len(text) <= LINE_LENGTH or len(text.split()) < 2
+    return text if passes else f"{text}  # noqa: E501"
 
 
 def literal(value: Value) -> Code:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from .project import UsageError
 from .render import banner
 
 
@@ -30,14 +31,23 @@ def pending_changes(folder: Path, files: Mapping[str, str]) -> list[Change]:
             changes.append(Change(path, "missing", text))
         elif path.read_text("utf-8", "replace") != text:  # A checkout's CRLF reads as LF.
             changes.append(Change(path, "stale", text))
+    stale = [change.path for change in changes if change.state == "stale"]
+    # A damaged file may have lost its banner, but not every file will have.
+    if stale and not any(_is_generated(folder, name) for name in files):
+        raise UsageError(f"{stale[0]} was not written by `opweld gen`: move it, or delete it")
     for path in sorted(folder.rglob("*")):
         name = path.relative_to(folder).as_posix()
-        if name not in files and path.is_file():
-            mark = banner(name).encode()
-            with path.open("rb") as file:
-                if file.read(len(mark)) == mark:
-                    changes.append(Change(path, "orphaned", None))
+        if name not in files and _is_generated(folder, name):
+            changes.append(Change(path, "orphaned", None))
     return changes
+
+
+def _is_generated(folder: Path, name: str) -> bool:
+    if not (folder / name).is_file():
+        return False
+    mark = banner(name).encode()
+    with (folder / name).open("rb") as file:
+        return file.read(len(mark)) == mark
 
 
 def apply(changes: list[Change], library: Path) -> None:

@@ -46,6 +46,8 @@ def import_ops(
     entries = catalog.entries
     names = ops or [name for name, entry in entries.items() if not entry.is_backward]
     chosen = dict(_choose(name, entries) for name in names)
+    if len(chosen) < len(set(names)):
+        raise UsageError("a library can hold only one overload of an op")
     imported = list(_import_each(chosen, catalog, show_notes=not everything))
     if everything:
         complain(f"{len(imported)} of {count(len(chosen), 'op')} imported")

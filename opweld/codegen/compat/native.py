@@ -150,6 +150,9 @@ def _compare_gradients(old: Op, new: Op, renamed: Mapping[str, str]) -> Iterator
     if {renamed.get(name, name) for name in old.gradient.saves} != {*new.gradient.saves}:
         saves = ", ".join(new.gradient.saves) or "nothing"
         yield compatible(f"the gradient now saves {saves}; only `raw.{after.name}` shows this")
+    if [each.name for each in before.outputs] != [each.name for each in after.outputs]:
+        outputs = ", ".join(each.name for each in after.outputs)
+        yield compatible(f"`raw.{after.name}` now returns ({outputs})")
     yield from (compatible(f"the gradient's {text}") for text in _moved(before, after))
 
 

@@ -92,12 +92,11 @@ def _passed(entry: Entry) -> list[object]:
 
 def _compare_overloads(old: tuple[Signature, ...], new: tuple[Signature, ...]) -> Iterator[Change]:
     """Each old overload must be served by a new one, and the first that fits a call wins."""
-    used = []
+    used: list[int] = []
     for signature in old:
         options = [list(_compare_signatures(signature, each, False)) for each in new]
-        best = min(
-            range(len(new)), key=lambda i: (sum(c.breaks for c in options[i]), len(options[i]))
-        )
+        costs = [(sum(c.breaks for c in o), len(o), i in used) for i, o in enumerate(options)]
+        best = costs.index(min(costs))
         if not any(change.breaks for change in options[best]):
             used.append(best)
         elif len(new) < len(old):
