@@ -38,13 +38,12 @@ def _gelu_gradient(x: Floats, dy: Floats) -> Floats:
 
 def _gelu_tanh_gradient(x: Floats, dy: Floats) -> Floats:
     square = np.minimum(x * x, _LARGEST_SQUARE)
-    gate = _sigmoid(x * (_LINEAR + _CUBIC * square))
-    return dy * (gate + x * (gate * (1 - gate)) * (_LINEAR + 3 * _CUBIC * square))
+    u = x * (_LINEAR + _CUBIC * square)
+    return dy * _sigmoid(u) * (1 + x * _sigmoid(-u) * (_LINEAR + 3 * _CUBIC * square))
 
 
 def _silu_gradient(x: Floats, dy: Floats) -> Floats:
-    gate = _sigmoid(x)
-    return dy * (gate + x * (gate * (1 - gate)))
+    return dy * _sigmoid(x) * (1 + x * _sigmoid(-x))
 
 
 ACTIVATIONS = {

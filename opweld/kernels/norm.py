@@ -22,7 +22,7 @@ def forward(call: Call) -> Plan | NeedsCopy:
 def backward(call: Call) -> Plan | NeedsCopy:
     sums = ["ln_scale_grad", "ln_bias_grad", "bias_grad"]
     return rows.plan(
-        call, SOURCE, like="y_grad", weights=["ln_scale"], per_row=["inv_std"], sums=sums
+        call, SOURCE, like="y_grad", weights=["ln_scale"], per_row=["inv_std"], sums=sums, held=2
     )
 
 
@@ -40,6 +40,7 @@ def skip_backward(call: Call) -> Plan | NeedsCopy:
         weights=["scale"],
         per_row=["mean", "inv_std"],
         sums=["scale_grad", "bias_grad"],
+        held=2,
     )
 
 

@@ -16,10 +16,13 @@ void fused_dropout_act_bias(const FusedDropoutActBiasParams<V>& p) {
   using Tile = typename V::Tile;
   using Act = Activation<typename Tile::Element, FusedDropoutActBiasParams<V>::activation>;
   const auto dropout = make_dropout<Tile>(p);
-  for (Row<Tile> row(p.frame); row.exists(); row.advance()) {
+  Row<Tile> row(p.frame);
+  const auto bias = row.weight(p.bias);
+  for (; row.exists(); row.advance()) {
     const auto x = row.load(p.x);
-    const auto bias = row.weight(p.bias);
-    row.each([&](auto c) { row.store(p.out, c, dropout(c, map([](auto z) { return Act::value(z); }, x(c) + bias(c)))); });
+    row.each([&](auto c) {
+      row.store(p.out, c, dropout(c, map([](auto z) { return Act::value(z); }, x(c) + bias(c))));
+    });
   }
 }
 
@@ -29,13 +32,15 @@ void fused_dropout_act_bias_grad(const FusedDropoutActBiasGradParams<V>& p) {
   using Act = Activation<typename Tile::Element, FusedDropoutActBiasGradParams<V>::activation>;
   const auto dropout = make_dropout<Tile>(p);
   const auto sums = column_sums<Tile>(p.frame, p.bias_grad);
-  for (Row<Tile> row(p.frame); row.exists(); row.advance()) {
+  Row<Tile> row(p.frame);
+  const auto bias = row.weight(p.bias);
+  for (; row.exists(); row.advance()) {
     const auto x = row.load(p.x);
     const auto dy = row.load(p.out_grad);
-    const auto bias = row.weight(p.bias);
     row.each([&](auto c) {
       // The mask goes on last, so that a dropped element's gradient is 0 whatever x holds.
-      const auto dx = dropout(c, map([](auto z, auto g) { return Act::gradient(z, g); }, x(c) + bias(c), dy(c)));
+      const auto dx = dropout(
+          c, map([](auto z, auto g) { return Act::gradient(z, g); }, x(c) + bias(c), dy(c)));
       row.store(p.x_grad, c, dx);
       sums.template add<0>(c, dx);
     });
@@ -47,10 +52,11 @@ template <class V>
 void fused_residual_dropout_bias(const FusedResidualDropoutBiasParams<V>& p) {
   using Tile = typename V::Tile;
   const auto dropout = make_dropout<Tile>(p);
-  for (Row<Tile> row(p.frame); row.exists(); row.advance()) {
+  Row<Tile> row(p.frame);
+  const auto bias = row.weight(p.bias);
+  for (; row.exists(); row.advance()) {
     const auto x = row.load(p.x);
     const auto residual = row.load(p.residual);
-    const auto bias = row.weight(p.bias);
     row.each([&](auto c) { row.store(p.out, c, residual(c) + dropout(c, x(c) + bias(c))); });
   }
 }

@@ -15,13 +15,11 @@ SOURCE = Path(__file__).with_suffix(".cu")
 
 
 def forward(call: Call) -> Plan | NeedsCopy:
-    return rows.plan(call, SOURCE, like="x", weights=["bias"], reduces=False)
+    return rows.plan(call, SOURCE, like="x", weights=["bias"], held=0)
 
 
 def backward(call: Call) -> Plan | NeedsCopy:
-    return rows.plan(
-        call, SOURCE, like="out_grad", weights=["bias"], sums=["bias_grad"], reduces=False
-    )
+    return rows.plan(call, SOURCE, like="out_grad", weights=["bias"], sums=["bias_grad"], held=0)
 
 
 def activation_reference(

@@ -11,7 +11,7 @@ from ..runtime.meta import acc
 from ..runtime.plan import VECTOR_BYTES, Call, Launch, NeedsCopy, Plan, View
 from ..runtime.rules import cdiv
 from . import tiles, views
-from .tiles import WARP, Tile
+from .tiles import WARP, Tile, Work
 
 _FINISH_THREADS = 16 * WARP  # As in `ColumnSums::finish`.
 
@@ -26,7 +26,7 @@ def plan(
     per_row: Collection[str] = (),
     broadcast: Collection[str] = (),
     sums: Collection[str] = (),
-    reduces: bool = True,
+    held: int = 1,
 ) -> Plan | NeedsCopy:
     """Plan the function in `source` that is named after the op.
 
@@ -36,15 +36,15 @@ def plan(
         per_row: Inputs with one value for each row.
         broadcast: Inputs that broadcast to the shape. All other inputs have that shape.
         sums: Outputs that are sums over rows. If any is wanted, `finish` is launched too.
-        reduces: Whether the kernel reduces along the row. If not, blocks can share a wide one.
+        held: How many rows' worth of values the kernel keeps across a reduction, which sets its
+            registers. 0 means that it has no reduction, so that blocks can share a wide row.
     """
     shape, dtype, *_ = {**call.inputs, **call.outputs}[like]
     rows, width = math.prod(shape[:axis]), math.prod(shape[axis:])
     if not (rows and width and call.outputs):
         return Plan(source, (), notes=("there is nothing to compute, so nothing is launched",))
     vector = VECTOR_BYTES // dtype.itemsize
-    period = vector // math.gcd(width, vector)  # Rows this far apart start alike in a chunk.
-    ragged = period > 1
+    ragged = width % vector != 0
 
     found: dict[str, View] = {}
     copies = {}
@@ -62,71 +62,92 @@ def plan(
     if copies:
         return NeedsCopy(copies)
 
-    row_chunks = cdiv(width + (vector - 1) * ragged, vector)
     sum_count = sum(name in call.outputs for name in sums)
+    weight_size = sum(each.dtype.itemsize for name, each in call.inputs.items() if name in weights)
+    stored = sum(
+        each[:2] == (shape, dtype) for name, each in call.outputs.items() if name not in sums
+    )
+    chunks = cdiv(width + (vector - 1) * ragged, vector)
     sum_bytes = sum_count * vector * acc(dtype).itemsize
-    tile = tiles.choose(row_chunks, reduces, sum_bytes, ragged, call.device)
-    across = cdiv(row_chunks, tile.lanes * tile.chunks) if tile.sweep == "split" else 1
+    work = Work(chunks, vector, ragged, held, sum_bytes, vector * weight_size, stored)
+    tile = tiles.choose(work, call.device)
+
+    across = cdiv(chunks, tile.lanes * tile.chunks) if tile.sweep == "split" else 1
     parts = cdiv(rows, tile.groups)
-    # In the last tile of a row, and with a vector to spare for loads that overshoot a ragged one.
-    last_tile = width // vector - ragged - (across - 1) * tile.lanes * tile.chunks
-    inner_chunks = 0 if tile.sweep == "streamed" else max(0, last_tile // tile.lanes)
     if tile.persistent:
-        # A thread must meet the same columns in each of its rows.
-        multiple = period // math.gcd(period, tile.groups)
+        # A thread must meet the same columns in each of its rows: step by whole periods of phase.
+        multiple = vector // math.gcd(width * tile.groups, vector)
         resident = call.device.multiprocessors * tile.blocks_per_multiprocessor // across
         parts = min(parts, max(multiple, resident - resident % multiple))
-
-    shared_bytes = tile.threads * tile.chunks * sum_bytes * tile.shared_sums
     launches = [
-        Launch(call.op, parts * across, tile.threads, shared_bytes, tile.blocks_per_multiprocessor)
+        Launch(
+            call.op,
+            parts * across,
+            tile.threads,
+            tile.shared_bytes(work),
+            tile.blocks_per_multiprocessor,
+        )
     ]
     if sum_count:
         launches.append(Launch("finish", sum_count * cdiv(width, WARP), _FINISH_THREADS))
+
+    last_tile = width // vector - (across - 1) * tile.lanes * tile.chunks
+    inner_chunks = 0 if tile.sweep == "streamed" else max(0, last_tile // tile.lanes)
+    declaration = _declaration(CUDA_TYPES[dtype.name], tile, work, inner_chunks, rows)
+    row_views = {name: view for name, view in found.items() if name not in per_row}
+    notes = tuple(_notes(tile, work, row_views))
     return Plan(
         source,
         tuple(launches),
         found,
-        (_declaration(CUDA_TYPES[dtype.name], tile, inner_chunks, ragged),),
+        (declaration,),
         rows,
         width,
-        scratch_bytes=parts * row_chunks * sum_bytes,
-        notes=tuple(
-            _notes(
-                tile,
-                width,
-                vector,
-                bool(sum_count),
-                {k: v for k, v in found.items() if k not in per_row},
-            )
-        ),
+        parts * chunks * sum_bytes,
+        notes=notes,
     )
 
 
-def _declaration(element: str, tile: Tile, inner_chunks: int, ragged: bool) -> str:
-    flags = ", ".join(str(flag).lower() for flag in (ragged, tile.persistent, tile.shared_sums))
-    counts = f"{tile.lanes}, {tile.chunks}, {inner_chunks}, {tile.groups}"
-    shape = f"{counts}, opweld::Sweep::k{tile.sweep.title()}, {flags}, {tile.prefetch}"
+def _declaration(element: str, tile: Tile, work: Work, inner_chunks: int, rows: int) -> str:
+    fields = {
+        "lanes": tile.lanes,
+        "chunks": tile.chunks,
+        "inner_chunks": inner_chunks,
+        "groups": tile.groups,
+        "sweep": f"opweld::Sweep::k{tile.sweep.title()}",
+        "ragged": work.ragged,
+        "reduces": work.held > 0,
+        "many_rows": rows >= 2**31,
+        "persistent": tile.persistent,
+        "shared_sums": tile.shared_sums,
+        "staged_bytes": tile.staged_bytes(work),
+        "outboxes": work.stored * tile.outbox,
+        "prefetch": tile.prefetch,
+    }
+    shape = ", ".join(
+        f".{name} = {str(value).lower() if isinstance(value, bool) else value}"
+        for name, value in fields.items()
+    )
     return f"using Tile = opweld::RowTile<{element}, opweld::TileShape{{{shape}}}>;"
 
 
-def _notes(
-    tile: Tile, width: int, vector: int, sums: bool, found: Mapping[str, View]
-) -> Iterator[str]:
-    share = f"{tile.lanes} threads with {tile.chunks} x {vector} columns each"
+def _notes(tile: Tile, work: Work, found: Mapping[str, View]) -> Iterator[str]:
+    share = f"{tile.lanes} threads with {tile.chunks} x {work.vector} columns each"
     if tile.sweep == "resident":
         yield f"a row stays in the registers of {share}; a block works on {tile.groups} at once"
     elif tile.sweep == "split":
         yield f"a row is split over blocks of {share}"
     else:
-        most = tiles.MAX_THREADS * tiles.MAX_CHUNKS * vector
-        yield f"each pass reads the row again: registers hold {most} columns, and it has {width}"
-    if sums and not tile.shared_sums:
+        yield "each pass reads the row again: it is too wide to stay in a block's registers"
+    if work.sum_bytes and not tile.shared_sums:
         yield "column sums are kept in global memory: shared memory is too small for them"
-    if width % vector:
-        yield f"the width is not a multiple of {vector}, so the ends of a row are stored singly"
+    if tile.outbox:
+        yield f"the width is not a multiple of {work.vector}, so a warp joins its rows to store them"
+    elif work.ragged:
+        yield f"the width is not a multiple of {work.vector}, so a row's ends are stored in pieces"
     for name, view in found.items():
         if view.access == "shifted":
             yield f"`{name}` is not aligned like the output, so each vector is spliced from two"
         elif view.access == "strided":
-            yield f"`{name}` is read singly, not in vectors: its column stride is {view.column_stride}"
+            stride = view.column_stride
+            yield f"`{name}` is read singly, not in vectors: its column stride is {stride}"

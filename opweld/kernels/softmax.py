@@ -23,9 +23,8 @@ def forward(call: Call) -> Plan | NeedsCopy:
 
 
 def backward(call: Call) -> Plan | NeedsCopy:
-    return rows.plan(
-        call, SOURCE, like="y" if "y" in call.inputs else "softmax_y", broadcast=["mask"]
-    )
+    like = "y" if "y" in call.inputs else "softmax_y"
+    return rows.plan(call, SOURCE, like=like, broadcast=["mask"], held=2)
 
 
 def reference(x: Floats, mask: Mask, fill_value: float, scale: float) -> Floats:

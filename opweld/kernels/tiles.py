@@ -1,76 +1,162 @@
-"""Choose how threads share out rows. `opweld/row.cuh` explains the tile."""
+"""Choose how threads share out rows. `opweld/tile.cuh` explains the tile.
+
+Every way to cover a row is listed, and the cheapest taken. The weights in the costs come from
+sweeps on an H100. What they mostly say is: leave no lane idle, never spill, and keep more than
+one row on a multiprocessor, so that one loads while another computes.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from ..runtime.plan import Device
+from ..runtime.plan import VECTOR_BYTES, Device
 from ..runtime.rules import cdiv
 
 WARP = 32
-MAX_THREADS = 1024
-MAX_CHUNKS = 4
-"""For each thread. More would not fit the 64 registers that let 1,024 threads be resident."""
 
+_MAX_THREADS = 1024
+_MAX_CHUNKS = 8
+_MAX_REGISTERS = 168
+_PARTITION_REGISTERS = 16384  # A multiprocessor has four partitions.
+_MAX_BLOCKS = 16  # On one multiprocessor, for every supported card.
 _NAMED_BARRIERS = 15
 _STATIC_SHARED_BYTES = 2048  # What the reductions use, at most.
-_LANES = (1, 2, 4, 8, 16, *range(WARP, MAX_THREADS + 1, WARP))
+# Shared memory comes out of L1. Past this, more rows at once cost more than they gain.
+_ROOMY_SHARED_BYTES = 194 * 1024
+_SPLIT_CHUNKS = 1280
+
+Sweep = Literal["resident", "split", "streamed"]
+
+
+class Work(NamedTuple):
+    """What a kernel does to a row."""
+
+    chunks: int
+    vector: int
+    """The elements in a chunk."""
+    ragged: bool
+    held: int
+    """The rows' worth of values that it keeps across a reduction; 0 if it has no reduction."""
+    sum_bytes: int
+    """The room that one chunk's column sums take."""
+    weight_bytes: int
+    """The room that one chunk's weights take."""
+    stored: int
+    """How many outputs it writes a row of."""
 
 
 class Tile(NamedTuple):
     lanes: int
     chunks: int
     groups: int
-    sweep: Literal["resident", "split", "streamed"]
+    sweep: Sweep
     blocks_per_multiprocessor: int
     shared_sums: bool = False
     persistent: bool = False
     prefetch: int = 0
+    staged: bool = False
+    outbox: bool = False
 
     @property
     def threads(self) -> int:
         return self.lanes * self.groups
 
+    def staged_bytes(self, work: Work) -> int:
+        copies = min(self.groups, work.vector) * self.staged
+        return copies * self.lanes * self.chunks * work.weight_bytes
 
-def choose(row_chunks: int, reduces: bool, sum_bytes: int, ragged: bool, device: Device) -> Tile:
-    """`sum_bytes` is the room that the column sums of one chunk take."""
-    if sum_bytes:
-        return _for_column_sums(row_chunks, reduces, sum_bytes, device)
-    sweep: Literal["resident", "split", "streamed"] = "resident"
-    if reduces and row_chunks > MAX_THREADS * MAX_CHUNKS:
-        return Tile(MAX_THREADS, 2, 1, "streamed", 1)
-    if not reduces and row_chunks > 256 * MAX_CHUNKS:
-        sweep, row_chunks = "split", cdiv(row_chunks, cdiv(row_chunks, 128 * MAX_CHUNKS))
-    lanes, chunks = _cover(row_chunks, preferred=4)
-    groups = max(1, 128 // lanes) if lanes <= WARP else 1
-    return Tile(lanes, chunks, groups, sweep, min(16, MAX_THREADS // (lanes * groups)))
+    def shared_bytes(self, work: Work) -> int:
+        sums = self.threads * self.chunks * work.sum_bytes * self.shared_sums
+        outboxes = self.threads * self.chunks * VECTOR_BYTES * work.stored * self.outbox
+        return self.staged_bytes(work) + outboxes + sums
 
 
-def _for_column_sums(row_chunks: int, reduces: bool, sum_bytes: int, device: Device) -> Tile:
-    """One large, persistent block on each multiprocessor: the fewer blocks, the fewer partial sums."""
-    room = (device.shared_bytes - _STATIC_SHARED_BYTES) // sum_bytes
-    if not reduces and row_chunks > min(room, MAX_THREADS * 2):
-        lanes, chunks = _cover(
-            cdiv(row_chunks, cdiv(row_chunks, min(room, MAX_THREADS * 2) - 2 * WARP)), preferred=2
+def choose(work: Work, device: Device) -> Tile:
+    options = _with_column_sums if work.sum_bytes else _without_column_sums
+    if work.held:
+        streamed = Tile(_MAX_THREADS, 2, 1, "streamed", 1, persistent=work.sum_bytes > 0)
+        return min(options(work, device, "resident"), default=(0, streamed))[1]
+    widest = _SPLIT_CHUNKS
+    if work.sum_bytes:
+        widest = min(
+            2 * widest, (device.shared_bytes - _STATIC_SHARED_BYTES) // (2 * work.sum_bytes)
         )
-        return Tile(lanes, chunks, 1, "split", 1, True, True, 1)
-    if row_chunks > MAX_THREADS * MAX_CHUNKS:
-        return Tile(MAX_THREADS, 2, 1, "streamed", 1, False, True)
-    lanes, chunks = _cover(row_chunks, preferred=2)
-    groups = min(MAX_THREADS // lanes, room // (lanes * chunks))
-    if lanes > WARP:
-        groups = min(groups, _NAMED_BARRIERS)
-    elif lanes < WARP:
-        groups -= groups % (WARP // lanes)
-    return Tile(lanes, chunks, max(groups, 1), "resident", 1, groups > 0, True, 1)
+    across = cdiv(work.chunks, widest)
+    return min(
+        options(
+            work._replace(chunks=cdiv(work.chunks, across)),
+            device,
+            "split" if across > 1 else "resident",
+        )
+    )[1]
 
 
-def _cover(row_chunks: int, preferred: int) -> tuple[int, int]:
-    """The lanes, and the chunks for each, that cover a row with least waste, near `preferred`."""
+def _without_column_sums(work: Work, device: Device, sweep: Sweep) -> Iterator[tuple[float, Tile]]:
+    """Small blocks, one pass each: the hardware balances them better than a loop can."""
+    preferred = (2 if work.held > 1 else 4) + work.ragged
+    for lanes, chunks, cost in _covers(work):
+        groups = max(1, 128 // lanes) if lanes <= WARP or not work.held else 1
+        registers = 32 + chunks * max(8, work.held * _words(work))
+        threads = min(_threads_with(registers), device.resident_threads)
+        if blocks := min(_MAX_BLOCKS, threads // (lanes * groups)):
+            alone = blocks == 1
+            # With no reduction, the instructions that an outbox adds cost more than it saves.
+            outbox = _can_join_rows(work, lanes) and (work.held > 0 or lanes < 8)
+            prefetch = device.multiprocessors * alone
+            tile = Tile(lanes, chunks, groups, sweep, blocks, prefetch=prefetch, outbox=outbox)
+            yield cost + 0.05 * abs(chunks - preferred) + 0.2 * alone, tile
 
-    def cost(lanes: int) -> float:
-        chunks = cdiv(row_chunks, lanes)
-        return lanes * chunks / row_chunks + 0.1 * abs(chunks - preferred)
 
-    lanes = min((lanes for lanes in _LANES if lanes * MAX_CHUNKS >= row_chunks), key=cost)
-    return lanes, cdiv(row_chunks, lanes)
+def _with_column_sums(work: Work, device: Device, sweep: Sweep) -> Iterator[tuple[float, Tile]]:
+    """One large, persistent block on each multiprocessor: fewer blocks, fewer partial sums."""
+    limit = device.shared_bytes - _STATIC_SHARED_BYTES
+    for lanes, chunks, cost in _covers(work):
+        ragged_reduction = work.ragged and work.held > 0
+        threads = _threads_with(48 + chunks * 2 * _words(work) + 16 * ragged_reduction)
+        if lanes > threads:
+            continue
+        step = max(1, WARP // lanes)  # Whole warps.
+        most = 1 if sweep == "split" else threads // lanes
+        if work.held and lanes > WARP:
+            most = min(most, _NAMED_BARRIERS)
+        tile = Tile(lanes, chunks, most - most % step, sweep, 1, True, True, staged=True)
+        tile = tile._replace(outbox=_can_join_rows(work, lanes))
+        while tile.groups > step and tile.shared_bytes(work) > min(limit, _ROOMY_SHARED_BYTES):
+            tile = tile._replace(groups=tile.groups - step)
+        if tile.shared_bytes(work) > limit:
+            tile, cost = tile._replace(staged=False), cost + 0.2
+        if tile.shared_bytes(work) > limit:
+            tile, cost = tile._replace(shared_sums=False), cost + 1
+        if tile.shared_sums or sweep != "split":
+            tile = tile._replace(prefetch=int(tile.groups == 1 or (work.ragged and lanes > 4)))
+            yield cost + 0.05 * abs(chunks - 2.4) + 0.3 * (1 - tile.threads / threads), tile
+
+
+def _covers(work: Work) -> Iterator[tuple[int, int, float]]:
+    """(lanes, the chunks for each, a cost that is 1 for a perfect fit)."""
+    for lanes in (1, 2, 4, 8, 16, *range(WARP, _MAX_THREADS + 1, WARP)):
+        chunks = cdiv(work.chunks, lanes)
+        if chunks <= _MAX_CHUNKS:
+            idle = lanes * chunks / work.chunks
+            # A row's share of one access is under a cache line. An outbox mends the stores.
+            scattered = {1: 1.0, 2: 0.5, 4: 0.03 if work.ragged else 0.3}.get(lanes, 0)
+            ends = 0.5 * work.ragged / chunks  # Each thread pays for them, whatever its share.
+            yield lanes, chunks, idle + scattered + ends
+
+
+def _can_join_rows(work: Work, lanes: int) -> bool:
+    """Whether `opweld/outbox.cuh` can serve: it needs every lane to have a whole chunk."""
+    return work.ragged and lanes < WARP and lanes <= work.chunks - 2
+
+
+def _words(work: Work) -> int:
+    """The registers that a chunk takes once it is unpacked."""
+    return max(work.vector, 4)
+
+
+def _threads_with(registers: int) -> int:
+    """How many threads a multiprocessor holds, if each needs this many registers."""
+    if registers > _MAX_REGISTERS:
+        return 0
+    return min(_MAX_THREADS, 4 * WARP * (_PARTITION_REGISTERS // (WARP * registers)))

@@ -69,7 +69,7 @@ class TorchAdapter(Adapter):
                         each.shape,
                         each.stride(),
                         each.dtype,
-                        each.device,
+                        each.get_device(),
                         each.is_neg(),
                         alignment,
                     )

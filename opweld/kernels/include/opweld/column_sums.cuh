@@ -7,7 +7,8 @@
 // block's partial sum itself.
 #pragma once
 
-#include "opweld/row.cuh"
+#include "opweld/reduce.cuh"
+#include "opweld/tile.cuh"
 
 namespace opweld {
 
@@ -41,7 +42,9 @@ class ColumnSums {
       for (int q = 0; q < kQuads; ++q) {
         Quad* slot = Tile::kSharedSums
                          ? &shared()[shared_index(kSum, c.slot, q, threadIdx.x)]
-                         : reinterpret_cast<Quad*>(partial(blockIdx.x, kSum) + c.column + part_phase(blockIdx.x)) + q;
+                         : reinterpret_cast<Quad*>(partial(blockIdx.x, kSum) + c.column +
+                                                   part_phase(blockIdx.x)) +
+                               q;
         Quad quad = *slot;
 #pragma unroll
         for (int i = 0; i < kQuadLength; ++i) {
@@ -59,14 +62,16 @@ class ColumnSums {
       const Word across = Tile::blocks_across(frame_.width);
       const Index part = blockIdx.x / across;
       const Index origin = Index(blockIdx.x % across) * Tile::kSpan;
-      const int count = Tile::kGroups > 1 ? frame_.width : min(pitch() - origin, Index(Tile::kSpan));
+      const int count =
+          Tile::kGroups > 1 ? frame_.width : min(pitch() - origin, Index(Tile::kSpan));
       for (int i = threadIdx.x; i < kCount * count; i += Tile::kThreads) {
         const int sum = kCount > 1 ? i / count : 0;
         const int column = i - sum * count;
         Acc total = 0;
 #pragma unroll 8
         for (int group = 0; group < Tile::kGroups; ++group) {
-          const int phase = Tile::kGroups > 1 ? Tile::phase(part * Tile::kGroups + group, frame_.width) : 0;
+          const int phase =
+              Tile::kGroups > 1 ? Tile::phase(part * Tile::kGroups + group, frame_.width) : 0;
           total += shared_value(sum, group, column + phase);
         }
         partial(part, sum)[origin + column] = total;
@@ -125,10 +130,7 @@ class ColumnSums {
     return count;
   }
 
-  static Quad* shared() {
-    extern __shared__ uint4 dynamic_shared[];
-    return reinterpret_cast<Quad*>(dynamic_shared);
-  }
+  static Quad* shared() { return shared_memory<Quad>(Tile::kStagedBytes + Tile::kOutboxBytes); }
 
   // Threads are innermost, so a warp's 16-byte accesses never share a bank.
   static int shared_index(int sum, int slot, int quad, int thread) {
@@ -140,7 +142,8 @@ class ColumnSums {
     const Word chunk = position / Tile::kVector;
     const int thread = group * Tile::kLanes + chunk % Tile::kLanes;
     const int quad = position % Tile::kVector / kQuadLength;
-    return shared()[shared_index(sum, chunk / Tile::kLanes, quad, thread)].values[position % kQuadLength];
+    return shared()[shared_index(sum, chunk / Tile::kLanes, quad, thread)]
+        .values[position % kQuadLength];
   }
 
   Index pitch() const { return Tile::padded(frame_.width); }
@@ -150,7 +153,9 @@ class ColumnSums {
   }
 
   // A block with one group leaves its partial sum shifted, as its chunks were.
-  int part_phase(Index part) const { return Tile::kGroups == 1 ? Tile::phase(part, frame_.width) : 0; }
+  int part_phase(Index part) const {
+    return Tile::kGroups == 1 ? Tile::phase(part, frame_.width) : 0;
+  }
 
   const Frame& frame_;
 };

@@ -4,7 +4,7 @@
 
 #include "opweld/math.cuh"
 #include "opweld/philox.cuh"
-#include "opweld/row.cuh"
+#include "opweld/tile.cuh"
 
 namespace opweld {
 
@@ -15,9 +15,12 @@ class RandomDropout {
   using Acc = typename Tile::Acc;
 
   RandomDropout(const RandomState& state, double rate, Acc scale)
-      : philox_(state), bound_(min(__double2uint_rn((1 - rate) * kLevels), kLevels - 1) << 16), scale_(scale) {}
+      : philox_(state),
+        bound_(min(__double2uint_rn((1 - rate) * kLevels), kLevels - 1) << 16),
+        scale_(scale) {}
 
-  Vec<Acc, Tile::kVector> operator()(const Chunk<Tile>& c, const Vec<Acc, Tile::kVector>& values) const {
+  Vec<Acc, Tile::kVector> operator()(const Chunk<Tile>& c,
+                                     const Vec<Acc, Tile::kVector>& values) const {
     const DoubleWord element = c.element;
     Vec<Word, 4> bits = philox_(element / kElementsPerDraw);
     // A chunk of wider elements is only part of a draw.
@@ -28,7 +31,8 @@ class RandomDropout {
       bits = {bits[1]};
     }
     // With the bound in the high half, the low half of a word cannot change the comparison.
-    const auto keep = generate<Tile::kVector>([&](int i) { return (i % 2 ? bits[i / 2] : bits[i / 2] << 16) < bound_; });
+    const auto keep = generate<Tile::kVector>(
+        [&](int i) { return (i % 2 ? bits[i / 2] : bits[i / 2] << 16) < bound_; });
     return where(keep, values * scale_, Acc(0));
   }
 

@@ -21,6 +21,12 @@ inline float approximate_reciprocal(float x) {
   return y;
 }
 
+inline float max_or_nan(float a, float b) {
+  float y;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
+  return y;
+}
+
 // c0 + c1 * t + c2 * t^2 + ...
 template <class... Rest>
 float polynomial(float t, float c0, Rest... rest) {
@@ -56,6 +62,14 @@ struct Math {
 
   static Acc sigmoid(Acc x) { return reciprocal(1 + exp(x, -1)); }
 
+  // The sigmoid and its slope, which as s * (1 - s) would lose its digits where s is near 1.
+  static Vec<Acc, 2> sigmoid_and_slope(Acc x) {
+    const Acc small = exp(fabs(x), -1);
+    const Acc large_side = reciprocal(1 + small);
+    const Acc small_side = small * large_side;
+    return {x > 0 ? large_side : small_side, small_side * large_side};
+  }
+
   // The standard normal's distribution function, given bell = exp(-x^2 / 2).
   //
   // The tail is bell * t * P(t) with t = 1 / (1 + c |x|). P and c are a minimax fit of the
@@ -65,8 +79,11 @@ struct Math {
       return normcdf(x);
     } else {
       const float t = approximate_reciprocal(fmaf(fabsf(x), kCoarse ? 0.3765625f : 0.30625f, 1));
-      const float fit = kCoarse ? polynomial(t, 0.149728873f, 0.157853619f, 0.0858771011f, 0.197194332f, -0.0906638408f)
-                                : polynomial(t, 0.122145111f, 0.122849686f, 0.104598124f, 0.118046947f, -0.031823739f, 0.177813738f, -0.150125673f, 0.0364958598f);
+      const float fit = kCoarse
+                            ? polynomial(t, 0.149728873f, 0.157853619f, 0.0858771011f, 0.197194332f,
+                                         -0.0906638408f)
+                            : polynomial(t, 0.122145111f, 0.122849686f, 0.104598124f, 0.118046947f,
+                                         -0.031823739f, 0.177813738f, -0.150125673f, 0.0364958598f);
       const float tail = bell * t * fit;
       return x > 0 ? 1 - tail : tail;
     }
@@ -96,7 +113,23 @@ struct Gelu {
   using Acc = Accumulator<T>;
   static constexpr Acc kInverseRootTwoPi = 0.3989422804014327;
 
-  static Acc value(Acc x) { return x * Math<T>::normal_cdf(x, Math<T>::exp(x * x, -0.5)); }
+  // In half precision it is relu(x) - |x| * 2^P(|x|), where P is a minimax fit of log2 of the
+  // normal's tail. For |x| <= 5.5 the relative error is 2.5e-4 for bfloat16 and 3.2e-6 for float16;
+  // further out the absolute error is under 4e-11.
+  static Acc value(Acc x) {
+    if constexpr (Math<T>::kCoarse) {
+      const float a = fminf(fabsf(x), 32);  // The tail is 0 long before; inf * 0 is not.
+      const float log_tail =
+          kSame<T, BFloat16>
+              ? polynomial(a, -1.00035861f, -1.14626226f, -0.469679913f, -0.0445993717f,
+                           0.00486981495f, -0.000233252405f)
+              : polynomial(a, -0.999995471f, -1.15124679f, -0.458480603f, -0.0539377619f,
+                           0.00849371957f, -0.000926020091f, 6.09031098e-05f, -1.79340518e-06f);
+      return fmaf(-a, approximate_exp2(log_tail), max_or_nan(x, 0));
+    } else {
+      return x * Math<T>::normal_cdf(x, Math<T>::exp(x * x, -0.5));
+    }
+  }
 
   static Acc gradient(Acc x, Acc dy) {
     const Acc bell = Math<T>::exp(x * x, -0.5);
@@ -116,8 +149,8 @@ struct GeluTanh {
 
   static Acc gradient(Acc x, Acc dy) {
     const Acc square = min(x * x, kLargestSquare);
-    const Acc gate = Math<T>::sigmoid(x * (kLinear + kCubic * square));
-    return dy * (gate + x * (gate * (1 - gate)) * (kLinear + 3 * kCubic * square));
+    const auto gate = Math<T>::sigmoid_and_slope(x * (kLinear + kCubic * square));
+    return dy * (gate[0] + x * gate[1] * (kLinear + 3 * kCubic * square));
   }
 };
 
@@ -128,16 +161,16 @@ struct Silu {
   static Acc value(Acc x) { return x * Math<T>::sigmoid(x); }
 
   static Acc gradient(Acc x, Acc dy) {
-    const Acc gate = Math<T>::sigmoid(x);
-    return dy * (gate + x * (gate * (1 - gate)));
+    const auto gate = Math<T>::sigmoid_and_slope(x);
+    return dy * (gate[0] + x * gate[1]);
   }
 };
 
 // The activation for a value of an op's enum(none, relu, gelu, gelu_tanh, silu).
 template <class T, auto kKind, class Kind = decltype(kKind)>
-using Activation =
-    Choose<kKind == Kind::kRelu, Relu<T>,
-           Choose<kKind == Kind::kGelu, Gelu<T>,
-                  Choose<kKind == Kind::kGeluTanh, GeluTanh<T>, Choose<kKind == Kind::kSilu, Silu<T>, Identity<T>>>>>;
+using Activation = Choose<kKind == Kind::kRelu, Relu<T>,
+                          Choose<kKind == Kind::kGelu, Gelu<T>,
+                                 Choose<kKind == Kind::kGeluTanh, GeluTanh<T>,
+                                        Choose<kKind == Kind::kSilu, Silu<T>, Identity<T>>>>>;
 
 }  // namespace opweld

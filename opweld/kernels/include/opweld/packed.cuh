@@ -6,10 +6,6 @@
 
 namespace opweld {
 
-#ifndef OPWELD_LD
-#define OPWELD_LD ".L1::no_allocate"
-#define OPWELD_ST ""
-#endif
 constexpr int kVectorBytes = 16;
 
 template <class T, int N>
@@ -81,32 +77,39 @@ Packed<T, N> pack(const Vec<Acc, N>& values) {
 // Memory
 
 enum class Reuse {
-  kOnce,   // Read once: keep it out of L1, where the weights live.
-  kOften,  // Read by many rows.
+  kOnce,    // Read once: keep it out of L1, where the weights live.
+  kAtEnds,  // Read once, but the same thread's next load shares a sector with it.
+  kOften,   // Read by many rows.
 };
+
+// The assembler is free to move a read-only load anywhere, which suits only what is cached.
+template <Reuse kReuse, class T>
+T load(const T* address) {
+  return kReuse == Reuse::kOften ? __ldg(address) : __ldca(address);
+}
 
 template <int kBytes, Reuse kReuse>
 void load_granule(const void* address, Word* words) {
   if constexpr (kBytes == 16 && kReuse == Reuse::kOnce) {
-    asm volatile("ld.global.nc" OPWELD_LD ".v4.u32 {%0, %1, %2, %3}, [%4];"
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                  : "l"(address));
   } else if constexpr (kBytes == 16) {
-    const uint4 v = __ldg(static_cast<const uint4*>(address));
+    const uint4 v = load<kReuse>(static_cast<const uint4*>(address));
     words[0] = v.x;
     words[1] = v.y;
     words[2] = v.z;
     words[3] = v.w;
   } else if constexpr (kBytes == 8) {
-    const uint2 v = __ldg(static_cast<const uint2*>(address));
+    const uint2 v = load<kReuse>(static_cast<const uint2*>(address));
     words[0] = v.x;
     words[1] = v.y;
   } else if constexpr (kBytes == 4) {
-    words[0] = __ldg(static_cast<const Word*>(address));
+    words[0] = load<kReuse>(static_cast<const Word*>(address));
   } else if constexpr (kBytes == 2) {
-    words[0] = __ldg(static_cast<const unsigned short*>(address));
+    words[0] = load<kReuse>(static_cast<const unsigned short*>(address));
   } else {
-    words[0] = __ldg(static_cast<const unsigned char*>(address));
+    words[0] = load<kReuse>(static_cast<const unsigned char*>(address));
   }
 }
 
@@ -119,7 +122,8 @@ Packed<T, N> load_aligned(const T* address) {
   Packed<T, N> packed;
 #pragma unroll
   for (int w = 0; w < packed.kWords; w += packed.kGranuleWords) {
-    load_granule<Packed<T, N>::kGranule, kReuse>(reinterpret_cast<const Word*>(address) + w, packed.words + w);
+    load_granule<Packed<T, N>::kGranule, kReuse>(reinterpret_cast<const Word*>(address) + w,
+                                                 packed.words + w);
   }
   return packed;
 }
@@ -150,7 +154,8 @@ Packed<T, N> load_shifted(const T* address, int skipped) {
   Result packed;
 #pragma unroll
   for (int w = 0; w < Result::kWords; ++w) {
-    packed.words[w] = sizeof(T) < 4 ? __funnelshift_r(window[w], window[w + 1], 8 * shift) : window[w];
+    packed.words[w] =
+        sizeof(T) < 4 ? __funnelshift_r(window[w], window[w + 1], 8 * shift) : window[w];
   }
   return packed;
 }
@@ -173,15 +178,34 @@ Packed<T, N> gather(const T* address, Index stride, int first, int last) {
   return packed;
 }
 
+// The same for neighbouring elements, slowly but in few instructions and registers.
+template <int N, class T>
+Packed<T, N> gather_in_a_loop(const T* address, int first, int last) {
+  Packed<T, N> packed = {};
+  const auto* bytes = reinterpret_cast<const unsigned char*>(address);
+#pragma unroll 1
+  for (int i = min(last, N) * sizeof(T) - 1; i >= 0; --i) {
+#pragma unroll
+    for (int w = packed.kWords - 1; w > 0; --w) {
+      packed.words[w] = __funnelshift_l(packed.words[w - 1], packed.words[w], 8);
+    }
+    packed.words[0] = packed.words[0] << 8 | (i >= first * int{sizeof(T)} ? bytes[i] : 0);
+  }
+  return packed;
+}
+
+// The store is marked as streaming, so that it does not push out of L2 what will be read again.
 template <class T, int N>
 void store_aligned(T* address, const Packed<T, N>& packed) {
-  static_assert(Packed<T, N>::kGranule == kVectorBytes, "an output is as wide as the tile's type, or wider");
+  static_assert(Packed<T, N>::kGranule == kVectorBytes,
+                "an output is as wide as the tile's type, or wider");
 #pragma unroll
   for (int w = 0; w < Packed<T, N>::kWords; w += 4) {
     const Word* words = packed.words + w;
-    asm volatile("st.global" OPWELD_ST ".v4.u32 [%0], {%1, %2, %3, %4};"
+    asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};"
                  :
-                 : "l"(reinterpret_cast<Word*>(address) + w), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+                 : "l"(reinterpret_cast<Word*>(address) + w), "r"(words[0]), "r"(words[1]),
+                   "r"(words[2]), "r"(words[3]));
   }
 }
 
@@ -200,9 +224,46 @@ void scatter(T* address, const Packed<T, N>& packed, int first, int last) {
   }
 }
 
+// Stores the first or the last `bytes` of a vector, in pieces of 8, 4 and 2.
+template <bool kFront>
+void store_end(char* address, const Word* words, int bytes) {
+  constexpr int kOuter = kFront ? 0 : 1;  // The half that lies at that end.
+  constexpr int kInner = 1 - kOuter;
+  const auto piece = [&](int size) {
+    const int done = bytes & -(2 * size);
+    return address + (kFront ? done : kVectorBytes - done - size);
+  };
+  uint2 pair = {words[2 * kOuter], words[2 * kOuter + 1]};
+  if (bytes & 8) {
+    *reinterpret_cast<uint2*>(piece(8)) = pair;
+    pair = {words[2 * kInner], words[2 * kInner + 1]};
+  }
+  Word word = kFront ? pair.x : pair.y;
+  if (bytes & 4) {
+    *reinterpret_cast<Word*>(piece(4)) = word;
+    word = kFront ? pair.y : pair.x;
+  }
+  if (bytes & 2) {
+    *reinterpret_cast<unsigned short*>(piece(2)) = word >> (16 * kOuter);
+  }
+}
+
+// Stores elements [first, last), which are not all of them.
+template <class T, int N>
+void store_part(T* address, const Packed<T, N>& packed, int first, int last) {
+  constexpr bool kOneVector = Packed<T, N>::kBytes == kVectorBytes;
+  if (kOneVector && first == 0) {
+    store_end<true>(reinterpret_cast<char*>(address), packed.words, last * sizeof(T));
+  } else if (kOneVector && last >= N) {
+    store_end<false>(reinterpret_cast<char*>(address), packed.words, (N - first) * sizeof(T));
+  } else {
+    scatter(address, packed, first, last);
+  }
+}
+
 template <class T>
 auto load_scalar(const T* address) {
-  return unpack(gather<1>(address, 1, 0, 1))[0];
+  return unpack(load_aligned<1, Reuse::kOnce>(address))[0];
 }
 
 template <class T, class Acc>

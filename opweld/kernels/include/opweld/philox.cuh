@@ -20,7 +20,8 @@ class Philox {
       const DoubleWord second = multiply(kMultiplier1, counter[2]);
       const Word key0 = low(seed_) + round * kKeyStep0;
       const Word key1 = high(seed_) + round * kKeyStep1;
-      counter = {high(second) ^ counter[1] ^ key0, low(second), high(first) ^ counter[3] ^ key1, low(first)};
+      counter = {high(second) ^ counter[1] ^ key0, low(second), high(first) ^ counter[3] ^ key1,
+                 low(first)};
     }
     return counter;
   }

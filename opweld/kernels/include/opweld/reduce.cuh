@@ -12,7 +12,7 @@ constexpr Word kWholeWarp = 0xffffffffu;
 inline float infinity() { return __int_as_float(0x7f800000); }
 
 struct Sum {
-  static float identity() { return 0.0f; }
+  static float identity() { return -0.0f; }  // Adding it changes nothing, not even a sign.
   template <class T>
   static T combine(T a, T b) {
     return a + b;
@@ -83,7 +83,8 @@ class GroupReducer {
         }
         return v;
       } else {
-        v = generate<M>([&](int m) { return lane < kWarps ? partials[lane][m] : T(Op::identity()); });
+        v = generate<M>(
+            [&](int m) { return lane < kWarps ? partials[lane][m] : T(Op::identity()); });
         return reduce_in_warp<Op, kWarpSize>(v);
       }
     }

@@ -70,10 +70,10 @@ auto map(F f, const Operands&... operands) {
   }
 }
 
-#define OPWELD_ELEMENTWISE(op)                                       \
-  template <class A, class B>                                        \
-    requires(kLength<A> > 0 || kLength<B> > 0)                       \
-  auto operator op(const A& a, const B& b) {                         \
+#define OPWELD_ELEMENTWISE(op)                                             \
+  template <class A, class B>                                              \
+    requires(kLength<A> > 0 || kLength<B> > 0)                             \
+  auto operator op(const A& a, const B& b) {                               \
     return map([](auto left, auto right) { return left op right; }, a, b); \
   }
 OPWELD_ELEMENTWISE(+)

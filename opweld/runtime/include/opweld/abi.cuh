@@ -28,11 +28,15 @@ struct Size {
   DoubleWord multiplier;
   Index shift;
 
-  // For 0 <= n < 2^63.
-  Index quotient(Index n) const {
-    return multiplier ? static_cast<Index>(__umul64hi(n, multiplier) >> static_cast<int>(shift)) : n;
+  // For 0 <= n < 2^63. A Word costs half the multiplications of an Index.
+  template <class Int>
+  Int quotient(Int n) const {
+    return multiplier ? static_cast<Int>(__umul64hi(n, multiplier) >> static_cast<int>(shift)) : n;
   }
-  Index remainder(Index n) const { return n - quotient(n) * value; }
+  template <class Int>
+  Int remainder(Int n) const {
+    return n - quotient(n) * static_cast<Int>(value);
+  }
 };
 
 enum class Access {
@@ -54,15 +58,16 @@ struct RowLayout {
     Index stride;
   } inner[kMaxInnerAxes];  // Innermost first.
 
-  Index row_offset(Index row) const {
+  template <class Int>
+  Index row_offset(Int row) const {
     Index offset = 0;
 #pragma unroll
     for (int axis = 0; axis < kMaxInnerAxes; ++axis) {
       if (axis >= static_cast<int>(inner_axes)) {
         break;
       }
-      const Index outer = inner[axis].size.quotient(row);
-      offset += (row - outer * inner[axis].size.value) * inner[axis].stride;
+      const Int outer = inner[axis].size.quotient(row);
+      offset += (row - outer * static_cast<Int>(inner[axis].size.value)) * inner[axis].stride;
       row = outer;
     }
     return offset + row * outer_stride;
@@ -79,7 +84,8 @@ struct Input {
   const T* data;
   RowLayout layout;
 
-  const T* row(Index index) const {
+  template <class Int>
+  const T* row(Int index) const {
     return data + (kFlat ? index * layout.outer_stride : layout.row_offset(index));
   }
 };

@@ -1,0 +1,1 @@
+"""The benchmark. Run `python -m benchmarks` from the repository root, on a GPU."""

@@ -1,0 +1,92 @@
+"""Check a workload against float64, then time opweld and its peers on it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import opweld
+
+from . import timing, workloads
+from .workloads import Workload
+
+PEERS = ("eager", "torch.compile", "Liger")
+
+_TOLERANCE = torch.finfo(workloads.DTYPE).eps  # Two roundings, on the relative norm.
+
+
+def implementations(workload: Workload, peers: Sequence[str]) -> dict[str, Callable[..., Tensor]]:
+    found = {"opweld": workload.ours}
+    if "eager" in peers:
+        found["eager"] = workload.plain
+    if "torch.compile" in peers:
+        torch.compiler.reset()
+        found["torch.compile"] = torch.compile(workload.plain, dynamic=False, fullgraph=True)
+    if "Liger" in peers and workload.normalizes:
+        found["Liger"] = functools.partial(workload.plain, layer_norm=workloads.liger_layer_norm)
+    return found
+
+
+def measure(
+    workload: Workload, shape: tuple[int, ...], peers: Sequence[str], bandwidth: float
+) -> dict[str, Any]:
+    """One row of results. Each time is [forward, forward + backward], in microseconds."""
+    inputs = workload.make_inputs(shape)
+    dy = torch.randn_like(inputs[0])
+    row: dict[str, Any] = {
+        "op": workload.name,
+        "shape": list(shape),
+        "error": _check(workload, inputs, dy),
+        "floor": [moved / bandwidth for moved in workload.bytes_moved(shape)],
+    }
+    for name, function in implementations(workload, peers).items():
+        with torch.set_grad_enabled(workload.forward_tracks_gradients):
+            forward = timing.gpu_microseconds(functools.partial(function, *inputs))
+        row[name] = [
+            forward,
+            timing.gpu_microseconds(functools.partial(_step, function, inputs, dy)),
+        ]
+    return row
+
+
+def measure_host(peers: Sequence[str]) -> dict[str, float]:
+    inputs = [each.detach() for each in workloads.SKIP.make_inputs((8, 128))]
+    x, y, scale, bias = inputs
+    calls: dict[str, Callable[[], object]] = {
+        name: functools.partial(function, *inputs)
+        for name, function in implementations(workloads.SKIP, peers).items()
+    }
+    # Written out, so that eager pays for no wrapper that a user would not have.
+    calls["eager"] = lambda: torch.nn.functional.layer_norm(x + y, (128,), scale, bias)
+    return timing.host_microseconds(calls)
+
+
+def _step(function: Callable[..., Tensor], inputs: list[Tensor], dy: Tensor) -> list[Tensor]:
+    y = function(*inputs)
+    return [y, *torch.autograd.grad(y, [each for each in inputs if each.requires_grad], dy)]
+
+
+def _check(workload: Workload, inputs: list[Tensor], dy: Tensor) -> float:
+    """The worst relative error of opweld's output and gradients. Too large a one stops the run."""
+    ours, plain = workload.ours, workload.plain
+    if workload.drops:
+        state = opweld.RandomState(seed=1)
+        ones = torch.ones_like(dy)
+        keep = (
+            opweld.fused_residual_dropout_bias(ones, dropout_rate=workloads.RATE, generator=state)
+            != 0
+        )
+        ours = functools.partial(ours, generator=state)
+        plain = functools.partial(plain, dropout=lambda x: x * keep / (1 - workloads.RATE))
+    exact = [
+        each.detach().double().requires_grad_() if each.requires_grad else each for each in inputs
+    ]
+    pairs = zip(_step(ours, inputs, dy), _step(plain, exact, dy.double()), strict=True)
+    errors = [((got - want).norm() / want.norm()).item() for got, want in pairs]
+    if not all(error <= _TOLERANCE for error in errors):
+        raise AssertionError(f"{workload.name} {list(dy.shape)}: relative errors of {errors}")
+    return max(errors)

@@ -1,0 +1,115 @@
+"""The four kinds of array, behind one interface."""
+
+import functools
+import importlib.util
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+import opweld
+
+GPU_NAMES = ["cupy", "torch-cuda"]
+NAMES = ["numpy", "torch-cpu", *GPU_NAMES]
+HAS_GPU = torch.cuda.is_available() and importlib.util.find_spec("cupy") is not None
+GPU_MARKS = [pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="needs a GPU and CuPy")]
+
+
+def parameters(names):
+    return [pytest.param(name, marks=GPU_MARKS if name in GPU_NAMES else ()) for name in names]
+
+
+@functools.cache
+def get(name):
+    if name.startswith("torch"):
+        return Torch(name.removeprefix("torch-"))
+    return Cupy() if name == "cupy" else Numpy()
+
+
+def as_tuple(result):
+    return result if isinstance(result, tuple) else (result,)
+
+
+class Numpy:
+    on_gpu = False
+    seed = staticmethod(opweld.manual_seed)
+
+    def array(self, host):
+        return np.array(host)
+
+    def host(self, array):
+        return np.asarray(array)
+
+    def arrays(self, arguments):
+        return {k: self.array(v) if isinstance(v, np.ndarray) else v for k, v in arguments.items()}
+
+    def call(self, op, **arguments):
+        """Call with NumPy arrays, and get NumPy arrays."""
+        result = op(**self.arrays(arguments))
+        return tuple(map(self.host, result)) if isinstance(result, tuple) else self.host(result)
+
+    def differentiate(self, op, arguments, output_grads):
+        """The outputs and the gradients, on the host, from arrays of this backend."""
+        result, pullback = opweld.vjp(op, **arguments)
+        grads = pullback(*output_grads)
+        return [*map(self.host, as_tuple(result))], {k: self.host(v) for k, v in grads.items()}
+
+    def broadcast(self, array, shape):
+        return np.broadcast_to(array, shape)
+
+    def permute(self, array, axes):
+        return array.transpose(axes)
+
+
+class Cupy(Numpy):
+    on_gpu = True
+
+    def __init__(self):
+        self.cupy = importlib.import_module("cupy")
+
+    def array(self, host):
+        return self.cupy.asarray(np.array(host, order="C"))
+
+    def host(self, array):
+        return array.get()
+
+    def broadcast(self, array, shape):
+        return self.cupy.broadcast_to(array, shape)
+
+
+class Torch(Numpy):
+    seed = staticmethod(torch.manual_seed)
+
+    def __init__(self, device):
+        self.device = device
+        self.on_gpu = device == "cuda"
+
+    def array(self, host):
+        host = np.array(host, order="C")
+        if host.dtype == ml_dtypes.bfloat16:
+            return torch.from_numpy(host.view(np.int16)).view(torch.bfloat16).to(self.device)
+        return torch.from_numpy(host).to(self.device)
+
+    def host(self, array):
+        array = array.detach().cpu()
+        if array.dtype == torch.bfloat16:
+            return array.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        return array.numpy()
+
+    def differentiate(self, op, arguments, output_grads):
+        leaves = {
+            name: value.detach().requires_grad_()
+            for name, value in arguments.items()
+            if isinstance(value, torch.Tensor) and value.is_floating_point()
+        }
+        outputs = as_tuple(op(**{**arguments, **leaves}))
+        used = [(y, dy) for y, dy in zip(outputs, output_grads, strict=True) if dy is not None]
+        grads = torch.autograd.grad([y for y, _ in used], [*leaves.values()], [g for _, g in used])
+        return [*map(self.host, outputs)], dict(zip(leaves, map(self.host, grads), strict=True))
+
+    def broadcast(self, array, shape):
+        return array.expand(shape)
+
+    def permute(self, array, axes):
+        return array.permute(axes)
