@@ -148,8 +148,10 @@ class _Reader:
             self._check_signature(op)
             op = read_aliases(op, fields, self.names)
         clean = self.report.errors == self.errors_before
+        # An argument whose type cannot be read may have been meant as a tensor.
+        tensors = tuple(name for name in args if not attributes.get(name))
         return Forward(
-            fields, self.name, tuple(inputs), tuple(outputs), self.names, op if clean else None
+            fields, self.name, tensors, tuple(outputs), self.names, op if clean else None
         )
 
     def _check_output_order(
@@ -182,10 +184,10 @@ class _Reader:
     ) -> dict[str, Attribute | None]:
         attributes = {}
         for name, (key, text) in declarations.items():
-            if name in optional:
+            attributes[name] = attribute = read_attribute(key, text, self.report)
+            if attribute and name in optional:
                 message = f"`optional` names the attribute `{name}`; expected a tensor"
                 self.report.error(optional[name].span, "wrong-type", message, "write `= null`")
-            attributes[name] = attribute = read_attribute(key, text, self.report)
             self.scope[name] = _symbol(attribute) if attribute else Symbol("unknown")
         return attributes
 

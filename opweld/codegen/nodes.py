@@ -170,6 +170,13 @@ def _explain(error: yaml.MarkedYAMLError, source: Source) -> tuple[Span, str, st
         return span, "yaml-syntax", "a tab is used for indentation", "YAML indents with spaces"
     if "\xa0" in indent:
         return span, "yaml-syntax", "a no-break space is used for indentation", "use plain spaces"
+    first = max(1, span.line - 1)  # The parser may stumble only on the next line.
+    for number, text in enumerate(source.lines[first - 1 : span.line], first):
+        if (column := text.find(":\xa0")) >= 0:
+            span = Span(source, number, column + 2)
+            return span, "yaml-syntax", "a no-break space follows the `:`", "use a plain space"
+    if line.startswith("```"):
+        return span, "yaml-syntax", "a Markdown fence is not YAML", "remove the ``` lines"
     if "nesting depth" in str(error.problem):  # The scanner's own limit, met as it looks ahead.
         return span, "limit", _TOO_DEEP, ""
     context = error.context or ""

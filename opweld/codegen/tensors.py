@@ -86,9 +86,10 @@ def read_dtype(
             message = f"expected a dtype, a symbol or `acc(T)`, found `{brief(parsed.text(node))}`"
             report.error(parsed.span(node), "unknown-dtype", message)
             return None
+    is_symbol = name.id in scope and scope[name.id].kind == "dtype"
+    if is_symbol or name.id in DTYPE_NAMES:
+        return DType(name.id, not is_symbol, accumulator)
     symbols = [each for each, symbol in scope.items() if symbol.kind == "dtype"]
-    if name.id in symbols or name.id in DTYPE_NAMES:
-        return DType(name.id, name.id not in symbols, accumulator)
     message = f"`{brief(name.id)}` is not a dtype, nor a symbol declared earlier under `dtypes`"
     hint = report.suggest(name.id, [*symbols, *DTYPE_NAMES])
     report.error(parsed.span(name), "unknown-dtype", message, hint)

@@ -29,6 +29,7 @@ FAULTS = [
     (("[weight]", "[weight, alpha]"), "wrong-type", "alpha", "= null"),
     (("[weight]", "weight, x"), "unknown-name", "weight, x", "[weight, x]"),
     (("[weight]", "[x, weight]"), "maybe-absent", None, "absent"),
+    (("weight: T[H]", "weight: Tensor"), "unknown-type", "Tensor", "needs a shape"),
     ((ALPHA, "alpha: flaot = 1"), "unknown-type", "flaot", "did you mean `float`?"),
     ((ALPHA, "alpha: int = 1.5"), "invalid-default", "1.5", "an integer"),
     ((ALPHA, "alpha: int = 9223372036854775808"), "invalid-default", None, "64 bits"),

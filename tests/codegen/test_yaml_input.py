@@ -83,6 +83,8 @@ def test_a_tab_is_named_at_its_line(text):
         ("a: [1, 2\nb: 3\n", "yaml-syntax", "starts here"),
         ("a: &x [*x]", "yaml-syntax", "anchor"),
         ("[a]: 1", "yaml-syntax", "as the key"),
+        ("```yaml\nformat: 1\n```\n", "yaml-syntax", "Markdown fence"),
+        ("format:\xa01\nlibrary: a\n", "yaml-syntax", "no-break space"),
         ("a: \x01", "yaml-syntax", "U+0001"),
         (b"doc: caf\xe9\n", "encoding", "0xe9"),
         ("format: 2\nops: []", "unknown-format", "`2`"),

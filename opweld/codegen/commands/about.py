@@ -16,5 +16,5 @@ def doctor() -> None:
 
 @app.command()
 def schema() -> None:
-    """Print the JSON Schema of ops.yaml and backward.yaml, for an editor."""
+    """Print the op language's JSON Schema, for an editor."""
     print(json_schema(), end="")

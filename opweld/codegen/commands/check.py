@@ -25,7 +25,7 @@ def check(
     output: Annotated[Format, typer.Option("--format", help="How to print.")] = Format.text,
     strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
 ) -> None:
-    """Report every fault in native, Paddle or OneFlow declarations."""
+    """Report every fault in native, Paddle or OneFlow files."""
     report = Report()
     found = workspace.read(paths or project.default_libraries(), report)
     for folder, loaded in found.native:

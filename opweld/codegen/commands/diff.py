@@ -21,7 +21,7 @@ def diff(
     old: Annotated[str, typer.Argument(help="A folder or file, or a git revision of NEW.")],
     new: Annotated[Path | None, typer.Argument(help=f"A folder or file. {BY_DEFAULT}")] = None,
 ) -> None:
-    """Say what changed between two versions, and fail if a caller would break."""
+    """Say what changed, and fail if a caller would break."""
     paths = [new] if new else project.default_libraries()
     is_path = bool(old) and Path(old).exists()
     if is_path and len(paths) > 1:

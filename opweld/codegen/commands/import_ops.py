@@ -33,7 +33,7 @@ def import_ops(
     ] = None,
     library: Annotated[str, typer.Option(help="The new library's name.")] = "imported",
 ) -> None:
-    """Write native entries for upstream ops, with TODO wherever upstream is silent."""
+    """Write native entries for upstream ops. TODO marks what upstream does not say."""
     if bool(ops) == everything:
         raise UsageError("give either `--op NAME` or `--all`")
     report = Report()
