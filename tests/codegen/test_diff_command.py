@@ -1,6 +1,7 @@
 """`opweld diff`: what breaks a caller, and what does not."""
 
 import shutil
+import subprocess
 
 import pytest
 from codegen_support import FEATURES, FORWARD, NATIVE, ONEFLOW, PADDLE, SAMPLES, edit
@@ -243,6 +244,15 @@ def test_old_may_be_a_git_revision(run, commit, make_library):
     status, _, err = run("diff", "no-such-branch")
     assert status == 2
     assert "neither a path nor a git revision" in err
+
+
+def test_before_the_first_commit_everything_is_added(run, commit, make_library):
+    make_library()
+    subprocess.run(["git", "init", "-q"], check=True)
+    assert run("diff", "HEAD")[:2] == (
+        0,
+        "compatible: scale: the op is added\n1 change, none breaking\n",
+    )
 
 
 def test_a_fault_in_a_revision_is_located_there(run, commit, make_library):

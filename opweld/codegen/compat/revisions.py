@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import subprocess
 from pathlib import Path
@@ -19,6 +20,9 @@ def check_out(revision: str, path: Path, into: Path) -> Path | None:
     try:
         commit = _git(folder, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
     except UsageError as error:
+        with contextlib.suppress(UsageError):
+            if revision == "HEAD" and _git(folder, "symbolic-ref", "HEAD"):
+                return None  # A branch with no commit yet.
         raise UsageError(f"`{revision}` is neither a path nor a git revision: {error}") from None
     for line in filter(
         None, _git(folder, "ls-tree", "-z", "-l", commit.decode().strip()).split(b"\0")
