@@ -15,7 +15,7 @@ import opweld
 
 from . import measure, report, timing, workloads
 
-SECTIONS = ("rows", "widths", "host")
+SECTIONS = ("rows", "formulas", "widths", "host")
 
 
 def main() -> None:
@@ -61,6 +61,7 @@ def _run(sections: list[str], peers: tuple[str, ...]) -> dict[str, Any]:
     }
     for section, jobs, against in (
         ("rows", workloads.ROWS, peers),
+        ("formulas", workloads.FORMULAS, peers),
         ("widths", workloads.width_sweep(), ()),
     ):
         results[section] = []

@@ -26,8 +26,8 @@ def implementations(workload: Workload, peers: Sequence[str]) -> dict[str, Calla
     if "torch.compile" in peers:
         torch.compiler.reset()
         found["torch.compile"] = torch.compile(workload.plain, dynamic=False, fullgraph=True)
-    if "Liger" in peers and workload.normalizes:
-        found["Liger"] = functools.partial(workload.plain, layer_norm=workloads.liger_layer_norm)
+    if "Liger" in peers and workload.liger:  # Last, as its backward overwrites what it reads.
+        found["Liger"] = workload.liger
     return found
 
 

@@ -26,29 +26,25 @@ def speedup(row: Row, peers: Sequence[str], direction: int) -> float:
 
 
 def markdown(results: Results) -> str:
-    machine, peers, rows = results["machine"], results["peers"], results["rows"]
+    machine, peers = results["machine"], results["peers"]
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
     parts = [
         f"{machine['card']}, copy bandwidth {machine['bandwidth_tb_s']:.2f} TB/s; {versions}.\n"
         "Each cell is forward / forward + backward."
     ]
-    if rows:
-        head = [
-            "Op",
-            "Shape",
-            "Floor, µs",
-            "opweld, µs",
-            "Share of floor, %",
-            *(f"{peer}, µs" for peer in peers),
-        ]
-        parts.append(
-            _table(
-                head + ["Over the fastest peer"] * bool(peers), (_cells(row, peers) for row in rows)
-            )
-        )
-    if rows and peers:
-        means = (statistics.geometric_mean(speedup(row, peers, i) for row in rows) for i in (0, 1))
-        parts.append(f"Geometric mean over the fastest peer: {_pair(means, '.2f')}.")
+    head = ["Op", "Shape", "Floor, µs", "opweld, µs", "Share of floor, %"]
+    head += [*(f"{peer}, µs" for peer in peers), "Over the fastest peer"] if peers else []
+    for section, title in (
+        ("rows", "Hand-written kernels:"),
+        ("formulas", "Kernels generated from a formula:"),
+    ):
+        if rows := results[section]:
+            parts += [title, _table(head, (_cells(row, peers) for row in rows))]
+        if rows and peers:
+            means = [
+                statistics.geometric_mean(speedup(row, peers, i) for row in rows) for i in (0, 1)
+            ]
+            parts.append(f"Geometric mean over the fastest peer: {_pair(means, '.2f')}.")
     if by_op := _by_op(results["widths"]):
         body = (
             [str(across[0]["shape"][-1]), *(_pair(share(row, i) for i in (0, 1)) for row in across)]
@@ -64,10 +60,11 @@ def markdown(results: Results) -> str:
 def draw_chart(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(12, 9), layout="constrained")
+    figure = Figure(figsize=(12, 11), layout="constrained")
     figure.suptitle(f"Share of the memory-bandwidth floor, bfloat16, {results['machine']['card']}")
-    bars, lines = figure.subfigures(2, 1, height_ratios=[5, 4])
-    rows = results["rows"]
+    grid = figure.add_gridspec(2, 1, height_ratios=[7, 4])
+    bars, lines = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
+    rows = results["rows"] + results["formulas"]
     for direction, axes in enumerate(bars.subplots(1, 2, sharey=True)):
         for i, (name, colour) in enumerate(_COLOURS.items()):
             ran = [
@@ -76,8 +73,8 @@ def draw_chart(results: Results, path: Path) -> None:
                 if name in row
             ]
             if ran:
-                places, shares = zip(*ran, strict=True)
-                axes.barh(places, shares, 0.2, color=colour, label=name if direction else None)
+                places, lengths = zip(*ran, strict=True)
+                axes.barh(places, lengths, 0.2, color=colour, label=name if direction else None)
         axes.set_yticks(range(len(rows)), [f"{row['op']}\n{_shape(row)}" for row in rows], size=8)
         axes.set(
             title=DIRECTIONS[direction],

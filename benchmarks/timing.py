@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -32,7 +33,7 @@ def gpu_microseconds(call: Callable[[], object]) -> float:
         graph.replay()
         mark.record()
     stream.synchronize()
-    times = (start.elapsed_time(end) for start, end in zip(marks, marks[1:], strict=False))
+    times = (start.elapsed_time(end) for start, end in itertools.pairwise(marks))
     return 1000 * statistics.median(times) / CALLS_PER_GRAPH
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ import opweld
 RATE = 0.1
 SCALE = 0.125
 EPSILON = 1e-5
+RMS_EPSILON = 1e-6
 DTYPE = torch.bfloat16
 
 Dropout = Callable[[Tensor], Tensor]
@@ -35,12 +37,24 @@ def liger_layer_norm(h: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     return LigerLayerNormFunction.apply(h, scale, bias, EPSILON)
 
 
+def liger_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+    from liger_kernel.ops.rms_norm import LigerRMSNormFunction
+
+    return LigerRMSNormFunction.apply(x, weight, RMS_EPSILON)
+
+
+def liger_swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    from liger_kernel.ops.swiglu import LigerSiLUMulFunction
+
+    return LigerSiLUMulFunction.apply(gate, up)
+
+
 @dataclass(frozen=True)
 class Workload:
     name: str
     inputs: str
     """A letter for each: `x` has the full shape, `w` is a weight, and `m` a mask."""
-    ours: Callable[..., Tensor]
+    ours: Callable[..., Any]
     """Takes the inputs, and `generator` if it drops anything."""
     plain: Callable[..., Tensor]
     """Takes the inputs, and `dropout` or `layer_norm` to swap those parts."""
@@ -48,7 +62,7 @@ class Workload:
     """The bytes that the forward must move, in units of the size of x."""
     total_moves: int
     drops: bool = False
-    normalizes: bool = False
+    liger: Callable[..., Tensor] | None = None
     forward_tracks_gradients: bool = True
 
     def make_inputs(self, shape: tuple[int, ...]) -> list[Tensor]:
@@ -104,6 +118,14 @@ def _skip_layer_norm(
     return layer_norm(x + y, scale, bias)
 
 
+def _rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+    return functional.rms_norm(x, x.shape[-1:], weight, RMS_EPSILON)
+
+
+def _dropout_add(x: Tensor, y: Tensor, dropout: Dropout = torch_dropout) -> Tensor:
+    return dropout(x) + y
+
+
 SOFTMAX = Workload(
     "softmax", "xm", lambda *a: opweld.fused_scale_mask_softmax(*a, scale=SCALE), _softmax, 2, 5
 )
@@ -137,12 +159,12 @@ RESIDUAL = Workload(
 LAYER_NORM = Workload(
     "bias + dropout + residual + LayerNorm",
     "xxwww",
-    lambda *a, **k: opweld.fused_bias_dropout_residual_layer_norm(*a, **k, dropout_rate=RATE),
+    partial(opweld.fused_bias_dropout_residual_layer_norm, dropout_rate=RATE),
     _dropout_layer_norm,
     4,
     8,
     drops=True,
-    normalizes=True,
+    liger=partial(_dropout_layer_norm, layer_norm=liger_layer_norm),
 )
 SKIP = Workload(
     "skip_layernorm",
@@ -151,7 +173,7 @@ SKIP = Workload(
     _skip_layer_norm,
     3,
     7,
-    normalizes=True,
+    liger=partial(_skip_layer_norm, layer_norm=liger_layer_norm),
     forward_tracks_gradients=False,
 )
 
@@ -163,6 +185,33 @@ ROWS = [
     ),
     (GELU, (16384, 4096)),
     *((each, shape) for each in (LAYER_NORM, SKIP) for shape in ((65536, 1024), (16384, 4096))),
+]
+
+# The ops that are generated from a formula. Liger's GeGLU is the tanh form, so it is no peer.
+FORMULAS = [
+    (each, (16384, 4096))
+    for each in (
+        Workload("RMSNorm", "xw", opweld.fused_rms_norm, _rms_norm, 2, 5, liger=liger_rms_norm),
+        Workload(
+            "SwiGLU",
+            "xx",
+            opweld.fused_swiglu,
+            lambda a, b: functional.silu(a) * b,
+            3,
+            8,
+            liger=liger_swiglu,
+        ),
+        Workload("GeGLU", "xx", opweld.fused_geglu, lambda a, b: functional.gelu(a) * b, 3, 8),
+        Workload(
+            "dropout + add",
+            "xx",
+            partial(opweld.fused_dropout_add, p=RATE),
+            _dropout_add,
+            3,
+            5,
+            drops=True,
+        ),
+    )
 ]
 
 # Round widths, and odd ones. Those just past a power of two are the worst for filling a tile.

@@ -20,6 +20,7 @@ _GENERATED_MODULES = ("infer_meta", "raw")
 _SUBPACKAGES = ("codegen", "generated", "kernels", "runtime")
 
 if TYPE_CHECKING:
+    from .codegen import testing as testing
     from .generated import infer_meta as infer_meta
     from .generated import raw as raw
     from .generated.api import *  # noqa: F403
@@ -41,6 +42,8 @@ else:
             value = getattr(import_module(f".runtime.{_RUNTIME[name]}", __name__), name)
         elif name in _GENERATED_MODULES:
             value = import_module(f".generated.{name}", __name__)
+        elif name == "testing":
+            value = import_module(".codegen.testing", __name__)
         elif name in _SUBPACKAGES:
             value = import_module(f".{name}", __name__)
         elif not name.startswith("_") and name in _public_names():

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../schema/opweld.schema.json
 # The gradients of the ops in ops.yaml. After an edit, run `opweld gen`.
 format: 1
 ops:

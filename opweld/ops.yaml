@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../schema/opweld.schema.json
 # The built-in ops. After an edit, run `opweld gen`. The language is in docs/op-language.md.
 format: 1
 library: opweld
@@ -201,3 +202,68 @@ ops:
     kernel: kernels.norm.skip_forward
     reference: kernels.norm.skip_reference
     backward: skip_layernorm_grad
+
+  - op: fused_rms_norm
+    doc: |
+      RMSNorm of h = x + residual, over the last axis, times `weight`.
+
+      With a residual it returns (y, h).
+    dtypes:
+      T: *floats
+      W: [T, acc(T)]
+    args:
+      x: T[*B, H]
+      weight: W[H]
+      residual: T[*B, H]
+      epsilon: float = 1e-6
+    output:
+      y: T[*B, H]
+      h: T[*B, H]
+    optional: [residual]
+    keyword_only: [epsilon]
+    when:
+      h: present(residual)
+    require:
+      - epsilon >= 0
+    compute: |
+      h = x + residual
+      inv_rms = rsqrt(mean(h * h) + epsilon)
+      y = h * inv_rms * weight
+    backward: auto
+
+  - op: fused_swiglu
+    doc: silu(gate) * up.
+    <<: &gated
+      dtypes:
+        T: *floats
+      args:
+        gate: T[*B, H]
+        up: T[*B, H]
+      output:
+        out: T[*B, H]
+      backward: auto
+    compute: out = silu(gate) * up
+
+  - op: fused_geglu
+    doc: gelu(gate) * up, with the exact GELU.
+    <<: *gated
+    compute: out = gelu(gate) * up
+
+  - op: fused_dropout_add
+    doc: dropout(x) + y.
+    dtypes:
+      T: *floats
+    args:
+      x: T[*B, H]
+      y: T[*B, H]
+      p: float = 0.5
+      training: bool = true
+    output:
+      out: T[*B, H]
+    describe:
+      p: *rate
+    require:
+      - 0 <= p <= 1
+    random: training and p > 0
+    compute: out = dropout(x, p) + y
+    backward: auto

@@ -10,7 +10,7 @@ import opweld
 from support.cases import CASES
 
 # Within a warp, through an outbox, across warps, split or streamed; and one that is misaligned.
-SHAPES = [(9, 5), (35, 131), (7, 1024), (11, 2051), (3, 50003)]
+SHAPES = [(9, 5), (35, 131), (7, 1024), (11, 2051), (2, 16383), (3, 50003)]
 
 
 def on_gpu(array, misaligned):

@@ -32,22 +32,54 @@ def read_backward(fields: Fields, name: Scalar, forward: Forward | None) -> Grad
     if (op := forward.op) is None:
         return None
 
-    incoming = [
-        replace(output, name=f"{output.name}_grad", doc=f"The gradient of `{output.name}`.")
-        for output in op.public_outputs
-        if _may_be_float(output.dtype, op)
-    ]
+    incoming = incoming_gradients(op)
     if not incoming:
         message = f"`{op.name}` has no floating-point public output to differentiate"
         fields.report.error(name.span, "not-differentiable", message)
-    if len(incoming) > 1:  # An output that got no gradient arrives absent, not as zeros.
-        incoming = [replace(grad, optional=True, when=None) for grad in incoming]
     for grad in incoming:
         forward.names.claim(grad.name, "an output's gradient", name.span)
     outputs = _gradient_outputs(fields, forward, op, sources, incoming)
     if fields.report.errors != errors:
         return None
 
+    lowered = replace(
+        lower(op, saves, incoming, outputs),
+        name=name.text,
+        span=name.span,
+        doc=doc or default_doc(op),
+        kernel=kernel,
+        reference=reference,
+    )
+    return Gradient(lowered, tuple(saves), tuple((k, v.text) for k, v in sources.items()))
+
+
+def incoming_gradients(op: Op) -> list[Tensor]:
+    incoming = [
+        replace(output, name=f"{output.name}_grad", doc=f"The gradient of `{output.name}`.")
+        for output in op.public_outputs
+        if _may_be_float(output.dtype, op)
+    ]
+    if len(incoming) > 1:  # An output that got no gradient arrives absent, not as zeros.
+        return [replace(grad, optional=True, when=None) for grad in incoming]
+    return incoming
+
+
+def gradient_output(name: str, inputs: list[Tensor]) -> Tensor:
+    """The output that is the gradient of these inputs, which have one type."""
+    return replace(
+        inputs[0],
+        name=name,
+        doc=f"The gradient of {' and '.join(f'`{tensor.name}`' for tensor in inputs)}.",
+        optional=True,
+        keyword_only=False,
+        gradient_of=tuple(tensor.name for tensor in inputs),
+    )
+
+
+def lower(
+    op: Op, saves: dict[str, str | None], incoming: list[Tensor], outputs: tuple[Tensor, ...]
+) -> Op:
+    """The gradient op, but for its name and its body."""
     inputs = [
         replace(
             tensor,
@@ -58,21 +90,17 @@ def read_backward(fields: Fields, name: Scalar, forward: Forward | None) -> Grad
     ]
     saved = [replace(output, intermediate=False) for output in op.outputs if output.name in saves]
     args: list[Tensor | Attribute] = [*inputs, *saved, *incoming, *op.attributes]
-    lowered = replace(
+    return replace(
         op,
-        name=name.text,
-        span=name.span,
-        doc=doc or default_doc(op),
+        doc=default_doc(op),
         args=tuple(replace(arg, keyword_only=True) for arg in args),
         outputs=outputs,
-        kernel=kernel,
-        reference=reference,
         infer_meta="",
         aliases=(),
         arg_aliases=(),
+        formula=None,
         forward=op.name,
     )
-    return Gradient(lowered, tuple(saves), tuple((k, v.text) for k, v in sources.items()))
 
 
 def default_doc(forward: Op) -> str:
@@ -150,17 +178,7 @@ def _gradient_outputs(
             forward.names.claim(source.text, "a gradient", source.span)
         if source.text not in passed_through:
             owners.setdefault(source.text, []).append(tensor)
-    return tuple(
-        replace(
-            group[0],
-            name=name,
-            doc=f"The gradient of {' and '.join(f'`{tensor.name}`' for tensor in group)}.",
-            optional=True,
-            keyword_only=False,
-            gradient_of=tuple(tensor.name for tensor in group),
-        )
-        for name, group in owners.items()
-    )
+    return tuple(gradient_output(name, group) for name, group in owners.items())
 
 
 def _may_be_float(dtype: DType, op: Op) -> bool:

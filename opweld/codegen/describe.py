@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .backward import default_doc
+from .compute.entry import is_mask
 from .ir import Library, Op
 from .printing import Inline, dump_entries
 
@@ -41,11 +42,17 @@ def _forward_entry(op: Op) -> dict[str, Any]:
             **dict(op.arg_aliases),
             **_value_aliases(op),
         },
-        "kernel": op.kernel,
-        "reference": op.reference,
-        "infer_meta": op.infer_meta,
-        "backward": op.gradient and op.gradient.op.name,
+        **_body(op),
+        "backward": op.gradient and ("auto" if op.gradient.op.formula else op.gradient.op.name),
     }
+
+
+def _body(op: Op) -> dict[str, Any]:
+    if not op.formula:
+        return {"kernel": op.kernel, "reference": op.reference, "infer_meta": op.infer_meta}
+    masks = {each.name for each in op.inputs if is_mask(each)}
+    absent = {name: bool(value) if name in masks else value for name, value in op.formula.absent}
+    return {"absent": absent, "compute": f"{op.formula.text}\n"}
 
 
 def _value_aliases(op: Op) -> dict[str, str]:
@@ -62,7 +69,7 @@ def _value_aliases(op: Op) -> dict[str, str]:
 
 
 def _backward_entry(op: Op) -> dict[str, Any]:
-    if not (gradient := op.gradient):
+    if not (gradient := op.gradient) or gradient.op.formula:
         return {}
     fallbacks = {each.read_without: each.name for each in gradient.op.inputs if each.read_without}
     plain = all(source == f"{name}_grad" for name, source in gradient.sources)

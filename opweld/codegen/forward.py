@@ -50,9 +50,13 @@ def require_keys(fields: Fields, table: Mapping[str, keys.Key]) -> None:
     for key in bodies:
         message = f"this opweld cannot build an op from a `{key.text}` body"
         fields.report.error(key.span, "unsupported-body", message, "give `kernel` and `reference`")
-    fields.require(
-        *(k for k in keys.required(table) if not (bodies and table[k].form == "function"))
-    )
+    computes = "compute" in table and fields.get("compute") is not None
+    replaced = keys.FUNCTION_BODY if bodies or computes else ()
+    fields.require(*(key for key in keys.required(table) if key not in replaced))
+    for name in (*keys.FUNCTION_BODY, "infer_meta") if computes else ("absent",):
+        if name in table and fields.get(name):
+            message = f"`{name}` {'cannot go with' if computes else 'needs'} `compute`"
+            fields.report.error(fields.node.pairs[name][0].span, "wrong-form", message, "remove it")
 
 
 def function_path(fields: Fields, key: str) -> str:
@@ -65,6 +69,10 @@ def function_path(fields: Fields, key: str) -> str:
     return path.text
 
 
+def _drops(fields: Fields) -> bool:
+    return bool(re.search(r"\bdropout\s*\(", fields.text("compute")))
+
+
 class _Reader:
     def __init__(self, fields: Fields, name: Scalar) -> None:
         self.fields = fields
@@ -73,9 +81,10 @@ class _Reader:
         self.names = Namespace(self.report)
         self.scope: dict[str, Symbol] = {}
         self.reserved = [
-            *(("generator", "rng") if fields.get("random") else ()),
+            *(("generator", "rng") if fields.get("random") or _drops(fields) else ()),
             *(("needs",) if fields.get("backward") else ()),
             f"{camel_case(name.text)}Params",
+            f"{camel_case(name.text)}GradParams",
             f"{camel_case(fields.text('backward'))}Params",
         ]
         self.errors_before = self.report.errors
@@ -188,7 +197,7 @@ class _Reader:
             if attribute and name in optional:
                 message = f"`optional` names the attribute `{name}`; expected a tensor"
                 self.report.error(optional[name].span, "wrong-type", message, "write `= null`")
-            self.scope[name] = _symbol(attribute) if attribute else Symbol("unknown")
+            self.scope[name] = symbol_of(attribute) if attribute else Symbol("unknown")
         return attributes
 
     def _dtypes(
@@ -332,7 +341,7 @@ class _Reader:
                 self.report.error(arg.span, "signature", message, hint)
 
 
-def _symbol(attribute: Attribute) -> Symbol:
+def symbol_of(attribute: Attribute) -> Symbol:
     kind: Kind = "str" if attribute.kind == "enum" else attribute.kind
     if attribute.is_list:
         kind = "shape" if kind == "int" else "list"

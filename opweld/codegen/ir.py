@@ -10,6 +10,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
+from .compute.graph import Formula
 from .diagnostics import Span
 
 Value = bool | int | float | str | tuple["Value", ...] | None
@@ -155,6 +156,8 @@ class Op:
     aliases: tuple[str, ...] = ()
     arg_aliases: tuple[tuple[str, str], ...] = ()
     """(other name, argument)."""
+    formula: Formula | None = None
+    """The body of a `compute` op. `kernel` and `reference` then name what is generated from it."""
     gradient: Gradient | None = None
     forward: str | None = None
     """On a gradient op, the op that it differentiates."""

@@ -63,12 +63,20 @@ FORWARD = {
     ),
     "kernel": _KERNEL,
     "reference": _REFERENCE,
+    "compute": Key(
+        "text",
+        "A formula on one row, in place of `kernel` and `reference`: lines of `name = value` that "
+        "assign every output.",
+    ),
+    "absent": Key("mapping", "What an absent input reads as in `compute`, if not 0."),
     "infer_meta": Key(
         "function",
         "`module.function` that gives the outputs' `Meta`s, where the rules cannot. It takes "
         "every argument by keyword. Write such an output as `T[...]`.",
     ),
-    "backward": Key("name", "The `backward_op` that differentiates this op."),
+    "backward": Key(
+        "name", "The `backward_op` that differentiates this op, or `auto` for a formula."
+    ),
 }
 
 BACKWARD = {
@@ -89,8 +97,12 @@ BACKWARD = {
     "reference": _REFERENCE,
 }
 
-UNSUPPORTED_BODIES = ("composite", "compute")
+UNSUPPORTED_BODIES = ("composite",)
 """Keys that are recognised only to be refused by name."""
+
+
+FUNCTION_BODY = ("kernel", "reference")
+"""The required keys that `compute` replaces."""
 
 
 def required(keys: Mapping[str, Key]) -> list[str]:

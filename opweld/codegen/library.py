@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from . import backward, forward, keys
+from .compute.derive import derive
+from .compute.entry import is_mask, read_compute
 from .diagnostics import Report, brief
 from .fields import Fields, within_limits
 from .forward import Forward
-from .ir import Library, Op
+from .ir import Gradient, Library, Op
 from .keys import FORMAT
 from .marks import report_marks
 from .names import PACKAGE_NAMES, Namespace, camel_case, check_name
@@ -125,6 +127,8 @@ class _Loader:
             self.backwards.setdefault(name.text, (fields, name))
             return
         read = forward.read_forward(fields, name)
+        if read.op and fields.get("compute"):
+            read = replace(read, op=read_compute(fields, read.op))
         for alias, _ in fields.scalar_mapping("aliases"):
             if read.op and alias.text in read.op.aliases:
                 self._claim(alias, "an alias of an op")
@@ -151,11 +155,29 @@ class _Loader:
         for each in self.forwards.values():
             self.declared.append(Declared(each.fields, each.op))
             link = each.fields.scalar("backward")
-            if link:
+            gradient = None
+            if link and link.text == "auto":
+                gradient = self._derive(each, link)
+            elif link:
                 self._check_backward_link(each, link)
+                gradient = gradients.get(link.text)
             if each.op:
-                ops.append(replace(each.op, gradient=gradients.get(link.text) if link else None))
+                ops.append(replace(each.op, gradient=gradient))
         return tuple(ops)
+
+    def _derive(self, entry: Forward, link: Scalar) -> Gradient | None:
+        if not entry.fields.get("compute"):
+            message = "`backward: auto` needs a formula to differentiate"
+            hint = "give the op a `compute`, or name a `backward_op`"
+            self.report.error(link.span, "not-differentiable", message, hint)
+        if not (entry.op and entry.op.formula):
+            return None
+        if all(map(is_mask, entry.op.inputs)):
+            message = f"`{entry.op.name}` has no floating-point input to differentiate"
+            self.report.error(link.span, "not-differentiable", message)
+            return None
+        self._claim(Scalar(link.span, f"{entry.op.name}_grad"), "a derived gradient")
+        return derive(entry.op, link.span, entry.names)
 
     def _forward_of(self, fields: Fields, name: Scalar) -> Forward | None:
         if not (link := fields.scalar("forward")):

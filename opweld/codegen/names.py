@@ -23,7 +23,7 @@ def _words(text: str) -> frozenset[str]:
 PACKAGE_NAMES = _words(
     """
     annotations bool codegen explain float generated infer_meta int kernels manual_seed raw
-    runtime str tuple vjp
+    runtime str testing tuple vjp
     """
 )
 

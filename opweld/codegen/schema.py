@@ -53,9 +53,14 @@ def json_schema() -> str:
 
 
 def _object(table: Mapping[str, keys.Key]) -> dict[str, Any]:
+    required = keys.required(table)
+    rules: dict[str, Any] = {"required": required}
+    if "compute" in table:
+        rules["required"] = [name for name in required if name not in keys.FUNCTION_BODY]
+        rules["anyOf"] = [{"required": keys.FUNCTION_BODY}, {"required": ["compute"]}]
     return {
         "type": "object",
-        "required": keys.required(table),
+        **rules,
         "properties": {name: _property(key) for name, key in table.items()},
         "patternProperties": {"^x-": {"description": "Ignored: a place for YAML anchors."}},
         "additionalProperties": False,

@@ -17,10 +17,14 @@ from . import ops as _ops
 __all__ = [
     "fused_bias_dropout_residual_layer_norm",
     "fused_dropout_act_bias",
+    "fused_dropout_add",
+    "fused_geglu",
     "fused_residual_dropout_bias",
+    "fused_rms_norm",
     "fused_scale_mask_softmax",
     "fused_scale_mask_softmax_dropout",
     "fused_scale_tril_softmax_mask_scale",
+    "fused_swiglu",
     "skip_layernorm",
 ]
 
@@ -299,3 +303,95 @@ def skip_layernorm(
         epsilon >= 0
     """
     return _ops.skip_layernorm.call((x, y, scale, bias), (epsilon, begin_norm_axis))
+
+
+@_binds(_ops.fused_rms_norm)
+def fused_rms_norm(
+    x: Array,
+    weight: Array,
+    residual: Array | None = None,
+    *,
+    epsilon: float = 1e-06,
+) -> Array | tuple[Array, Array]:
+    """RMSNorm of h = x + residual, over the last axis, times `weight`.
+
+    With a residual it returns (y, h).
+
+    Args:
+        x: T[*B, H].
+        weight: W[H].
+        residual: T[*B, H], optional.
+        epsilon: float = 1e-06.
+
+    Returns:
+        y: T[*B, H].
+        h: T[*B, H], only if present(residual).
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+        W in (T, acc(T))
+        epsilon >= 0
+    """
+    return _ops.fused_rms_norm.call((x, weight, residual), (epsilon,))
+
+
+@_binds(_ops.fused_swiglu)
+def fused_swiglu(gate: Array, up: Array) -> Array:
+    """silu(gate) * up.
+
+    Args:
+        gate: T[*B, H].
+        up: T[*B, H].
+
+    Returns:
+        out: T[*B, H].
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+    """
+    return _ops.fused_swiglu.call((gate, up), ())
+
+
+@_binds(_ops.fused_geglu)
+def fused_geglu(gate: Array, up: Array) -> Array:
+    """gelu(gate) * up, with the exact GELU.
+
+    Args:
+        gate: T[*B, H].
+        up: T[*B, H].
+
+    Returns:
+        out: T[*B, H].
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+    """
+    return _ops.fused_geglu.call((gate, up), ())
+
+
+@_binds(_ops.fused_dropout_add)
+def fused_dropout_add(
+    x: Array,
+    y: Array,
+    p: float = 0.5,
+    training: bool = True,
+    *,
+    generator: GeneratorLike | None = None,
+) -> Array:
+    """dropout(x) + y.
+
+    Args:
+        x: T[*B, H].
+        y: T[*B, H].
+        p: float = 0.5. The probability of dropping an element.
+        training: bool = true.
+        generator: The source of randomness. By default, the framework's own.
+
+    Returns:
+        out: T[*B, H].
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+        0 <= p <= 1
+    """
+    return _ops.fused_dropout_add.call((x, y), (p, training), generator)

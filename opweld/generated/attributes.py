@@ -170,3 +170,30 @@ def skip_layernorm(epsilon: Any, begin_norm_axis: Any) -> tuple[tuple[Any, ...],
         raise _rules.unmet("skip_layernorm", "epsilon >= 0", epsilon=epsilon)
     _draws = False
     return (epsilon, begin_norm_axis), _draws
+
+
+def fused_rms_norm(epsilon: Any) -> tuple[tuple[Any, ...], bool]:
+    epsilon = _cast.to_float("fused_rms_norm", "epsilon", epsilon)
+    if not (epsilon >= 0):
+        raise _rules.unmet("fused_rms_norm", "epsilon >= 0", epsilon=epsilon)
+    _draws = False
+    return (epsilon,), _draws
+
+
+def fused_swiglu() -> tuple[tuple[Any, ...], bool]:
+    _draws = False
+    return (), _draws
+
+
+def fused_geglu() -> tuple[tuple[Any, ...], bool]:
+    _draws = False
+    return (), _draws
+
+
+def fused_dropout_add(p: Any, training: Any) -> tuple[tuple[Any, ...], bool]:
+    p = _cast.to_float("fused_dropout_add", "p", p)
+    training = _cast.to_bool("fused_dropout_add", "training", training)
+    if not (0 <= p <= 1):
+        raise _rules.unmet("fused_dropout_add", "0 <= p <= 1", p=p)
+    _draws = training and p > 0
+    return (p, training), _draws

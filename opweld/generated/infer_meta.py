@@ -25,14 +25,22 @@ __all__ = [
     "fused_bias_dropout_residual_layer_norm_grad",
     "fused_dropout_act_bias",
     "fused_dropout_act_bias_grad",
+    "fused_dropout_add",
+    "fused_dropout_add_grad",
+    "fused_geglu",
+    "fused_geglu_grad",
     "fused_residual_dropout_bias",
     "fused_residual_dropout_bias_grad",
+    "fused_rms_norm",
+    "fused_rms_norm_grad",
     "fused_scale_mask_softmax",
     "fused_scale_mask_softmax_dropout",
     "fused_scale_mask_softmax_dropout_grad",
     "fused_scale_mask_softmax_grad",
     "fused_scale_tril_softmax_mask_scale",
     "fused_scale_tril_softmax_mask_scale_grad",
+    "fused_swiglu",
+    "fused_swiglu_grad",
     "skip_layernorm",
     "skip_layernorm_grad",
 ]
@@ -494,3 +502,134 @@ def skip_layernorm_grad(
         _check.like("inv_std", inv_std, "inv_std", _forward.inv_std)
         _check.like("out_grad", out_grad, "out", _forward.out)
         return _outputs.SkipLayernormGradOutputs(sum_grad=x or y, scale_grad=scale, bias_grad=bias)
+
+
+def fused_rms_norm(
+    x: Meta,
+    weight: Meta,
+    residual: Meta | None = None,
+    *,
+    epsilon: float = 1e-06,
+) -> _outputs.FusedRmsNormOutputs[Meta]:
+    """The outputs of `fused_rms_norm`."""
+    _attributes.fused_rms_norm(epsilon)
+    with _rules.Checker("fused_rms_norm", x=x, weight=weight) as _check:
+        T = _check.bind_dtype("T", "x", x, ("float16", "bfloat16", "float32", "float64"))
+        W = _check.bind_dtype("W", "weight", weight, (T, _rules.acc(T)))
+        if residual is not None:
+            _check.dtype("residual", residual, T, "T")
+        _check.rank("x", x, "[*B, H]", at_least=1)
+        B = _check.bind("B", x.shape[:-1], "x", x)
+        H = _check.bind("H", x.shape[-1], "x", x)
+        _check.shape("weight", weight, "[H]", (H,))
+        if residual is not None:
+            _check.shape("residual", residual, "[*B, H]", (*B, H))
+        return _outputs.FusedRmsNormOutputs(
+            y=_check.output("y", (*B, H), T),
+            h=_check.output("h", (*B, H), T) if residual is not None else None,
+        )
+
+
+def fused_rms_norm_grad(
+    *,
+    x: Meta,
+    weight: Meta,
+    residual: Meta | None = None,
+    y_grad: Meta | None = None,
+    h_grad: Meta | None = None,
+    epsilon: float = 1e-06,
+) -> _outputs.FusedRmsNormGradOutputs[Meta]:
+    """The outputs of `fused_rms_norm_grad`."""
+    with _rules.Checker("fused_rms_norm_grad", x=x, weight=weight) as _check:
+        _forward = fused_rms_norm(x=x, weight=weight, residual=residual, epsilon=epsilon)
+        if y_grad is not None:
+            _check.like("y_grad", y_grad, "y", _forward.y)
+        if h_grad is not None:
+            _check.like("h_grad", h_grad, "h", _forward.h)
+        return _outputs.FusedRmsNormGradOutputs(x_grad=x or residual, weight_grad=weight)
+
+
+def fused_swiglu(gate: Meta, up: Meta) -> _outputs.FusedSwigluOutputs[Meta]:
+    """The outputs of `fused_swiglu`."""
+    with _rules.Checker("fused_swiglu", gate=gate, up=up) as _check:
+        T = _check.bind_dtype("T", "gate", gate, ("float16", "bfloat16", "float32", "float64"))
+        _check.dtype("up", up, T, "T")
+        _check.rank("gate", gate, "[*B, H]", at_least=1)
+        B = _check.bind("B", gate.shape[:-1], "gate", gate)
+        H = _check.bind("H", gate.shape[-1], "gate", gate)
+        _check.shape("up", up, "[*B, H]", (*B, H))
+        return _outputs.FusedSwigluOutputs(out=_check.output("out", (*B, H), T))
+
+
+def fused_swiglu_grad(
+    *,
+    gate: Meta,
+    up: Meta,
+    out_grad: Meta,
+) -> _outputs.FusedSwigluGradOutputs[Meta]:
+    """The outputs of `fused_swiglu_grad`."""
+    with _rules.Checker("fused_swiglu_grad", gate=gate, up=up, out_grad=out_grad) as _check:
+        _forward = fused_swiglu(gate=gate, up=up)
+        _check.like("out_grad", out_grad, "out", _forward.out)
+        return _outputs.FusedSwigluGradOutputs(gate_grad=gate, up_grad=up)
+
+
+def fused_geglu(gate: Meta, up: Meta) -> _outputs.FusedGegluOutputs[Meta]:
+    """The outputs of `fused_geglu`."""
+    with _rules.Checker("fused_geglu", gate=gate, up=up) as _check:
+        T = _check.bind_dtype("T", "gate", gate, ("float16", "bfloat16", "float32", "float64"))
+        _check.dtype("up", up, T, "T")
+        _check.rank("gate", gate, "[*B, H]", at_least=1)
+        B = _check.bind("B", gate.shape[:-1], "gate", gate)
+        H = _check.bind("H", gate.shape[-1], "gate", gate)
+        _check.shape("up", up, "[*B, H]", (*B, H))
+        return _outputs.FusedGegluOutputs(out=_check.output("out", (*B, H), T))
+
+
+def fused_geglu_grad(
+    *,
+    gate: Meta,
+    up: Meta,
+    out_grad: Meta,
+) -> _outputs.FusedGegluGradOutputs[Meta]:
+    """The outputs of `fused_geglu_grad`."""
+    with _rules.Checker("fused_geglu_grad", gate=gate, up=up, out_grad=out_grad) as _check:
+        _forward = fused_geglu(gate=gate, up=up)
+        _check.like("out_grad", out_grad, "out", _forward.out)
+        return _outputs.FusedGegluGradOutputs(gate_grad=gate, up_grad=up)
+
+
+def fused_dropout_add(
+    x: Meta,
+    y: Meta,
+    p: float = 0.5,
+    training: bool = True,
+    *,
+    generator: GeneratorLike | None = None,
+) -> _outputs.FusedDropoutAddOutputs[Meta]:
+    """The outputs of `fused_dropout_add`."""
+    _attributes.fused_dropout_add(p, training)
+    with _rules.Checker("fused_dropout_add", x=x, y=y) as _check:
+        T = _check.bind_dtype("T", "x", x, ("float16", "bfloat16", "float32", "float64"))
+        _check.dtype("y", y, T, "T")
+        _check.rank("x", x, "[*B, H]", at_least=1)
+        B = _check.bind("B", x.shape[:-1], "x", x)
+        H = _check.bind("H", x.shape[-1], "x", x)
+        _check.shape("y", y, "[*B, H]", (*B, H))
+        return _outputs.FusedDropoutAddOutputs(out=_check.output("out", (*B, H), T))
+
+
+def fused_dropout_add_grad(
+    *,
+    x: Meta,
+    y: Meta,
+    out_grad: Meta,
+    p: float = 0.5,
+    training: bool = True,
+    generator: GeneratorLike | None = None,
+) -> _outputs.FusedDropoutAddGradOutputs[Meta]:
+    """The outputs of `fused_dropout_add_grad`."""
+    with _rules.Checker("fused_dropout_add_grad", x=x, y=y, out_grad=out_grad) as _check:
+        _forward = fused_dropout_add(x=x, y=y, p=p, training=training)
+        _check.like("out_grad", out_grad, "out", _forward.out)
+        return _outputs.FusedDropoutAddGradOutputs(x_grad=x)

@@ -285,3 +285,135 @@ skip_layernorm = Op(
         sources={"x": "sum_grad", "y": "sum_grad", "scale": "scale_grad", "bias": "bias_grad"},
     ),
 )
+
+fused_rms_norm_grad = Op(
+    name="fused_rms_norm_grad",
+    package=__package__,
+    inputs=("x", "weight", "residual", "y_grad", "h_grad"),
+    optional=("residual", "y_grad", "h_grad", "x_grad", "weight_grad"),
+    attributes=("epsilon",),
+    outputs=_outputs.FusedRmsNormGradOutputs,
+    check_attributes=_attributes.fused_rms_norm,
+    infer_meta=_infer_meta.fused_rms_norm_grad,
+    struct=_params.fused_rms_norm_grad,
+    kernel="generated.compute.fused_rms_norm.backward",
+    reference="generated.compute.fused_rms_norm.reference_grad",
+    gradient_of={"x_grad": ("x", "residual"), "weight_grad": ("weight",)},
+)
+
+fused_rms_norm = Op(
+    name="fused_rms_norm",
+    package=__package__,
+    inputs=("x", "weight", "residual"),
+    optional=("residual",),
+    attributes=("epsilon",),
+    outputs=_outputs.FusedRmsNormOutputs,
+    check_attributes=_attributes.fused_rms_norm,
+    infer_meta=_infer_meta.fused_rms_norm,
+    struct=_params.fused_rms_norm,
+    kernel="generated.compute.fused_rms_norm.forward",
+    reference="generated.compute.fused_rms_norm.reference",
+    gradient=Gradient(
+        op=fused_rms_norm_grad,
+        saves=("x", "weight", "residual"),
+        sources={"x": "x_grad", "weight": "weight_grad", "residual": "x_grad"},
+    ),
+)
+
+fused_swiglu_grad = Op(
+    name="fused_swiglu_grad",
+    package=__package__,
+    inputs=("gate", "up", "out_grad"),
+    optional=("gate_grad", "up_grad"),
+    outputs=_outputs.FusedSwigluGradOutputs,
+    check_attributes=_attributes.fused_swiglu,
+    infer_meta=_infer_meta.fused_swiglu_grad,
+    struct=_params.fused_swiglu_grad,
+    kernel="generated.compute.fused_swiglu.backward",
+    reference="generated.compute.fused_swiglu.reference_grad",
+    gradient_of={"gate_grad": ("gate",), "up_grad": ("up",)},
+)
+
+fused_swiglu = Op(
+    name="fused_swiglu",
+    package=__package__,
+    inputs=("gate", "up"),
+    outputs=_outputs.FusedSwigluOutputs,
+    check_attributes=_attributes.fused_swiglu,
+    infer_meta=_infer_meta.fused_swiglu,
+    struct=_params.fused_swiglu,
+    kernel="generated.compute.fused_swiglu.forward",
+    reference="generated.compute.fused_swiglu.reference",
+    gradient=Gradient(
+        op=fused_swiglu_grad,
+        saves=("gate", "up"),
+        sources={"gate": "gate_grad", "up": "up_grad"},
+    ),
+)
+
+fused_geglu_grad = Op(
+    name="fused_geglu_grad",
+    package=__package__,
+    inputs=("gate", "up", "out_grad"),
+    optional=("gate_grad", "up_grad"),
+    outputs=_outputs.FusedGegluGradOutputs,
+    check_attributes=_attributes.fused_geglu,
+    infer_meta=_infer_meta.fused_geglu_grad,
+    struct=_params.fused_geglu_grad,
+    kernel="generated.compute.fused_geglu.backward",
+    reference="generated.compute.fused_geglu.reference_grad",
+    gradient_of={"gate_grad": ("gate",), "up_grad": ("up",)},
+)
+
+fused_geglu = Op(
+    name="fused_geglu",
+    package=__package__,
+    inputs=("gate", "up"),
+    outputs=_outputs.FusedGegluOutputs,
+    check_attributes=_attributes.fused_geglu,
+    infer_meta=_infer_meta.fused_geglu,
+    struct=_params.fused_geglu,
+    kernel="generated.compute.fused_geglu.forward",
+    reference="generated.compute.fused_geglu.reference",
+    gradient=Gradient(
+        op=fused_geglu_grad,
+        saves=("gate", "up"),
+        sources={"gate": "gate_grad", "up": "up_grad"},
+    ),
+)
+
+fused_dropout_add_grad = Op(
+    name="fused_dropout_add_grad",
+    package=__package__,
+    inputs=("x", "y", "out_grad"),
+    optional=("x_grad",),
+    shape_only={"x": None, "y": None},
+    attributes=("p", "training"),
+    structural=("training",),
+    outputs=_outputs.FusedDropoutAddGradOutputs,
+    check_attributes=_attributes.fused_dropout_add,
+    infer_meta=_infer_meta.fused_dropout_add_grad,
+    struct=_params.fused_dropout_add_grad,
+    kernel="generated.compute.fused_dropout_add.backward",
+    reference="generated.compute.fused_dropout_add.reference_grad",
+    gradient_of={"x_grad": ("x",)},
+)
+
+fused_dropout_add = Op(
+    name="fused_dropout_add",
+    package=__package__,
+    inputs=("x", "y"),
+    attributes=("p", "training"),
+    structural=("training",),
+    outputs=_outputs.FusedDropoutAddOutputs,
+    check_attributes=_attributes.fused_dropout_add,
+    infer_meta=_infer_meta.fused_dropout_add,
+    struct=_params.fused_dropout_add,
+    kernel="generated.compute.fused_dropout_add.forward",
+    reference="generated.compute.fused_dropout_add.reference",
+    gradient=Gradient(
+        op=fused_dropout_add_grad,
+        saves=(),
+        sources={"x": "x_grad", "y": "out_grad"},
+    ),
+)

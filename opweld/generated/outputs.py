@@ -79,3 +79,39 @@ class SkipLayernormGradOutputs(NamedTuple, Generic[Value]):
     sum_grad: Value | None
     scale_grad: Value | None
     bias_grad: Value | None
+
+
+class FusedRmsNormOutputs(NamedTuple, Generic[Value]):
+    y: Value
+    h: Value | None
+
+
+class FusedRmsNormGradOutputs(NamedTuple, Generic[Value]):
+    x_grad: Value | None
+    weight_grad: Value | None
+
+
+class FusedSwigluOutputs(NamedTuple, Generic[Value]):
+    out: Value
+
+
+class FusedSwigluGradOutputs(NamedTuple, Generic[Value]):
+    gate_grad: Value | None
+    up_grad: Value | None
+
+
+class FusedGegluOutputs(NamedTuple, Generic[Value]):
+    out: Value
+
+
+class FusedGegluGradOutputs(NamedTuple, Generic[Value]):
+    gate_grad: Value | None
+    up_grad: Value | None
+
+
+class FusedDropoutAddOutputs(NamedTuple, Generic[Value]):
+    out: Value
+
+
+class FusedDropoutAddGradOutputs(NamedTuple, Generic[Value]):
+    x_grad: Value | None

@@ -292,3 +292,130 @@ skip_layernorm = Struct(
     ),
     constants=(),
 )
+
+fused_rms_norm_grad = Struct(
+    name="FusedRmsNormGradParams",
+    header="fused_rms_norm_grad.cuh",
+    members=(
+        Member("x", "x", "input"),
+        Member("weight", "weight", "input"),
+        Member("residual", "residual", "input"),
+        Member("y_grad", "y_grad", "input"),
+        Member("h_grad", "h_grad", "input"),
+        Member("x_grad", "x_grad", "output"),
+        Member("weight_grad", "weight_grad", "output"),
+        Member("epsilon", "epsilon", "float"),
+        Member("B", "B", "size"),
+        Member("H", "H", "size"),
+        Member("frame", "frame", "frame"),
+    ),
+    constants=(),
+)
+
+fused_rms_norm = Struct(
+    name="FusedRmsNormParams",
+    header="fused_rms_norm.cuh",
+    members=(
+        Member("x", "x", "input"),
+        Member("weight", "weight", "input"),
+        Member("residual", "residual", "input"),
+        Member("y", "y", "output"),
+        Member("h", "h", "output"),
+        Member("epsilon", "epsilon", "float"),
+        Member("B", "B", "size"),
+        Member("H", "H", "size"),
+        Member("frame", "frame", "frame"),
+    ),
+    constants=(),
+)
+
+fused_swiglu_grad = Struct(
+    name="FusedSwigluGradParams",
+    header="fused_swiglu_grad.cuh",
+    members=(
+        Member("gate", "gate", "input"),
+        Member("up", "up", "input"),
+        Member("out_grad", "out_grad", "input"),
+        Member("gate_grad", "gate_grad", "output"),
+        Member("up_grad", "up_grad", "output"),
+        Member("B", "B", "size"),
+        Member("H", "H", "size"),
+        Member("frame", "frame", "frame"),
+    ),
+    constants=(),
+)
+
+fused_swiglu = Struct(
+    name="FusedSwigluParams",
+    header="fused_swiglu.cuh",
+    members=(
+        Member("gate", "gate", "input"),
+        Member("up", "up", "input"),
+        Member("out", "out", "output"),
+        Member("B", "B", "size"),
+        Member("H", "H", "size"),
+        Member("frame", "frame", "frame"),
+    ),
+    constants=(),
+)
+
+fused_geglu_grad = Struct(
+    name="FusedGegluGradParams",
+    header="fused_geglu_grad.cuh",
+    members=(
+        Member("gate", "gate", "input"),
+        Member("up", "up", "input"),
+        Member("out_grad", "out_grad", "input"),
+        Member("gate_grad", "gate_grad", "output"),
+        Member("up_grad", "up_grad", "output"),
+        Member("B", "B", "size"),
+        Member("H", "H", "size"),
+        Member("frame", "frame", "frame"),
+    ),
+    constants=(),
+)
+
+fused_geglu = Struct(
+    name="FusedGegluParams",
+    header="fused_geglu.cuh",
+    members=(
+        Member("gate", "gate", "input"),
+        Member("up", "up", "input"),
+        Member("out", "out", "output"),
+        Member("B", "B", "size"),
+        Member("H", "H", "size"),
+        Member("frame", "frame", "frame"),
+    ),
+    constants=(),
+)
+
+fused_dropout_add_grad = Struct(
+    name="FusedDropoutAddGradParams",
+    header="fused_dropout_add_grad.cuh",
+    members=(
+        Member("out_grad", "out_grad", "input"),
+        Member("x_grad", "x_grad", "output"),
+        Member("p", "p", "float"),
+        Member("B", "B", "size"),
+        Member("H", "H", "size"),
+        Member("rng", "rng", "rng"),
+        Member("frame", "frame", "frame"),
+    ),
+    constants=(Constant("training", "training", (False, True)),),
+)
+
+fused_dropout_add = Struct(
+    name="FusedDropoutAddParams",
+    header="fused_dropout_add.cuh",
+    members=(
+        Member("x", "x", "input"),
+        Member("y", "y", "input"),
+        Member("out", "out", "output"),
+        Member("p", "p", "float"),
+        Member("B", "B", "size"),
+        Member("H", "H", "size"),
+        Member("rng", "rng", "rng"),
+        Member("frame", "frame", "frame"),
+    ),
+    constants=(Constant("training", "training", (False, True)),),
+)

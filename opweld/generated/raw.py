@@ -25,14 +25,22 @@ __all__ = [
     "fused_bias_dropout_residual_layer_norm_grad",
     "fused_dropout_act_bias",
     "fused_dropout_act_bias_grad",
+    "fused_dropout_add",
+    "fused_dropout_add_grad",
+    "fused_geglu",
+    "fused_geglu_grad",
     "fused_residual_dropout_bias",
     "fused_residual_dropout_bias_grad",
+    "fused_rms_norm",
+    "fused_rms_norm_grad",
     "fused_scale_mask_softmax",
     "fused_scale_mask_softmax_dropout",
     "fused_scale_mask_softmax_dropout_grad",
     "fused_scale_mask_softmax_grad",
     "fused_scale_tril_softmax_mask_scale",
     "fused_scale_tril_softmax_mask_scale_grad",
+    "fused_swiglu",
+    "fused_swiglu_grad",
     "skip_layernorm",
     "skip_layernorm_grad",
 ]
@@ -655,3 +663,217 @@ def skip_layernorm_grad(
         (epsilon, begin_norm_axis),
         needs=needs,
     )
+
+
+@_binds(_ops.fused_rms_norm)
+def fused_rms_norm(
+    x: Array,
+    weight: Array,
+    residual: Array | None = None,
+    *,
+    epsilon: float = 1e-06,
+) -> _outputs.FusedRmsNormOutputs[Array]:
+    """RMSNorm of h = x + residual, over the last axis, times `weight`.
+
+    With a residual it returns (y, h).
+
+    Args:
+        x: T[*B, H].
+        weight: W[H].
+        residual: T[*B, H], optional.
+        epsilon: float = 1e-06.
+
+    Returns:
+        y: T[*B, H].
+        h: T[*B, H], only if present(residual).
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+        W in (T, acc(T))
+        epsilon >= 0
+    """
+    return _ops.fused_rms_norm.raw((x, weight, residual), (epsilon,))
+
+
+@_binds(_ops.fused_rms_norm_grad)
+def fused_rms_norm_grad(
+    *,
+    x: Array,
+    weight: Array,
+    residual: Array | None = None,
+    y_grad: Array | None = None,
+    h_grad: Array | None = None,
+    epsilon: float = 1e-06,
+    needs: Sequence[str] | None = None,
+) -> _outputs.FusedRmsNormGradOutputs[Array]:
+    """The gradient of `fused_rms_norm`.
+
+    Args:
+        x: T[*B, H].
+        weight: W[H].
+        residual: T[*B, H], optional.
+        y_grad: T[*B, H], optional. The gradient of `y`.
+        h_grad: T[*B, H], optional. The gradient of `h`.
+        epsilon: float = 1e-06.
+        needs: The inputs whose gradients are wanted. By default, all.
+
+    Returns:
+        x_grad: T[*B, H], optional. The gradient of `x` and `residual`.
+        weight_grad: W[H], optional. The gradient of `weight`.
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+        W in (T, acc(T))
+        epsilon >= 0
+    """
+    return _ops.fused_rms_norm_grad.raw(
+        (x, weight, residual, y_grad, h_grad),
+        (epsilon,),
+        needs=needs,
+    )
+
+
+@_binds(_ops.fused_swiglu)
+def fused_swiglu(gate: Array, up: Array) -> _outputs.FusedSwigluOutputs[Array]:
+    """silu(gate) * up.
+
+    Args:
+        gate: T[*B, H].
+        up: T[*B, H].
+
+    Returns:
+        out: T[*B, H].
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+    """
+    return _ops.fused_swiglu.raw((gate, up), ())
+
+
+@_binds(_ops.fused_swiglu_grad)
+def fused_swiglu_grad(
+    *,
+    gate: Array,
+    up: Array,
+    out_grad: Array,
+    needs: Sequence[str] | None = None,
+) -> _outputs.FusedSwigluGradOutputs[Array]:
+    """The gradient of `fused_swiglu`.
+
+    Args:
+        gate: T[*B, H].
+        up: T[*B, H].
+        out_grad: T[*B, H]. The gradient of `out`.
+        needs: The inputs whose gradients are wanted. By default, all.
+
+    Returns:
+        gate_grad: T[*B, H], optional. The gradient of `gate`.
+        up_grad: T[*B, H], optional. The gradient of `up`.
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+    """
+    return _ops.fused_swiglu_grad.raw((gate, up, out_grad), (), needs=needs)
+
+
+@_binds(_ops.fused_geglu)
+def fused_geglu(gate: Array, up: Array) -> _outputs.FusedGegluOutputs[Array]:
+    """gelu(gate) * up, with the exact GELU.
+
+    Args:
+        gate: T[*B, H].
+        up: T[*B, H].
+
+    Returns:
+        out: T[*B, H].
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+    """
+    return _ops.fused_geglu.raw((gate, up), ())
+
+
+@_binds(_ops.fused_geglu_grad)
+def fused_geglu_grad(
+    *,
+    gate: Array,
+    up: Array,
+    out_grad: Array,
+    needs: Sequence[str] | None = None,
+) -> _outputs.FusedGegluGradOutputs[Array]:
+    """The gradient of `fused_geglu`.
+
+    Args:
+        gate: T[*B, H].
+        up: T[*B, H].
+        out_grad: T[*B, H]. The gradient of `out`.
+        needs: The inputs whose gradients are wanted. By default, all.
+
+    Returns:
+        gate_grad: T[*B, H], optional. The gradient of `gate`.
+        up_grad: T[*B, H], optional. The gradient of `up`.
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+    """
+    return _ops.fused_geglu_grad.raw((gate, up, out_grad), (), needs=needs)
+
+
+@_binds(_ops.fused_dropout_add)
+def fused_dropout_add(
+    x: Array,
+    y: Array,
+    p: float = 0.5,
+    training: bool = True,
+    *,
+    generator: GeneratorLike | None = None,
+) -> _outputs.FusedDropoutAddOutputs[Array]:
+    """dropout(x) + y.
+
+    Args:
+        x: T[*B, H].
+        y: T[*B, H].
+        p: float = 0.5. The probability of dropping an element.
+        training: bool = true.
+        generator: The source of randomness. By default, the framework's own.
+
+    Returns:
+        out: T[*B, H].
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+        0 <= p <= 1
+    """
+    return _ops.fused_dropout_add.raw((x, y), (p, training), generator)
+
+
+@_binds(_ops.fused_dropout_add_grad)
+def fused_dropout_add_grad(
+    *,
+    x: Array | Meta,
+    y: Array | Meta,
+    out_grad: Array,
+    p: float = 0.5,
+    training: bool = True,
+    generator: GeneratorLike | None = None,
+    needs: Sequence[str] | None = None,
+) -> _outputs.FusedDropoutAddGradOutputs[Array]:
+    """The gradient of `fused_dropout_add`.
+
+    Args:
+        x: T[*B, H], a `Meta` will do.
+        y: T[*B, H], a `Meta` will do.
+        out_grad: T[*B, H]. The gradient of `out`.
+        p: float = 0.5. The probability of dropping an element.
+        training: bool = true.
+        generator: The `RandomState` that the forward call used, to draw its mask again.
+        needs: The inputs whose gradients are wanted. By default, all.
+
+    Returns:
+        x_grad: T[*B, H], optional. The gradient of `x`.
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+        0 <= p <= 1
+    """
+    return _ops.fused_dropout_add_grad.raw((x, y, out_grad), (p, training), generator, needs=needs)

@@ -21,7 +21,7 @@ class Activation(NamedTuple):
     """Takes x and the gradient of the value."""
 
 
-def _sigmoid(x: Floats) -> Floats:
+def sigmoid(x: Floats) -> Floats:
     return 1 / (1 + np.exp(-x))
 
 
@@ -39,11 +39,11 @@ def _gelu_gradient(x: Floats, dy: Floats) -> Floats:
 def _gelu_tanh_gradient(x: Floats, dy: Floats) -> Floats:
     square = np.minimum(x * x, _LARGEST_SQUARE)
     u = x * (_LINEAR + _CUBIC * square)
-    return dy * _sigmoid(u) * (1 + x * _sigmoid(-u) * (_LINEAR + 3 * _CUBIC * square))
+    return dy * sigmoid(u) * (1 + x * sigmoid(-u) * (_LINEAR + 3 * _CUBIC * square))
 
 
 def _silu_gradient(x: Floats, dy: Floats) -> Floats:
-    return dy * _sigmoid(x) * (1 + x * _sigmoid(-x))
+    return dy * sigmoid(x) * (1 + x * sigmoid(-x))
 
 
 ACTIVATIONS = {
@@ -51,7 +51,7 @@ ACTIVATIONS = {
     "relu": Activation(lambda x: np.maximum(x, 0), lambda x, dy: np.where(x <= 0, 0, dy)),
     "gelu": Activation(lambda x: x * _normal_cdf(x), _gelu_gradient),
     "gelu_tanh": Activation(
-        lambda x: x * _sigmoid(x * (_LINEAR + _CUBIC * x * x)), _gelu_tanh_gradient
+        lambda x: x * sigmoid(x * (_LINEAR + _CUBIC * x * x)), _gelu_tanh_gradient
     ),
-    "silu": Activation(lambda x: x * _sigmoid(x), _silu_gradient),
+    "silu": Activation(lambda x: x * sigmoid(x), _silu_gradient),
 }

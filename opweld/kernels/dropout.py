@@ -13,6 +13,7 @@ from .arrays import Floats
 
 _LEVELS = 1 << 16
 _ELEMENTS_PER_DRAW = 8
+_STREAM_SHIFT = 48
 _DRAWS_AT_ONCE = 1 << 14  # Keeps Philox's temporaries in the cache.
 
 
@@ -31,11 +32,18 @@ def keep_mask(
 
 
 def dropout(
-    values: Floats, rng: RandomState | None, rate: float, mode: str = "upscale_in_train"
+    values: Floats,
+    rng: RandomState | None,
+    rate: float,
+    mode: str = "upscale_in_train",
+    stream: int = 0,
 ) -> Floats:
-    """`rng` is None when nothing is dropped. Dropout is linear, so this is its gradient too."""
+    """`rng` is None when nothing is dropped. Dropout is linear, so this is its gradient too.
+
+    Each dropout within one op takes its own `stream`.
+    """
     upscale = mode == "upscale_in_train"
-    if rng is None:
+    if rng is None or rate == 0:
         return values if upscale else values * (1 - rate)
     scale = 1 / (1 - rate) if upscale and rate < 1 else 1
-    return np.where(keep_mask(rng, rate, values.shape), values * scale, 0)
+    return np.where(keep_mask(rng, rate, values.shape, stream << _STREAM_SHIFT), values * scale, 0)

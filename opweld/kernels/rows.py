@@ -5,6 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from ..runtime.dtype_names import CUDA_TYPES
 from ..runtime.meta import acc
@@ -27,6 +30,8 @@ def plan(
     broadcast: Collection[str] = (),
     sums: Collection[str] = (),
     held: int = 1,
+    function: str | None = None,
+    dtype: np.dtype[Any] | None = None,
 ) -> Plan | NeedsCopy:
     """Plan the function in `source` that is named after the op.
 
@@ -38,10 +43,13 @@ def plan(
         sums: Outputs that are sums over rows. If any is wanted, `finish` is launched too.
         held: How many rows' worth of values the kernel keeps across a reduction, which sets its
             registers. 0 means that it has no reduction, so that blocks can share a wide row.
+        function: The function's name, if not the op's.
+        dtype: The dtype that sets the chunk's length and the arithmetic, if not that of `like`.
     """
-    shape, dtype, *_ = {**call.inputs, **call.outputs}[like]
+    model = call.metas.get(like) or {**call.inputs, **call.outputs}[like]
+    shape, dtype = model.shape, model.dtype if dtype is None else dtype
     rows, width = math.prod(shape[:axis]), math.prod(shape[axis:])
-    if not (rows and width and call.outputs):
+    if not (rows and any(math.prod(each.shape) for each in call.outputs.values())):
         return Plan(source, (), notes=("there is nothing to compute, so nothing is launched",))
     vector = VECTOR_BYTES // dtype.itemsize
     ragged = width % vector != 0
@@ -63,13 +71,18 @@ def plan(
         return NeedsCopy(copies)
 
     sum_count = sum(name in call.outputs for name in sums)
-    weight_size = sum(each.dtype.itemsize for name, each in call.inputs.items() if name in weights)
+    weight_bytes = sum(
+        max(VECTOR_BYTES, vector * each.dtype.itemsize)
+        for name, each in call.inputs.items()
+        if name in weights
+    )
+    loaded = sum(name not in (*weights, *per_row, *broadcast) for name in call.inputs)
     stored = sum(
         each[:2] == (shape, dtype) for name, each in call.outputs.items() if name not in sums
     )
-    chunks = cdiv(width + (vector - 1) * ragged, vector)
+    chunks = max(1, cdiv(width + (vector - 1) * ragged, vector))
     sum_bytes = sum_count * vector * acc(dtype).itemsize
-    work = Work(chunks, vector, ragged, held, sum_bytes, vector * weight_size, stored)
+    work = Work(chunks, vector, ragged, held, sum_bytes, weight_bytes, loaded, stored)
     tile = tiles.choose(work, call.device)
 
     across = cdiv(chunks, tile.lanes * tile.chunks) if tile.sweep == "split" else 1
@@ -81,14 +94,14 @@ def plan(
         parts = min(parts, max(multiple, resident - resident % multiple))
     launches = [
         Launch(
-            call.op,
+            function or call.op,
             parts * across,
             tile.threads,
             tile.shared_bytes(work),
             tile.blocks_per_multiprocessor,
         )
     ]
-    if sum_count:
+    if sum_count and width:
         launches.append(Launch("finish", sum_count * cdiv(width, WARP), _FINISH_THREADS))
 
     last_tile = width // vector - (across - 1) * tile.lanes * tile.chunks
@@ -114,6 +127,7 @@ def _declaration(element: str, tile: Tile, work: Work, inner_chunks: int, rows: 
         "chunks": tile.chunks,
         "inner_chunks": inner_chunks,
         "groups": tile.groups,
+        "slots": tile.slots,
         "sweep": f"opweld::Sweep::k{tile.sweep.title()}",
         "ragged": work.ragged,
         "reduces": work.held > 0,
@@ -142,7 +156,7 @@ def _notes(tile: Tile, work: Work, found: Mapping[str, View]) -> Iterator[str]:
     if work.sum_bytes and not tile.shared_sums:
         yield "column sums are kept in global memory: shared memory is too small for them"
     if tile.outbox:
-        yield f"the width is not a multiple of {work.vector}, so a warp joins its rows to store them"
+        yield f"the width is not a multiple of {work.vector}, so a warp stores its rows as one"
     elif work.ragged:
         yield f"the width is not a multiple of {work.vector}, so a row's ends are stored in pieces"
     for name, view in found.items():

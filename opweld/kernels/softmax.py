@@ -29,7 +29,7 @@ def backward(call: Call) -> Plan | NeedsCopy:
 
 def reference(x: Floats, mask: Mask, fill_value: float, scale: float) -> Floats:
     scores = np.where(mask, x * scale, fill_value)
-    largest = np.fmax.reduce(scores, axis=-1, keepdims=True, initial=-np.inf)
+    largest = scores.max(axis=-1, keepdims=True, initial=-np.inf)
     # A row with nothing visible has weights of exp(-inf - 0), and a total of 0.
     weights = np.exp(scores - np.where(largest == -np.inf, 0, largest))
     total = weights.sum(axis=-1, keepdims=True)

@@ -25,6 +25,7 @@ _STATIC_SHARED_BYTES = 2048  # What the reductions use, at most.
 # Shared memory comes out of L1. Past this, more rows at once cost more than they gain.
 _ROOMY_SHARED_BYTES = 194 * 1024
 _SPLIT_CHUNKS = 1280
+_ROWS_AHEAD = 128  # About one for each multiprocessor.
 
 Sweep = Literal["resident", "split", "streamed"]
 
@@ -42,6 +43,8 @@ class Work(NamedTuple):
     """The room that one chunk's column sums take."""
     weight_bytes: int
     """The room that one chunk's weights take."""
+    loaded: int
+    """How many inputs it reads a row of."""
     stored: int
     """How many outputs it writes a row of."""
 
@@ -57,17 +60,23 @@ class Tile(NamedTuple):
     prefetch: int = 0
     staged: bool = False
     outbox: bool = False
+    trimmed: int = 0
+    """Chunks at the tile's end that no row reaches, and that get no shared memory."""
 
     @property
     def threads(self) -> int:
         return self.lanes * self.groups
 
+    @property
+    def slots(self) -> int:
+        return self.threads * self.chunks - self.trimmed
+
     def staged_bytes(self, work: Work) -> int:
-        copies = min(self.groups, work.vector) * self.staged
-        return copies * self.lanes * self.chunks * work.weight_bytes
+        slots = min(self.slots, work.vector * self.lanes * self.chunks)
+        return slots * work.weight_bytes * self.staged
 
     def shared_bytes(self, work: Work) -> int:
-        sums = self.threads * self.chunks * work.sum_bytes * self.shared_sums
+        sums = self.slots * work.sum_bytes * self.shared_sums
         outboxes = self.threads * self.chunks * VECTOR_BYTES * work.stored * self.outbox
         return self.staged_bytes(work) + outboxes + sums
 
@@ -97,13 +106,13 @@ def _without_column_sums(work: Work, device: Device, sweep: Sweep) -> Iterator[t
     preferred = (2 if work.held > 1 else 4) + work.ragged
     for lanes, chunks, cost in _covers(work):
         groups = max(1, 128 // lanes) if lanes <= WARP or not work.held else 1
-        registers = 32 + chunks * max(8, work.held * _words(work))
+        registers = 32 + chunks * max(8, 4 * work.loaded, work.held * _words(work))
         threads = min(_threads_with(registers), device.resident_threads)
         if blocks := min(_MAX_BLOCKS, threads // (lanes * groups)):
             alone = blocks == 1
             # With no reduction, the instructions that an outbox adds cost more than it saves.
             outbox = _can_join_rows(work, lanes) and (work.held > 0 or lanes < 8)
-            prefetch = device.multiprocessors * alone
+            prefetch = _ROWS_AHEAD * alone
             tile = Tile(lanes, chunks, groups, sweep, blocks, prefetch=prefetch, outbox=outbox)
             yield cost + 0.05 * abs(chunks - preferred) + 0.2 * alone, tile
 
@@ -113,7 +122,9 @@ def _with_column_sums(work: Work, device: Device, sweep: Sweep) -> Iterator[tupl
     limit = device.shared_bytes - _STATIC_SHARED_BYTES
     for lanes, chunks, cost in _covers(work):
         ragged_reduction = work.ragged and work.held > 0
-        threads = _threads_with(48 + chunks * 2 * _words(work) + 16 * ragged_reduction)
+        threads = _threads_with(
+            48 + chunks * max(2 * _words(work), 4 * work.loaded + 4) + 16 * ragged_reduction
+        )
         if lanes > threads:
             continue
         step = max(1, WARP // lanes)  # Whole warps.
@@ -124,6 +135,8 @@ def _with_column_sums(work: Work, device: Device, sweep: Sweep) -> Iterator[tupl
         tile = tile._replace(outbox=_can_join_rows(work, lanes))
         while tile.groups > step and tile.shared_bytes(work) > min(limit, _ROOMY_SHARED_BYTES):
             tile = tile._replace(groups=tile.groups - step)
+        if tile.shared_bytes(work) > limit and tile.groups == 1 and sweep == "resident":
+            tile = tile._replace(trimmed=lanes * chunks - work.chunks)
         if tile.shared_bytes(work) > limit:
             tile, cost = tile._replace(staged=False), cost + 0.2
         if tile.shared_bytes(work) > limit:

@@ -28,6 +28,7 @@ class Unit(NamedTuple):
     source: str
     include_folders: tuple[Path, ...]
     capability: int
+    options: tuple[str, ...] = ()
 
     def headers(self) -> dict[Path, bytes]:
         """Every file that the source includes, however indirectly."""
@@ -60,6 +61,7 @@ def compile_unit(unit: Unit, extra_options: Sequence[str] = ()) -> tuple[bytes, 
         f"--gpu-architecture=sm_{unit.capability}",
         *OPTIONS,
         *(f"--include-path={folder}" for folder in unit.include_folders),
+        *unit.options,
         *extra_options,
     ]
     program = _checked(

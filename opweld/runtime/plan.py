@@ -9,6 +9,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from .meta import Meta
+
 MIN_CAPABILITY = 80
 VECTOR_BYTES = 16
 
@@ -51,6 +53,8 @@ class Call:
     """The dimensions and dtypes that InferMeta bound."""
     random: bool
     device: Device
+    metas: Mapping[str, Meta] = field(default_factory=dict)
+    """Every input that is present, with data or without."""
 
 
 class View(NamedTuple):
@@ -86,6 +90,8 @@ class Plan:
     rows: int = 0
     width: int = 0
     scratch_bytes: int = 0
+    options: tuple[str, ...] = ()
+    """More options for NVRTC."""
     omit: tuple[str, ...] = ()
     """Optional outputs that this call does not produce."""
     notes: tuple[str, ...] = ()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import gpu
@@ -25,6 +26,7 @@ class Checked(NamedTuple):
 
     outputs: dict[str, Meta]
     symbols: dict[str, Any]
+    inputs: dict[str, Meta]
 
 
 def runner(
@@ -106,7 +108,8 @@ def infer(
         for name, meta, keep in zip(inferred._fields, inferred, wanted, strict=True)
         if keep and meta
     }
-    return Checked(outputs, scope.symbols)
+    inputs = {name: meta for name, meta in zip(op.inputs, metas, strict=True) if meta}
+    return Checked(outputs, scope.symbols, inputs)
 
 
 def operands_of(op: Op, adapter: Adapter, tensors: Sequence[Any]) -> dict[str, Operand]:
@@ -130,12 +133,14 @@ def plan_for(
     outputs = {name: _dense(meta.shape, meta) for name, meta in checked.outputs.items()}
     structural = {name: attributes[op.attributes.index(name)] for name in op.structural}
     copies: Mapping[str, tuple[int, ...]] = {}
-    call = Call(op.name, inputs, outputs, structural, checked.symbols, draws, device)
+    call = Call(
+        op.name, inputs, outputs, structural, checked.symbols, draws, device, checked.inputs
+    )
     plan = function(call)
     if isinstance(plan, NeedsCopy):
         copies = plan.shapes
         inputs = {**inputs, **{name: _dense(shape, inputs[name]) for name, shape in copies.items()}}
-        call = Call(op.name, inputs, outputs, structural, checked.symbols, draws, device)
+        call = replace(call, inputs=inputs)
         plan = function(call)
     if not isinstance(plan, Plan):
         raise TypeError(f"{op.name}: `{op.kernel}` must return a Plan, got {plan!r}")

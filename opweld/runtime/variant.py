@@ -50,7 +50,7 @@ def unit_of(params: Struct, generated: Path, call: Call, plan: Plan) -> Unit:
             "}",
         ]
     folders = (plan.source.parent, generated / "include", *_INCLUDE_FOLDERS)
-    return Unit(call.op, "\n".join(lines) + "\n", folders, call.device.capability)
+    return Unit(call.op, "\n".join(lines) + "\n", folders, call.device.capability, plan.options)
 
 
 def _tensor_type(member: Member, call: Call, plan: Plan) -> str:

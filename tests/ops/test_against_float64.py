@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+from support.backends import get
 from support.cases import (
     BY_NAME,
     CASES,
@@ -16,11 +17,14 @@ from support.cases import (
     name_of,
     run,
 )
-from support.backends import get
 
 every_op = pytest.mark.parametrize("case", CASES, ids=name_of)
 
-NORMS = [BY_NAME["fused_bias_dropout_residual_layer_norm"], BY_NAME["skip_layernorm"]]
+NORMS = [
+    BY_NAME["fused_bias_dropout_residual_layer_norm"],
+    BY_NAME["skip_layernorm"],
+    BY_NAME["fused_rms_norm"],
+]
 CHANGES = {
     "fill_value": [-1.5],
     "tril_fill_value": [-1.5],
@@ -46,7 +50,7 @@ def test_dtypes(backend, case, dtype, width):
 
 @every_op
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("width", [1, 3, 1025, 3584, 12288, 65537, 262144])
+@pytest.mark.parametrize("width", [1, 3, 1025, 3584, 12288, 16383, 65537, 262144])
 def test_widths(body, case, dtype, width):
     check(body, case, case.arguments((1, 3, 3, width), dtype))
 

@@ -23,14 +23,21 @@ X = np.ones((8, 128, 1024), np.float16)
 MODE = "training=True, mode='upscale_in_train'"
 SIGNATURES = {
     "fused_scale_mask_softmax": "(x, mask, *, fill_value=-inf, scale=1.0)",
-    "fused_scale_mask_softmax_dropout": "(x, mask, *, fill_value=-inf, scale=1.0, p=0.5, training=True, generator=None)",
+    "fused_scale_mask_softmax_dropout": "(x, mask, *, fill_value=-inf, scale=1.0, p=0.5, "
+    "training=True, generator=None)",
     "fused_scale_tril_softmax_mask_scale": "(a, *, p=0.5, diagonal=0, tril_scale_value=1.0, "
     "tril_fill_value=-inf, training=True, generator=None)",
-    "fused_dropout_act_bias": f"(x, bias=None, *, activation='gelu', dropout_rate=0.5, {MODE}, generator=None)",
-    "fused_residual_dropout_bias": f"(x, residual=None, bias=None, *, dropout_rate=0.5, {MODE}, generator=None)",
+    "fused_dropout_act_bias": "(x, bias=None, *, activation='gelu', "
+    f"dropout_rate=0.5, {MODE}, generator=None)",
+    "fused_residual_dropout_bias": "(x, residual=None, bias=None, *, "
+    f"dropout_rate=0.5, {MODE}, generator=None)",
     "fused_bias_dropout_residual_layer_norm": "(x, residual, bias=None, ln_scale=None, "
     f"ln_bias=None, dropout_rate=0.5, ln_epsilon=1e-05, {MODE}, *, generator=None)",
     "skip_layernorm": "(x, y=None, scale=None, bias=None, epsilon=1e-05, begin_norm_axis=-1)",
+    "fused_rms_norm": "(x, weight, residual=None, *, epsilon=1e-06)",
+    "fused_swiglu": "(gate, up)",
+    "fused_geglu": "(gate, up)",
+    "fused_dropout_add": "(x, y, p=0.5, training=True, *, generator=None)",
 }
 
 
@@ -215,7 +222,9 @@ def test_nothing_is_saved_when_no_gradient_is_needed(torch_backend, case):
         assert not saved
         assert as_tuple(case.op(**tensors))[0].grad_fn.name() == f"{case.name}Backward"
     full_size = [each for each in saved if each.numel() == 120 and each.is_floating_point()]
-    assert len(full_size) == (case.name != "fused_residual_dropout_bias")
+    counts = {"fused_residual_dropout_bias": 0, "fused_dropout_add": 0}
+    counts |= {"fused_rms_norm": 2, "fused_swiglu": 2, "fused_geglu": 2}
+    assert len(full_size) == counts.get(case.name, 1)
 
 
 @every_op
@@ -262,7 +271,8 @@ def test_a_call_imports_no_generator_and_no_other_framework():
     code = (
         "import sys, opweld; assert 'numpy' not in sys.modules; import numpy as np;"
         "opweld.vjp(opweld.skip_layernorm, np.ones(4))[1](np.ones(4));"
-        "print({'yaml', 'jinja2', 'typer', 'torch', 'cupy', 'jax', 'cuda', 'opweld.codegen'} & {*sys.modules})"
+        "print({'yaml', 'jinja2', 'typer', 'torch', 'cupy', 'jax', 'cuda', 'opweld.codegen'}"
+        " & {*sys.modules})"
     )
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     assert (

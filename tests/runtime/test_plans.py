@@ -29,7 +29,7 @@ quick = settings(derandomize=True, deadline=None, max_examples=300, database=Non
 def test_a_tile_fits_its_card_and_covers_its_row(
     chunks, vector, ragged, held, sums, weights, device
 ):
-    work = tiles.Work(chunks, vector, ragged, held, sums * max(16, 4 * vector), 32 * weights, 2)
+    work = tiles.Work(chunks, vector, ragged, held, sums * max(16, 4 * vector), 32 * weights, 2, 2)
     tile = tiles.choose(work, device)
     assert tile.threads % 32 == 0
     assert 0 < tile.threads <= 1024

@@ -77,6 +77,10 @@ CASES = [
         "dropout_rate",
     ),
     Case("skip_layernorm", ("x", "y"), ("scale", "bias"), ("y", "scale", "bias")),
+    Case("fused_rms_norm", ("x", "residual"), ("weight",), ("residual",), outputs=2),
+    Case("fused_swiglu", ("gate", "up")),
+    Case("fused_geglu", ("gate", "up")),
+    Case("fused_dropout_add", ("x", "y"), rate="p"),
 ]
 BY_NAME = {case.name: case for case in CASES}
 RANDOM_CASES = [case for case in CASES if case.rate]
@@ -103,7 +107,7 @@ def expected(case, arguments, output_grads):
     outputs = as_tuple(getattr(oracles, case.name)(keep, **values))
     pairs = zip(outputs, output_grads, strict=True)
     loss = sum((y * torch.tensor(dy.astype(np.float64))).sum() for y, dy in pairs if dy is not None)
-    grads = torch.autograd.grad(loss, [*leaves.values()])
+    grads = torch.autograd.grad(loss, [*leaves.values()], materialize_grads=True)
     return [y.detach().numpy() for y in outputs], dict(
         zip(leaves, (g.numpy() for g in grads), strict=True)
     )
@@ -154,23 +158,31 @@ def run(backend, case, arguments, output_grads):
     return backend.differentiate(case.op, backend.arrays(arguments), grads)
 
 
+def _terms_that_cancel(case, arguments, dy):
+    """A norm's gradient is dy / std less its projections, which in a short row is nearly all."""
+    if "norm" not in case.name or math.prod(dy.shape[arguments.get("begin_norm_axis", -1) :]) > 8:
+        return 0
+    if case.name == "fused_rms_norm":
+        h = sum(arguments[name].astype(float) for name in case.full if arguments[name] is not None)
+        scale, inv_std = arguments["weight"], ((h * h).mean(-1) + 1e-6) ** -0.5
+    else:
+        scale = arguments.get(case.weights[-2])
+        inv_std = getattr(opweld.raw, case.name)(**arguments).inv_std
+    return float(np.abs(dy).max() * (1 if scale is None else np.abs(scale).max())) * inv_std.max()
+
+
 def check(backend, case, arguments, output_grads=None):
     """Hold a call's outputs and gradients to the oracle's. Returns them."""
     first = arguments[case.full[0]]
     output_grads = output_grads or case.output_grads(first.shape, first.dtype)
+    if case.name == "fused_rms_norm" and arguments["residual"] is None:
+        output_grads = output_grads[:1]
     outputs, grads = run(backend, case, arguments, output_grads)
     want_outputs, want_grads = expected(case, arguments, output_grads)
     for i, (got, want) in enumerate(zip(outputs, want_outputs, strict=True)):
         assert_output(got, want, first.dtype, f"output {i}")
     assert grads.keys() == want_grads.keys()
-    # A LayerNorm's gradient is dy / std less two projections, which in a short row is nearly all.
-    cancels = 0
-    if "norm" in case.name and math.prod(first.shape[arguments.get("begin_norm_axis", -1) :]) <= 8:
-        scale = arguments.get(case.weights[-2])
-        largest = float(
-            np.abs(output_grads[0]).max() * (1 if scale is None else np.abs(scale).max())
-        )
-        cancels = largest * getattr(opweld.raw, case.name)(**arguments).inv_std.max()
+    cancels = _terms_that_cancel(case, arguments, output_grads[0])
     for name, got in grads.items():
         assert got.dtype == arguments[name].dtype
         assert_gradient(got, want_grads[name], first.dtype, name, cancels)

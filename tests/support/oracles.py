@@ -78,3 +78,21 @@ def fused_bias_dropout_residual_layer_norm(
 def skip_layernorm(keep, x, y, scale, bias, epsilon, begin_norm_axis):
     rows = add(x, y).flatten(begin_norm_axis)
     return functional.layer_norm(rows, rows.shape[-1:], scale, bias, epsilon).reshape(x.shape)
+
+
+def fused_rms_norm(keep, x, weight, residual, epsilon):
+    h = add(x, residual)
+    y = functional.rms_norm(h, h.shape[-1:], weight, epsilon)
+    return y if residual is None else (y, h)
+
+
+def fused_swiglu(keep, gate, up):
+    return functional.silu(gate) * up
+
+
+def fused_geglu(keep, gate, up):
+    return functional.gelu(gate) * up
+
+
+def fused_dropout_add(keep, x, y, p, training):
+    return dropout(x, keep, p, training) + y

@@ -42,6 +42,9 @@ def gen(
         # A body is often written after its declaration has been generated.
         check_bodies(loaded.declared, each, report, "warning")
         changes[each] = writer.pending_changes(each / "generated", render.render(loaded.library))
+        if not (check or (each / "__init__.py").exists()):
+            package = render.package_init(loaded.library)
+            changes[each].append(writer.Change(each / "__init__.py", "missing", package))
     print_diagnostics(report.diagnostics)
     for each, pending in changes.items():
         if not check:

@@ -20,15 +20,16 @@ class ColumnSums {
 
   explicit ColumnSums(const Frame& frame, const Outputs&...) : frame_(frame) {
     if constexpr (kCount > 0 && Tile::kSharedSums) {
-#pragma unroll
-      for (int i = 0; i < kCount * Tile::kChunks * kQuads; ++i) {
-        shared()[i * Tile::kThreads + threadIdx.x] = {};
+      for (int i = threadIdx.x; i < kCount * kQuads * Tile::kSlots; i += Tile::kThreads) {
+        shared()[i] = {};
       }
     } else if constexpr (kCount > 0) {
       static_assert(Tile::kGroups == 1 && Tile::kSweep != Sweep::kSplit);
       for (Index i = threadIdx.x; i < kCount * pitch(); i += Tile::kThreads) {
         partial(blockIdx.x, 0)[i] = 0;
       }
+    }
+    if constexpr (kCount > 0) {
       __syncthreads();
     }
   }
@@ -134,7 +135,7 @@ class ColumnSums {
 
   // Threads are innermost, so a warp's 16-byte accesses never share a bank.
   static int shared_index(int sum, int slot, int quad, int thread) {
-    return ((sum * Tile::kChunks + slot) * kQuads + quad) * Tile::kThreads + thread;
+    return (sum * kQuads + quad) * Tile::kSlots + slot * Tile::kThreads + thread;
   }
 
   // A group's sum at `position` along the tile.

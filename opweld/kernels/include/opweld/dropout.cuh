@@ -14,15 +14,17 @@ class RandomDropout {
  public:
   using Acc = typename Tile::Acc;
 
-  RandomDropout(const RandomState& state, double rate, Acc scale)
+  RandomDropout(const RandomState& state, double rate, Acc scale, int stream)
       : philox_(state),
         bound_(min(__double2uint_rn((1 - rate) * kLevels), kLevels - 1) << 16),
-        scale_(scale) {}
+        scale_(scale),
+        keeps_all_(rate == 0),
+        first_draw_(DoubleWord(stream) << kStreamShift) {}
 
   Vec<Acc, Tile::kVector> operator()(const Chunk<Tile>& c,
                                      const Vec<Acc, Tile::kVector>& values) const {
     const DoubleWord element = c.element;
-    Vec<Word, 4> bits = philox_(element / kElementsPerDraw);
+    Vec<Word, 4> bits = philox_(first_draw_ | element / kElementsPerDraw);
     // A chunk of wider elements is only part of a draw.
     if (Tile::kVector <= 4 && (element & 4)) {
       bits = {bits[2], bits[3]};
@@ -32,26 +34,30 @@ class RandomDropout {
     }
     // With the bound in the high half, the low half of a word cannot change the comparison.
     const auto keep = generate<Tile::kVector>(
-        [&](int i) { return (i % 2 ? bits[i / 2] : bits[i / 2] << 16) < bound_; });
+        [&](int i) { return (i % 2 ? bits[i / 2] : bits[i / 2] << 16) < bound_ || keeps_all_; });
     return where(keep, values * scale_, Acc(0));
   }
 
  private:
   static constexpr Word kLevels = 1 << 16;
   static constexpr int kElementsPerDraw = 8;
+  static constexpr int kStreamShift = 48;
 
   Philox philox_;
   Word bound_;
   Acc scale_;
+  bool keeps_all_;  // Another dropout of the same op draws, and this one's rate is 0.
+  DoubleWord first_draw_;
 };
 
 // Dropout as a function of (chunk, values). It is linear, so it is its own gradient.
-// kUpscale chooses `upscale_in_train`, and otherwise `downscale_in_infer`.
+// kUpscale chooses `upscale_in_train`, and otherwise `downscale_in_infer`. Each dropout within
+// one op takes its own `stream`.
 template <class Tile, bool kUpscale = true, class Params>
-auto make_dropout(const Params& p, double rate) {
+auto make_dropout(const Params& p, double rate, int stream = 0) {
   using Acc = typename Tile::Acc;
   if constexpr (Params::kRandom) {
-    return RandomDropout<Tile>(p.rng, rate, kUpscale ? Math<Acc>::reciprocal(1 - rate) : 1);
+    return RandomDropout<Tile>(p.rng, rate, kUpscale ? Math<Acc>::reciprocal(1 - rate) : 1, stream);
   } else {
     const Acc scale = kUpscale ? 1 : Acc(1 - rate);
     return [scale](const Chunk<Tile>&, const auto& values) { return values * scale; };

@@ -5,7 +5,7 @@
 // good to about 2^-21.
 #pragma once
 
-#include "opweld/vec.cuh"
+#include "opweld/reduce.cuh"
 
 namespace opweld {
 
@@ -18,12 +18,6 @@ inline float approximate_exp2(float x) {
 inline float approximate_reciprocal(float x) {
   float y;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-  return y;
-}
-
-inline float max_or_nan(float a, float b) {
-  float y;
-  asm("max.NaN.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
   return y;
 }
 
@@ -125,7 +119,7 @@ struct Gelu {
                            0.00486981495f, -0.000233252405f)
               : polynomial(a, -0.999995471f, -1.15124679f, -0.458480603f, -0.0539377619f,
                            0.00849371957f, -0.000926020091f, 6.09031098e-05f, -1.79340518e-06f);
-      return fmaf(-a, approximate_exp2(log_tail), max_or_nan(x, 0));
+      return fmaf(-a, approximate_exp2(log_tail), Max::combine(x, 0.0f));
     } else {
       return x * Math<T>::normal_cdf(x, Math<T>::exp(x * x, -0.5));
     }

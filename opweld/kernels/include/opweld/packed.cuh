@@ -197,15 +197,19 @@ Packed<T, N> gather_in_a_loop(const T* address, int first, int last) {
 // The store is marked as streaming, so that it does not push out of L2 what will be read again.
 template <class T, int N>
 void store_aligned(T* address, const Packed<T, N>& packed) {
-  static_assert(Packed<T, N>::kGranule == kVectorBytes,
-                "an output is as wide as the tile's type, or wider");
+  const Word* words = packed.words;
+  if constexpr (Packed<T, N>::kWords == 1) {
+    __stcs(reinterpret_cast<Word*>(address), words[0]);
+  } else if constexpr (Packed<T, N>::kWords == 2) {
+    __stcs(reinterpret_cast<uint2*>(address), uint2{words[0], words[1]});
+  } else {
 #pragma unroll
-  for (int w = 0; w < Packed<T, N>::kWords; w += 4) {
-    const Word* words = packed.words + w;
-    asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};"
-                 :
-                 : "l"(reinterpret_cast<Word*>(address) + w), "r"(words[0]), "r"(words[1]),
-                   "r"(words[2]), "r"(words[3]));
+    for (int w = 0; w < Packed<T, N>::kWords; w += 4) {
+      asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};"
+                   :
+                   : "l"(reinterpret_cast<Word*>(address) + w), "r"(words[w]), "r"(words[w + 1]),
+                     "r"(words[w + 2]), "r"(words[w + 3]));
+    }
   }
 }
 
@@ -252,9 +256,11 @@ void store_end(char* address, const Word* words, int bytes) {
 template <class T, int N>
 void store_part(T* address, const Packed<T, N>& packed, int first, int last) {
   constexpr bool kOneVector = Packed<T, N>::kBytes == kVectorBytes;
-  if (kOneVector && first == 0) {
+  if constexpr (!kOneVector) {
+    scatter(address, packed, first, last);
+  } else if (first == 0) {
     store_end<true>(reinterpret_cast<char*>(address), packed.words, last * sizeof(T));
-  } else if (kOneVector && last >= N) {
+  } else if (last >= N) {
     store_end<false>(reinterpret_cast<char*>(address), packed.words, (N - first) * sizeof(T));
   } else {
     scatter(address, packed, first, last);

@@ -19,11 +19,15 @@ struct Sum {
   }
 };
 
-// Passes over NaN.
+// A NaN spreads, as it does in a sum.
 struct Max {
   static float identity() { return -infinity(); }
-  static float combine(float a, float b) { return fmaxf(a, b); }
-  static double combine(double a, double b) { return fmax(a, b); }
+  static float combine(float a, float b) {
+    float larger;
+    asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
+    return larger;
+  }
+  static double combine(double a, double b) { return a > b || a != a ? a : b; }
 };
 
 // Folds a vector pairwise: the chains are short, and so is the growth of rounding error.

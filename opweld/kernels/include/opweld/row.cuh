@@ -65,7 +65,7 @@ class Row {
       return stage(tensor);
     } else {
       return [&tensor](const Chunk<Tile>& c) {
-        return unpack(read_chunk<Reuse::kOften>(tensor, tensor.data, c));
+        return widen(read_chunk<Reuse::kOften>(tensor, tensor.data, c));
       };
     }
   }
@@ -85,14 +85,14 @@ class Row {
 
   // An input with one value for each row.
   template <class Tensor>
-  Acc scalar(const Tensor& tensor) const {
+  Acc scalar(const Tensor& tensor, Acc absent = 0) const {
     if constexpr (Tensor::kPresent) {
       if (Tile::kPrefetch > 0 && Tensor::kFlat && index_ + ahead() < rows_) {
         prefetch_to_l2(tensor.row(index_ + ahead()));
       }
       return load_scalar(tensor.row(index_));
     } else {
-      return 0;
+      return absent;
     }
   }
 
@@ -169,6 +169,11 @@ class Row {
   static int group() { return Tile::kGroups == 1 ? 0 : threadIdx.x / Tile::kLanes; }
   RowIndex ahead() const { return Tile::kPersistent ? step_ : Tile::kPrefetch; }
 
+  template <class T>
+  static auto widen(const Packed<T, kVector>& raw) {
+    return map([](auto value) { return Choose<kSame<T, bool>, bool, Acc>(value); }, unpack(raw));
+  }
+
   static auto constant(Acc value) {
     return [value](const Chunk<Tile>&) { return generate<kVector>([&](int) { return value; }); };
   }
@@ -227,7 +232,7 @@ class Row {
         }
       }
       loading_ = true;
-      return [raw](const Chunk<Tile>& c) { return unpack(raw(c)); };
+      return [raw](const Chunk<Tile>& c) { return widen(raw(c)); };
     }
   }
 
@@ -249,7 +254,7 @@ class Row {
     };
     constexpr int kOwners = (Tile::kGroups < kVector ? Tile::kGroups : kVector) * Tile::kLanes;
     Staged* own = shared_memory<Staged>(staged_bytes_) + threadIdx.x % kOwners;
-    staged_bytes_ += kOwners * Tile::kChunks * sizeof(Staged);
+    staged_bytes_ += min(kOwners * Tile::kChunks, Tile::kSlots) * sizeof(Staged);
     if (threadIdx.x < kOwners) {
       each_in_tile(origin_, [&](const Chunk<Tile>& c) {
         own[c.slot * kOwners] = {read_chunk<Reuse::kOften>(tensor, tensor.data, c)};
@@ -258,7 +263,7 @@ class Row {
     __syncthreads();
     return [own](const Chunk<Tile>& c) {
       const Staged staged = own[c.slot * kOwners];
-      return unpack(staged.raw);
+      return widen(staged.raw);
     };
   }
 

@@ -21,6 +21,7 @@ struct TileShape {
   int chunks;
   int inner_chunks;  // How many of those are sure to end inside the row, and need no test.
   int groups;        // Rows that a block works on at once.
+  int slots;         // The chunks that shared memory has room for: all, or all that are in the row.
   Sweep sweep;
   bool ragged;       // The width is not a whole number of chunks.
   bool reduces;      // The kernel reduces along the row.
@@ -44,6 +45,7 @@ struct RowTile {
   static constexpr int kInnerChunks = kShape.inner_chunks;
   static constexpr int kGroups = kShape.groups;
   static constexpr int kThreads = kLanes * kGroups;
+  static constexpr int kSlots = kShape.slots;
   static constexpr int kSpan = kLanes * kChunks * kVector;  // The columns in a tile.
   static constexpr Sweep kSweep = kShape.sweep;
   static constexpr bool kRagged = kShape.ragged;

@@ -84,7 +84,14 @@ OPWELD_ELEMENTWISE(<)
 OPWELD_ELEMENTWISE(<=)
 OPWELD_ELEMENTWISE(>)
 OPWELD_ELEMENTWISE(>=)
+OPWELD_ELEMENTWISE(==)
+OPWELD_ELEMENTWISE(!=)
 #undef OPWELD_ELEMENTWISE
+
+template <class T, int N>
+Vec<T, N> operator-(const Vec<T, N>& v) {
+  return map([](T value) { return -value; }, v);
+}
 
 // A selection, not arithmetic: a NaN on the side that is not chosen goes no further.
 template <class Condition, class A, class B>

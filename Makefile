@@ -1,0 +1,40 @@
+# `make run` and `make test` work on a fresh clone: each sets up .venv first.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# With an NVIDIA driver, the GPU extra that suits it. Without, NVRTC alone, to compile the kernels.
+DRIVER_CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
+CUDA_EXTRA := $(if $(DRIVER_CUDA),$(if $(filter 12,$(DRIVER_CUDA)),cuda12,cuda13))
+CUDA_SOURCES = $(shell find opweld examples -name '*.cu*' -not -path '*/generated/*' -not -path '*/build/*')
+
+.PHONY: run test lint bench
+
+run: $(VENV)/.runtime
+	$(BIN)/opweld check
+	$(BIN)/opweld gen
+	$(BIN)/python examples/forward_backward.py
+
+test: $(VENV)/.development
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto
+
+lint: $(VENV)/.development
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(CUDA_SOURCES)
+	$(BIN)/mypy
+
+bench: $(VENV)/.development
+	$(BIN)/pip install --quiet --editable ".[bench]"
+	$(BIN)/python -m benchmarks
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.runtime: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".$(if $(CUDA_EXTRA),[$(CUDA_EXTRA)])"
+	touch $@
+
+$(VENV)/.development: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".[dev,$(or $(CUDA_EXTRA),nvrtc)]"
+	touch $@
