@@ -1,0 +1,200 @@
+"""Check one call, and check an op on the calls that are drawn for it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import compress
+from typing import Any, Literal
+
+import numpy as np
+
+from ...runtime.plan import Device
+from ..diagnostics import count, quoted
+from . import compiling, planning
+from .drawing import draw
+from .faults import Fault, blamed_on
+from .gradients import check_gradients
+from .libraries import Subject
+from .planning import Planned
+from .recipes import Recipe
+from .shrinking import shrink
+from .tolerance import Oracle
+from .trials import Tensors, Trial
+
+Kernels = Literal["run", "compiled", "planned", "skipped", "absent"]
+"""How far the kernels were tested."""
+
+_ASSUMED = "sm_90"
+_COMPILED_CALLS = 4
+"""With no GPU, only the first calls are compiled. They differ the most."""
+_KERNEL_NOTES: dict[Kernels, str] = {
+    "run": "kernels match the reference",
+    "compiled": f"kernels compiled for {_ASSUMED} but NOT RUN (no GPU)",
+    "planned": "kernels NOT COMPILED and NOT RUN (no NVRTC)",
+    "skipped": "kernels NOT RUN (as asked)",
+    "absent": "kernels NOT RUN (the plan raises NotImplementedError)",
+}
+
+
+@dataclass(frozen=True)
+class Result:
+    """What was checked. `str()` says it in a line."""
+
+    op: str
+    calls: int
+    gradients: tuple[str, ...]
+    """The inputs whose gradient matched finite differences."""
+    kernels: Kernels
+
+    def __str__(self) -> str:
+        gradients = "gradients match finite differences" if self.gradients else "no gradient"
+        parts = ["shapes match InferMeta", gradients, _KERNEL_NOTES[self.kernels]]
+        return f"{self.op}: {count(self.calls, 'call')}; {'; '.join(parts)}"
+
+
+def kernel_level(wanted: bool) -> Kernels:
+    if not wanted:
+        return "skipped"
+    if not compiling.has_compiler():
+        return "planned"
+    return "run" if planning.local_device() else "compiled"
+
+
+def check_trial(trial: Trial, kernels: Kernels) -> Result:
+    confirmed: set[str] = set()
+    with np.errstate(all="ignore"):
+        outputs = trial.reference(trial.op, trial.inputs)
+        for grads in trial.output_grads(outputs):
+            assert trial.op.gradient is not None
+            trial.reference(trial.op.gradient.op, {**trial.inputs, **outputs, **grads})
+            confirmed |= check_gradients(trial, grads)
+        if kernels != "skipped":
+            plans = _plans(trial, outputs)
+            if plans is None:
+                kernels = "absent"
+            elif kernels == "compiled":
+                for fault in filter(None, list(compiling.compile_all(plans))):
+                    raise fault
+            elif kernels == "run":
+                _check_kernels(trial)
+    return Result(trial.op.name, 1, tuple(sorted(confirmed)), kernels)
+
+
+def check_subject(subject: Subject, calls: int, seed: int, kernels: Kernels) -> Result:
+    recipes = [_with_finite_results(each) for each in draw(subject, calls, seed)]
+    if kernels == "run":
+        _compile_ahead(recipes)
+    confirmed: set[str] = set()
+    needed: set[str] = set()
+    levels = set()
+    for i, recipe in enumerate(recipes):
+        level = "planned" if kernels == "compiled" and i >= _COMPILED_CALLS else kernels
+        trial = _trial(recipe)
+        try:
+            result = check_trial(trial, level)
+        except Fault as fault:
+            raise _smallest(recipe, fault, level) from None
+        confirmed.update(result.gradients)
+        needed.update(trial.needs)
+        levels.add(result.kernels)
+    if unknown := sorted(needed - confirmed):
+        raise Fault(
+            "gradient",
+            f"finite differences could not test the gradient of {quoted(unknown)} in "
+            f"`{subject.op.name}`: on no call were the results finite and smooth in float64",
+        )
+    reached = kernels if kernels in levels else "absent"
+    return Result(subject.op.name, len(recipes), tuple(sorted(confirmed)), reached)
+
+
+def _trial(recipe: Recipe) -> Trial:
+    return Trial(recipe.subject.function, recipe.arguments())
+
+
+def _with_finite_results(recipe: Recipe) -> Recipe:
+    """Positive data for an op such as `log`, whose NaNs would agree with anything."""
+    with suppress(Fault):
+        for each in (recipe, replace(recipe, positive=True)):
+            if _trial(each).is_finite():
+                return each
+    return recipe
+
+
+def _smallest(recipe: Recipe, fault: Fault, kernels: Kernels) -> Fault:
+    if fault.check in ("reference", "gradient"):
+        kernels = "skipped"
+
+    def fault_of(candidate: Recipe) -> Fault | None:
+        try:
+            check_trial(_trial(candidate), kernels)
+        except Fault as found:
+            return found
+        return None
+
+    recipe, fault = shrink(recipe, fault, fault_of)
+    which = "The smallest failing call" if fault.shrinks else "The failing call"
+    fault.args = (f"{recipe.subject.op.name}: {fault}\n\n{which}:\n\n{recipe.code()}",)
+    return fault
+
+
+def _backward_calls(trial: Trial, outputs: Tensors) -> Iterator[tuple[Tensors, list[str]]]:
+    """(the outputs' gradients, the inputs that need one): all of each, and then fewer."""
+    choices = list(trial.output_grads(outputs))
+    if choices:
+        yield choices[0], trial.needs
+    if choices and (len(choices) > 1 or len(trial.needs) > 1):
+        # Each subset is another variant to compile, so calls take turns, by their sizes.
+        turn = sum(sum(each.shape) for each in trial.inputs.values())
+        yield choices[-1 - turn % 2 % len(choices)], [trial.needs[turn % len(trial.needs)]]
+
+
+def _plans(trial: Trial, outputs: Tensors) -> list[Planned] | None:
+    """Every variant that the trial launches; None if the op has no kernel for it."""
+    device: Device = planning.local_device() or planning.ARCHITECTURES[_ASSUMED]
+    with blamed_on("plan", trial.op):
+        try:
+            found = list(
+                planning.plans(trial.function, trial.arguments, device, differentiate=False)
+            )
+            for grads, needs in _backward_calls(trial, outputs):
+                given = {**dict.fromkeys(f"{name}_grad" for name in outputs), **grads}
+                found += planning.plans(
+                    trial.function, trial.arguments | given, device, needs=needs
+                )
+        except NotImplementedError:
+            return None
+    return compiling.distinct(found)
+
+
+def _compile_ahead(recipes: list[Recipe]) -> None:
+    """Use every core. A fault is left for the call that has it to report."""
+    plans = []
+    with suppress(Fault):
+        for trial in map(_trial, recipes):
+            plans += _plans(trial, trial.reference(trial.op, trial.inputs)) or []
+    any(compiling.compile_all(compiling.distinct(plans)))
+
+
+def _check_kernels(trial: Trial) -> None:
+    from .device import run_kernel
+
+    def checked(op: Any, known: Tensors) -> Callable[[tuple[bool, ...]], Tensors]:
+        oracle = Oracle(trial, op, known)
+
+        def run(wanted: tuple[bool, ...]) -> Tensors:
+            results = run_kernel(trial, op, known, wanted)
+            oracle.hold(results, compress(op.outputs._fields, wanted))
+            return results
+
+        return run
+
+    op = trial.op
+    forward = checked(op, trial.inputs)
+    for wanted in dict.fromkeys([op.public, planning.outputs_kept(op), op.everything]):
+        outputs = forward(wanted)
+    for grads, needs in _backward_calls(trial, outputs):
+        assert op.gradient is not None
+        if any(wanted := op.gradient.op.wanted(needs)):
+            checked(op.gradient.op, {**trial.inputs, **outputs, **grads})(wanted)

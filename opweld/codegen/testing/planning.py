@@ -1,0 +1,101 @@
+"""Plan an op's kernels with no data, for a card that need not be there."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from ...runtime import gpu, planner, variant
+from ...runtime.binding import bind
+from ...runtime.meta import Meta
+from ...runtime.nvrtc import Unit
+from ...runtime.op import Op
+from ...runtime.plan import VECTOR_BYTES, Call, Device, Operand, Plan, contiguous_strides
+
+ARCHITECTURES = {
+    "sm_80": Device("A100", 80, 108, 166912, 2048),
+    "sm_86": Device("RTX 3090", 86, 82, 101376, 1536),
+    "sm_89": Device("RTX 4090", 89, 128, 101376, 1536),
+    "sm_90": Device("H100", 90, 132, 232448, 2048),
+    "sm_100": Device("B200", 100, 148, 232448, 2048),
+    "sm_120": Device("RTX 5090", 120, 170, 101376, 1536),
+}
+"""A typical card of each architecture."""
+
+
+class Planned(NamedTuple):
+    op: Op
+    call: Call
+    plan: Plan
+
+    @property
+    def unit(self) -> Unit:
+        return variant.unit_of(self.op.struct, self.op.generated_folder, self.call, self.plan)
+
+
+def local_device() -> Device | None:
+    """CuPy's current GPU, if there is one that the kernels support."""
+    try:
+        import cupy
+
+        return gpu.describe_device(cupy.cuda.runtime.getDevice())
+    except (ImportError, RuntimeError):
+        return None
+
+
+def plans(
+    function: Callable[..., Any],
+    arguments: Mapping[str, Any],
+    device: Device,
+    *,
+    differentiate: bool = True,
+    needs: Collection[str] | None = None,
+) -> Iterator[Planned]:
+    """The plans of `function(**arguments)`, whose tensors are NumPy arrays or `Meta`s.
+
+    An array lends its strides and alignment; a `Meta` is contiguous. With `differentiate`, the
+    forward also writes what the gradient saves, and the gradient for the inputs in `needs` (by
+    default, all) follows it. Each output's gradient is contiguous, or `<output>_grad` in
+    `arguments`.
+    """
+    op: Op = vars(function)["op"]
+    gradient = op.gradient if differentiate else None
+    grad_names = [f"{name}_grad" for name in op.outputs._fields] if op.gradient else []
+    own = {name: each for name, each in arguments.items() if name not in grad_names}
+    _, tensors, attributes, _, _ = bind(function, (), own)
+    attributes, draws = op.check_attributes(*attributes)
+    known = dict(zip(op.inputs, tensors, strict=True))
+
+    def planned(each: Op, wanted: tuple[bool, ...]) -> Iterator[Planned]:
+        given = [known.get(name) for name in each.inputs]
+        metas = [None if one is None else Meta(one.shape, one.dtype) for one in given]
+        checked = planner.infer(each, metas, attributes, wanted)
+        operands = {
+            name: operand_of(one)
+            for name, one in zip(each.inputs, given, strict=True)
+            if one is not None and each.reads(name, given)
+        }
+        call, plan, _ = planner.plan_for(each, operands, attributes, draws, checked, device)
+        for name in checked.outputs.keys() - plan.omit:
+            known[name] = known[f"{name}_grad"] = checked.outputs[name]
+        yield Planned(each, call, plan)
+
+    yield from planned(op, outputs_kept(op) if gradient else op.public)
+    if gradient:
+        known |= {name: arguments[name] for name in grad_names if name in arguments}
+        present = [name for name in needs or op.inputs if known[name] is not None]
+        if any(wanted := gradient.op.wanted(present)):
+            yield from planned(gradient.op, wanted)
+
+
+def outputs_kept(op: Op) -> tuple[bool, ...]:
+    """Which outputs a differentiated call writes."""
+    saves = op.gradient.saves if op.gradient else ()
+    return tuple(name in saves or name not in op.intermediate for name in op.outputs._fields)
+
+
+def operand_of(tensor: Any) -> Operand:
+    if isinstance(tensor, Meta):
+        return Operand(tensor.shape, tensor.dtype, contiguous_strides(tensor.shape))
+    strides = tuple(stride // tensor.itemsize for stride in tensor.strides)
+    return Operand(tensor.shape, tensor.dtype, strides, tensor.ctypes.data % VECTOR_BYTES)

@@ -1,0 +1,23 @@
+"""The bytes that a call must move."""
+
+from __future__ import annotations
+
+import math
+
+from ...runtime.plan import Device
+from .faults import blamed_on
+from .planning import plans
+from .recipes import Recipe
+
+
+def bytes_moved(recipe: Recipe, device: Device, *, differentiate: bool) -> int:
+    """Every tensor that the kernels read or write, once for each kernel. Scratch is left out."""
+    function = recipe.subject.function
+    total = 0
+    with blamed_on("plan", vars(function)["op"]):
+        arguments = recipe.arguments(data=False)
+        for _, call, plan in plans(function, arguments, device, differentiate=differentiate):
+            for name, operand in {**call.inputs, **call.outputs}.items():
+                tensor = recipe.metas.get(name, operand)  # As given, even if a plan copies it.
+                total += (name not in plan.omit) * math.prod(tensor.shape) * tensor.dtype.itemsize
+    return total
