@@ -13,7 +13,7 @@ from support import backends, formulas, planning
 from support.cases import STATE, epsilon
 
 SEEDS = range(60)
-SAMPLE = [*range(9), 14, 15, 25]
+SAMPLE = [*range(12), 14, 15, 25]
 
 
 @pytest.fixture(scope="module")

@@ -259,6 +259,16 @@ def test_a_saved_input_that_was_overwritten_is_caught(torch_backend):
         y.sum().backward()
 
 
+def test_torch_compile_runs_an_op_outside_its_graph(torch_backend):
+    def model(x):
+        return opweld.skip_layernorm(opweld.fused_dropout_act_bias(2 * x, generator=STATE)) ** 3
+
+    x = torch_backend.array(CASES[0].arguments((4, 40))["x"]).requires_grad_()
+    got, want = torch.compile(model, backend="aot_eager")(x), model(x)
+    assert torch.equal(got, want)
+    assert torch.equal(*(torch.autograd.grad(each.sum(), x)[0] for each in (got, want)))
+
+
 def test_explain_on_the_cpu():
     found = opweld.explain(opweld.skip_layernorm, X)
     assert (found.backend, found.body) == ("numpy", "kernels.norm.skip_reference")

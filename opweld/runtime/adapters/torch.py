@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from ..gpu import borrow_stream
 from ..meta import Meta, as_dtype
@@ -80,6 +81,8 @@ class TorchAdapter(Adapter):
         return addresses
 
     def tracks_gradient(self, tensors: Sequence[Any]) -> bool:
+        if is_dynamo_compiling():
+            return True  # `differentiate` then leaves the compiled graph.
         if torch.is_grad_enabled():
             for each in tensors:
                 if isinstance(each, Tensor) and each.requires_grad:
@@ -90,6 +93,8 @@ class TorchAdapter(Adapter):
     def differentiate(
         self, op: Op, tensors: Sequence[Any], attributes: Sequence[Any], generator: Any
     ) -> Sequence[Any]:
+        if is_dynamo_compiling():  # It cannot trace a launch, and would mistrace a reference.
+            return torch.compiler.disable(self.differentiate)(op, tensors, attributes, generator)
         outputs: Sequence[Any] = function_for(op).apply((self, attributes, generator), *tensors)
         return outputs
 
