@@ -70,6 +70,16 @@ def test_a_compile_error_is_at_the_users_line(gain, command, old, new, expected)
 
 
 @needs_nvrtc
+def test_a_missing_source_is_named(gain, command):
+    (gain / "kernels" / "gain.cu").unlink()
+    outcome = command("build", "--arch", "sm_90")
+    assert outcome.status == 1
+    assert outcome.err.strip() == (
+        "plan: `kernels.gain.forward` names demo/kernels/gain.cu: no such file"
+    )
+
+
+@needs_nvrtc
 def test_build_says_when_it_cannot_keep_its_work(gain, command, empty_cache):
     empty_cache.write_text("a file")
     outcome = command("build", "--arch", "sm_90")

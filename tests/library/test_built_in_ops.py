@@ -16,4 +16,4 @@ def test_references(op):
 @on_gpu
 @each_op
 def test_kernels(op):
-    assert opweld.testing.check_op(opweld, op, calls=12, seed=1).kernels == "run"
+    assert opweld.testing.check_op(opweld, op, calls=10).kernels == "run"

@@ -16,7 +16,8 @@ def test_the_tutorial(tmp_path):
 
     def run(*args, status=0):
         done = python(*args, cwd=folder)
-        assert done.returncode == status, f"{args}\n{done.stdout}{done.stderr}"
+        print(*args, f"\n{done.stdout}{done.stderr}", flush=True)
+        assert done.returncode == status
         return done.stdout
 
     install, *steps = BLOCKS  # Installing is the subject of the test of the wheels.

@@ -42,12 +42,11 @@ def plan(call: Call) -> Plan | NeedsCopy:
 def reference(x: Floats, cos: Floats, sin: Floats, pairs: str) -> Floats:
     _, positions, _, width = x.shape
     cos, sin = cos[:positions, None], sin[:positions, None]
-    first, second = np.s_[..., 0::2], np.s_[..., 1::2]
-    if pairs == "halves":
-        first, second = np.s_[..., : width // 2], np.s_[..., width // 2 :]
+    features = np.arange(width)
+    first, second = features.reshape(2, -1) if pairs == "halves" else features.reshape(-1, 2).T
     y = np.empty_like(x)
-    y[first] = x[first] * cos - x[second] * sin
-    y[second] = x[second] * cos + x[first] * sin
+    y[..., first] = x[..., first] * cos - x[..., second] * sin
+    y[..., second] = x[..., second] * cos + x[..., first] * sin
     return y
 
 

@@ -90,7 +90,10 @@ def build(
     variants = compiling.distinct(variants)
     outcomes = compiling.compile_all(variants)
     faults += filter(
-        None, track(outcomes, "Compiling", len(variants), console=Console(stderr=True))
+        None,
+        track(
+            outcomes, "Compiling", len(variants), console=Console(stderr=True), disable=not variants
+        ),
     )
     # One mistake in a source fails every variant of every op in it.
     for message in {

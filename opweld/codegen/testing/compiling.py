@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from ...runtime import cache, nvrtc
-from .faults import Fault, blamed_on
+from .faults import Fault, blamed_on, shown
 from .planning import Planned
 
 
@@ -25,6 +25,9 @@ def distinct(plans: Iterable[Planned]) -> list[Planned]:
     for each in plans:
         if each.plan.launches:
             with blamed_on("plan", each.op):
+                if not each.plan.source.is_file():
+                    message = f"`{each.op.kernel}` names {shown(each.plan.source)}: no such file"
+                    raise Fault("plan", message, shrinks=False)
                 found[each.unit] = each
     return list(found.values())
 

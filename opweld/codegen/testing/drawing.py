@@ -45,7 +45,9 @@ def draw(subject: Subject, count: int, seed: int) -> list[Recipe]:
                 continue
         if elements > _MAX_ELEMENTS:
             large.append((elements, recipe))
-        elif pool.append(recipe) or len(pool) >= _POOL * max(count, 24):
+        else:
+            pool.append(recipe)
+        if len(pool) >= _POOL * max(count, 24):
             break
     if not pool:  # The declaration itself asks for large tensors.
         large.sort(key=lambda each: each[0])

@@ -100,7 +100,7 @@ def _microseconds(call: Callable[[], object]) -> float:
         marks = []
         for _ in range(_REPLAYS + 1):
             graph.launch(stream)
-            marks.append(stream.record())
+            marks.append(stream.record(cupy.cuda.Event()))
         stream.synchronize()
     del graph
     cupy.get_default_memory_pool().free_all_blocks(stream)
