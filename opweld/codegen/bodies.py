@@ -43,6 +43,7 @@ CONVENTIONS: dict[str, _Convention] = {
     "kernel": _plan,
     "reference": _reference,
     "infer_meta": _infer_meta,
+    "composite": _infer_meta,
 }
 """Each key that names a function, to the check of that function's parameters."""
 

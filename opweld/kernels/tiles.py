@@ -24,6 +24,7 @@ _NAMED_BARRIERS = 15
 _STATIC_SHARED_BYTES = 2048  # What the reductions use, at most.
 # Shared memory comes out of L1. Past this, more rows at once cost more than they gain.
 _ROOMY_SHARED_BYTES = 194 * 1024
+_MAX_OUTBOXES = 4
 _SPLIT_CHUNKS = 1280
 _ROWS_AHEAD = 128  # About one for each multiprocessor.
 
@@ -83,22 +84,18 @@ class Tile(NamedTuple):
 
 def choose(work: Work, device: Device) -> Tile:
     options = _with_column_sums if work.sum_bytes else _without_column_sums
-    if work.held:
-        streamed = Tile(_MAX_THREADS, 2, 1, "streamed", 1, persistent=work.sum_bytes > 0)
-        return min(options(work, device, "resident"), default=(0, streamed))[1]
-    widest = _SPLIT_CHUNKS
-    if work.sum_bytes:
-        widest = min(
-            2 * widest, (device.shared_bytes - _STATIC_SHARED_BYTES) // (2 * work.sum_bytes)
-        )
-    across = cdiv(work.chunks, widest)
-    return min(
-        options(
-            work._replace(chunks=cdiv(work.chunks, across)),
-            device,
-            "split" if across > 1 else "resident",
-        )
-    )[1]
+    across = 1 if work.held else cdiv(work.chunks, _widest_unsplit(work, device))
+    share = work._replace(chunks=cdiv(work.chunks, across))
+    found = options(share, device, "split" if across > 1 else "resident")
+    streamed = Tile(_MAX_THREADS, 2, 1, "streamed", 1, persistent=work.sum_bytes > 0)
+    return min(found, default=(0, streamed))[1]
+
+
+def _widest_unsplit(work: Work, device: Device) -> int:
+    if not work.sum_bytes:
+        return _SPLIT_CHUNKS
+    room = device.shared_bytes - _STATIC_SHARED_BYTES
+    return min(2 * _SPLIT_CHUNKS, room // (2 * work.sum_bytes))
 
 
 def _without_column_sums(work: Work, device: Device, sweep: Sweep) -> Iterator[tuple[float, Tile]]:
@@ -123,7 +120,7 @@ def _with_column_sums(work: Work, device: Device, sweep: Sweep) -> Iterator[tupl
     for lanes, chunks, cost in _covers(work):
         ragged_reduction = work.ragged and work.held > 0
         threads = _threads_with(
-            48 + chunks * max(2 * _words(work), 4 * work.loaded + 4) + 16 * ragged_reduction
+            48 + chunks * max(2 * _words(work), 4 * work.loaded) + 16 * ragged_reduction
         )
         if lanes > threads:
             continue
@@ -160,7 +157,9 @@ def _covers(work: Work) -> Iterator[tuple[int, int, float]]:
 
 def _can_join_rows(work: Work, lanes: int) -> bool:
     """Whether `opweld/outbox.cuh` can serve: it needs every lane to have a whole chunk."""
-    return work.ragged and lanes < WARP and lanes <= work.chunks - 2
+    return (
+        work.ragged and lanes < WARP and lanes <= work.chunks - 2 and work.stored <= _MAX_OUTBOXES
+    )
 
 
 def _words(work: Work) -> int:

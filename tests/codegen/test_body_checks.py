@@ -25,7 +25,13 @@ def faults(run, make_library):
 
 def test_every_key_that_names_a_function_has_a_convention():
     tables = (*keys.FORWARD.items(), *keys.BACKWARD.items())
-    assert {name for name, key in tables if key.form == "function"} == set(bodies.CONVENTIONS)
+    functions = {name for name, key in tables if key.form == "function"}
+    assert {*functions, *keys.UNSUPPORTED_BODIES} == set(bodies.CONVENTIONS)
+
+
+def test_a_missing_composite_function(faults):
+    forward = edit(FORWARD, "kernel: bodies.plan", "composite: bodies.block")
+    assert any(each.startswith("missing-function: `composite`") for each in faults(BODIES, forward))
 
 
 @pytest.mark.parametrize(

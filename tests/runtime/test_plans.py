@@ -18,18 +18,21 @@ quick = settings(derandomize=True, deadline=None, max_examples=300, database=Non
 
 @quick
 @given(
-    chunks=st.integers(1, 40_000),
+    chunks=st.integers(1, 100) | st.integers(1, 40_000),
     vector=st.sampled_from([2, 4, 8]),
     ragged=st.booleans(),
     held=st.integers(0, 3),
-    sums=st.integers(0, 4),
+    sums=st.integers(0, 12),
+    tensors=st.integers(0, 40),
     weights=st.integers(0, 3),
     device=st.sampled_from([planning.H100, planning.A100, planning.RTX_3090]),
 )
 def test_a_tile_fits_its_card_and_covers_its_row(
-    chunks, vector, ragged, held, sums, weights, device
+    chunks, vector, ragged, held, sums, tensors, weights, device
 ):
-    work = tiles.Work(chunks, vector, ragged, held, sums * max(16, 4 * vector), 32 * weights, 2, 2)
+    work = tiles.Work(
+        chunks, vector, ragged, held, sums * max(16, 4 * vector), 32 * weights, tensors, tensors
+    )
     tile = tiles.choose(work, device)
     assert tile.threads % 32 == 0
     assert 0 < tile.threads <= 1024
