@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import compress
-from typing import Any, Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 
+from ...runtime.op import Op
 from ...runtime.plan import Device
 from ..diagnostics import count, quoted
 from . import compiling, planning
@@ -25,6 +27,8 @@ from .trials import Tensors, Trial
 
 Kernels = Literal["run", "compiled", "planned", "skipped", "absent"]
 """How far the kernels were tested."""
+
+_Value = TypeVar("_Value")
 
 _ASSUMED = "sm_90"
 _COMPILED_CALLS = 4
@@ -63,48 +67,30 @@ def kernel_level(wanted: bool) -> Kernels:
 
 
 def check_trial(trial: Trial, kernels: Kernels) -> Result:
-    confirmed: set[str] = set()
     with np.errstate(all="ignore"):
-        outputs = trial.reference(trial.op, trial.inputs)
-        for grads in trial.output_grads(outputs):
-            assert trial.op.gradient is not None
-            trial.reference(trial.op.gradient.op, {**trial.inputs, **outputs, **grads})
-            confirmed |= check_gradients(trial, grads)
-        if kernels != "skipped":
-            plans = _plans(trial, outputs)
-            if plans is None:
-                kernels = "absent"
-            elif kernels == "compiled":
-                for fault in filter(None, list(compiling.compile_all(plans))):
-                    raise fault
-            elif kernels == "run":
-                _check_kernels(trial)
-    return Result(trial.op.name, 1, tuple(sorted(confirmed)), kernels)
+        confirmed = _check_references(trial)
+        return Result(trial.op.name, 1, tuple(sorted(confirmed)), _check_kernels(trial, kernels))
 
 
 def check_subject(subject: Subject, calls: int, seed: int, kernels: Kernels) -> Result:
     recipes = [_with_finite_results(each) for each in draw(subject, calls, seed)]
-    if kernels == "run":
-        _compile_ahead(recipes)
     confirmed: set[str] = set()
     needed: set[str] = set()
-    levels = set()
-    for i, recipe in enumerate(recipes):
-        level = "planned" if kernels == "compiled" and i >= _COMPILED_CALLS else kernels
-        trial = _trial(recipe)
-        try:
-            result = check_trial(trial, level)
-        except Fault as fault:
-            raise _smallest(recipe, fault, level) from None
-        confirmed.update(result.gradients)
-        needed.update(trial.needs)
-        levels.add(result.kernels)
+    for recipe in recipes:  # The references come first: they need no compiling.
+        confirmed |= _shrinking(recipe, _check_references)
+        needed.update(_trial(recipe).needs)
     if unknown := sorted(needed - confirmed):
         raise Fault(
             "gradient",
             f"finite differences could not test the gradient of {quoted(unknown)} in "
             f"`{subject.op.name}`: on no call were the results finite and smooth in float64",
         )
+    if kernels == "run":
+        _compile_ahead(recipes)
+    levels = set()
+    for i, recipe in enumerate(recipes):
+        level = "planned" if kernels == "compiled" and i >= _COMPILED_CALLS else kernels
+        levels.add(_shrinking(recipe, partial(_check_kernels, kernels=level)))
     reached = kernels if kernels in levels else "absent"
     return Result(subject.op.name, len(recipes), tuple(sorted(confirmed)), reached)
 
@@ -122,21 +108,49 @@ def _with_finite_results(recipe: Recipe) -> Recipe:
     return recipe
 
 
-def _smallest(recipe: Recipe, fault: Fault, kernels: Kernels) -> Fault:
-    if fault.check in ("reference", "gradient"):
-        kernels = "skipped"
+def _shrinking(recipe: Recipe, check: Callable[[Trial], _Value]) -> _Value:
+    """Run a check. If it fails, the fault shows the smallest call that fails it too."""
 
     def fault_of(candidate: Recipe) -> Fault | None:
         try:
-            check_trial(_trial(candidate), kernels)
+            check(_trial(candidate))
         except Fault as found:
             return found
         return None
 
-    recipe, fault = shrink(recipe, fault, fault_of)
+    with np.errstate(all="ignore"):
+        try:
+            return check(_trial(recipe))
+        except Fault as first:
+            recipe, fault = shrink(recipe, first, fault_of)
     which = "The smallest failing call" if fault.shrinks else "The failing call"
     fault.args = (f"{recipe.subject.op.name}: {fault}\n\n{which}:\n\n{recipe.code()}",)
-    return fault
+    raise fault
+
+
+def _check_references(trial: Trial) -> set[str]:
+    """Gives the inputs whose gradient was shown right."""
+    confirmed: set[str] = set()
+    outputs = trial.reference(trial.op, trial.inputs)
+    for grads in trial.output_grads(outputs):
+        assert trial.op.gradient is not None
+        trial.reference(trial.op.gradient.op, {**trial.inputs, **outputs, **grads})
+        confirmed |= check_gradients(trial, grads)
+    return confirmed
+
+
+def _check_kernels(trial: Trial, kernels: Kernels) -> Kernels:
+    if kernels == "skipped":
+        return kernels
+    plans = _plans(trial, trial.reference(trial.op, trial.inputs))
+    if plans is None:
+        return "absent"
+    if kernels == "compiled":
+        for fault in filter(None, list(compiling.compile_all(plans))):
+            raise fault
+    elif kernels == "run":
+        _run_kernels(trial)
+    return kernels
 
 
 def _backward_calls(trial: Trial, outputs: Tensors) -> Iterator[tuple[Tensors, list[str]]]:
@@ -177,10 +191,10 @@ def _compile_ahead(recipes: list[Recipe]) -> None:
     any(compiling.compile_all(compiling.distinct(plans)))
 
 
-def _check_kernels(trial: Trial) -> None:
+def _run_kernels(trial: Trial) -> None:
     from .device import run_kernel
 
-    def checked(op: Any, known: Tensors) -> Callable[[tuple[bool, ...]], Tensors]:
+    def checked(op: Op, known: Tensors) -> Callable[[tuple[bool, ...]], Tensors]:
         oracle = Oracle(trial, op, known)
 
         def run(wanted: tuple[bool, ...]) -> Tensors:
