@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from ..runtime.dtype_names import FLOAT_NAMES
-from ..runtime.meta import acc
 from ..runtime.plan import Call, NeedsCopy, Plan
 from ..runtime.random import RandomState
 from . import rows
@@ -40,9 +39,10 @@ def erf(x: Floats) -> Floats:
 class Rows:
     """The shape that a formula works on. A per-row value keeps a last axis of 1."""
 
-    def __init__(self, like: Any) -> None:
+    def __init__(self, like: Any, *others: Any) -> None:
         self.shape: tuple[int, ...] = like.shape
-        self._number = acc(like.dtype).type
+        wide = any(each is not None and each.dtype == np.float64 for each in (like, *others))
+        self._number = np.float64 if wide else np.float32
         self._axes = self.shape or (1,)
         self.width = self.number(self._axes[-1])
 

@@ -17,8 +17,10 @@ template <class Tile, class X, class Visible, class Emit>
 void softmax(Row<Tile>& row, X x, Visible visible, double scale, double fill, Emit emit) {
   using Acc = typename Tile::Acc;
   using M = Math<typename Tile::Element>;
+  // Toward zero, so that a finite fill stays finite.
+  const Acc hidden = kSame<Acc, double> ? fill : __double2float_rz(fill);
   const auto scores =
-      row.keep([&](auto c) { return where(visible(c), x(c) * Acc(scale), Acc(fill)); });
+      row.keep([&](auto c) { return where(visible(c), x(c) * Acc(scale), hidden); });
   const Acc largest = row.max(scores);
   // A row with nothing visible has weights of exp(-inf - 0), and a total of 0.
   const Acc shift = largest == -infinity() ? 0 : largest;

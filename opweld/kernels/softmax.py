@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +29,9 @@ def backward(call: Call) -> Plan | NeedsCopy:
 
 
 def reference(x: Floats, mask: Mask, fill_value: float, scale: float) -> Floats:
+    if math.isfinite(fill_value):  # It stays finite in the arithmetic's dtype.
+        largest_value = float(np.finfo(x.dtype).max)
+        fill_value = max(-largest_value, min(fill_value, largest_value))
     scores = np.where(mask, x * scale, fill_value)
     largest = scores.max(axis=-1, keepdims=True, initial=-np.inf)
     # A row with nothing visible has weights of exp(-inf - 0), and a total of 0.

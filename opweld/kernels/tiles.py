@@ -21,7 +21,7 @@ _MAX_REGISTERS = 168
 _PARTITION_REGISTERS = 16384  # A multiprocessor has four partitions.
 _MAX_BLOCKS = 16  # On one multiprocessor, for every supported card.
 _NAMED_BARRIERS = 15
-_STATIC_SHARED_BYTES = 2048  # What the reductions use, at most.
+_STATIC_SHARED_BYTES = 2048  # The reductions' buffer, and as much again to spare.
 # Shared memory comes out of L1. Past this, more rows at once cost more than they gain.
 _ROOMY_SHARED_BYTES = 194 * 1024
 _MAX_OUTBOXES = 4

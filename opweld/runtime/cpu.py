@@ -1,7 +1,7 @@
 """Run an op's NumPy reference.
 
-The reference is given, by keyword, whichever of these it names: the inputs (half-precision ones
-widened to float32), the attributes, and `rng`. Its results are rounded once, here.
+The reference is given, by keyword, whichever of these it names: the attributes, `rng`, and the
+inputs, widened to float32, or to float64 if any tensor is. Its results are rounded once, here.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from .bodies import by_name, resolve
 from .dtype_names import FLOAT_NAMES
-from .meta import Meta, acc
+from .meta import Meta
 
 if TYPE_CHECKING:
     from .adapters import Adapter
@@ -39,7 +39,14 @@ class ReferenceRunner:
     ) -> list[Any]:
         op = self._op
         arrays = [
-            each if each is None or isinstance(each, Meta) else self._view(each) for each in tensors
+            self._adapter.to_numpy(each) if self._adapter.owns(each) else each for each in tensors
+        ]
+        dtypes = {
+            each.dtype.name for each in (*arrays, *self._outputs.values()) if each is not None
+        }
+        arithmetic = "float64" if "float64" in dtypes else "float32"
+        arrays = [
+            _view(each, arithmetic) if isinstance(each, np.ndarray) else each for each in arrays
         ]
         offered = {
             "rng": state,
@@ -57,14 +64,6 @@ class ReferenceRunner:
                 outputs.append(None if array is None else self._adapter.from_numpy(array))
         return outputs
 
-    def _view(self, tensor: Any) -> NDArray[Any]:
-        array = self._adapter.to_numpy(tensor)
-        dtype = acc(array.dtype) if array.dtype.name in FLOAT_NAMES else array.dtype
-        # In C order, so that the order of NumPy's sums does not depend on the caller's layout.
-        view = np.asarray(array, dtype, order="C").view()
-        view.flags.writeable = False
-        return view
-
     def _finish(self, name: str, value: Any, held: list[NDArray[Any]]) -> NDArray[Any] | None:
         """The output in its declared dtype, in memory of its own."""
         op, meta = self._op, self._outputs.get(name)
@@ -81,3 +80,12 @@ class ReferenceRunner:
             array = array.copy()
         held.append(array)
         return array
+
+
+def _view(array: NDArray[Any], arithmetic: str) -> NDArray[Any]:
+    """Read-only, and in C order so that the order of NumPy's sums does not depend on the layout."""
+    view = np.asarray(
+        array, arithmetic if array.dtype.name in FLOAT_NAMES else None, order="C"
+    ).view()
+    view.flags.writeable = False
+    return view

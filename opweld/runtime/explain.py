@@ -48,7 +48,7 @@ def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     if op.__module__.endswith(".raw"):
         wanted = declared.wanted(needs)
     else:
-        wanted = declared.everything if adapter.tracks_gradient(tensors) else declared.public
+        wanted = declared.kept if adapter.tracks_gradient(tensors) else declared.public
     tensors = declared.without_unread_data(adapter, tensors)
     attributes, draws = declared.check_attributes(*attributes)
     index, checked = planner.check(declared, adapter, tensors, attributes, wanted)

@@ -55,6 +55,9 @@ class Op:
         names = self.outputs._fields
         self.public = tuple(name not in self.intermediate for name in names)
         self.everything = (True,) * len(names)
+        saves = self.gradient.saves if self.gradient else ()
+        self.kept = tuple(name in saves or name not in self.intermediate for name in names)
+        """The outputs that a differentiated call writes."""
         self._anchor = next(
             (
                 i

@@ -6,8 +6,9 @@ Both `vjp` and PyTorch's autograd are thin layers over this.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
 from typing import TYPE_CHECKING, Any
+
+from . import planner
 
 if TYPE_CHECKING:
     from .adapters import Adapter
@@ -27,7 +28,7 @@ class Tape:
     def forward(self, tensors: Sequence[Any], generator: Any) -> tuple[list[Any], list[Any]]:
         """Run the op. Gives its outputs, and the tensors to save."""
         op, adapter = self.op, self._adapter
-        outputs, self._state = op.run(adapter, tensors, self._attributes, generator, _kept(op))
+        outputs, self._state = op.run(adapter, tensors, self._attributes, generator, op.kept)
         if op.gradient is None:
             return outputs, []
         grad_op = op.gradient.op
@@ -61,12 +62,7 @@ class Tape:
         if any(wanted):
             results, _ = grad_op.run(self._adapter, operands, self._attributes, self._state, wanted)
             found.update(zip(grad_op.outputs._fields, results, strict=True))
+        else:  # What only passes through is still held to its output's shape and dtype.
+            attributes, _ = grad_op.check_attributes(*self._attributes)
+            planner.check(grad_op, self._adapter, operands, attributes, wanted)
         return {name: found.get(sources[name]) for name in needs if name in sources}
-
-
-@cache
-def _kept(op: Op) -> tuple[bool, ...]:
-    saves = op.gradient.saves if op.gradient else ()
-    return tuple(
-        public or name in saves for name, public in zip(op.outputs._fields, op.public, strict=True)
-    )

@@ -31,8 +31,10 @@ TWO_OUTPUTS = output("z: T[H]")
 WIDE = edit(NATIVE, "float32]", "float32]\n      W: [T, acc(T)]", "weight: T", "weight: W")
 BROADCAST = edit(NATIVE, "weight: T[H]", "weight: T[~H]")
 RENAMED = NATIVE.replace("weight", "gain")
+FORMULA = NATIVE.partition("    kernel:")[0] + "    compute: y = x * weight\n"
 
 BREAKING = [
+    (FORMULA + "    absent: {weight: 1}\n", FORMULA, "`weight` read as 1.0 and reads as 0.0"),
     (NATIVE, NATIVE.replace("scale", "other"), "scale: the op is removed"),
     (NATIVE, edit(NATIVE, f"      {ALPHA}\n", ""), "the argument `alpha` is removed"),
     (NATIVE, RENAMED, "the argument `weight` is removed"),
@@ -98,6 +100,7 @@ BREAKING = [
 ]
 
 COMPATIBLE = [
+    (FORMULA, edit(FORMULA, "x * weight", "x + weight"), "its formula has changed"),
     (
         NO_GRADIENT,
         NO_GRADIENT + FORWARD.partition("    backward:")[0].replace("op: scale", "op: b"),

@@ -1,6 +1,8 @@
 """What formulas mean at their edges, and what is said of one outside the language."""
 
 import math
+import re
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,11 +13,18 @@ from opweld.codegen.diagnostics import Report
 from opweld.codegen.library import load_documents
 from opweld.codegen.nodes import read_bytes
 from opweld.kernels.dropout import keep_mask
-from support import formulas
+from opweld.runtime import nvrtc
+from support import backends, formulas, planning
 from support.cases import STATE
 
 FLOATS = {"T": ["float16", "bfloat16", "float32", "float64"]}
 ROW = "T[*B, H]"
+
+MOMENTS = """\
+d = x - mean(x)
+n = d * rsqrt(mean(d * d) + 1e-5)
+y = (n * w + b) * (max(x) + max(-x)) + mean(d**3) * x + mean(d**4) * d + mean(d**5)
+"""
 
 HEAD = """\
 format: 1
@@ -73,6 +82,14 @@ def ops(tmp_path_factory):
             output={"y": "float16[*B, H]", "wide": "float64[*B, H]"},
         ),
         op("offset", "y = r + sum(x + w)", {"x": ROW, "w": "T[H]", "r": "T[*B]"}, {"y": "T[*B]"}),
+        op("moments", MOMENTS, {"x": ROW, "w": "T[H]", "b": "T[H]"}),
+        op("products", "y = (a * b + c * d) * w", dict.fromkeys("abcd", ROW) | {"w": "T[H]"}),
+        op(
+            "mixed",
+            "y = x * 0.1 + w * e",
+            {"x": ROW, "w": "float64[H]", "e": "float"},
+            {"y": "float64[*B, H]"},
+        ),
         op("identity", "y = x"),
         op("divide", "y = x * (1 / d)", {"x": ROW, "d": "float"}),
     ]
@@ -174,7 +191,43 @@ def test_a_per_row_output_and_a_gradient_that_reads_no_row(ops, backend, width):
 
 def test_a_gradient_that_only_passes_through(ops):
     x = np.ones((2, 3))
-    assert opweld.vjp(ops.identity, x)[1](x)["x"] is x
+    _, pullback = opweld.vjp(ops.identity, x)
+    assert pullback(x)["x"] is x
+    with pytest.raises(ValueError, match="`y_grad` must have shape"):
+        pullback(x[0])
+
+
+def test_one_float64_tensor_makes_all_the_arithmetic_float64(ops, backend):
+    y = backend.call(ops.mixed, x=np.ones((2, 3), np.float32), w=np.ones(3), e=0.1)
+    assert (y == 0.2).all()
+
+
+def test_many_reductions_share_one_small_buffer(ops):
+    pytest.importorskip("cuda.bindings.nvrtc", reason="needs the `nvrtc` extra")
+    arguments = {"x": np.ones((3, 1024)), "w": np.ones(1024), "b": np.ones(1024)}
+    _, unit = planning.units(SimpleNamespace(op=ops.moments), arguments, planning.RTX_3090)
+    log = nvrtc.compile_unit(unit, ["--ptxas-options=--verbose"])[1]
+    assert 0 < int(re.search(r"(\d+) bytes smem", log.partition("grad_kernel")[2])[1]) <= 1024
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs", "dtype", "width"),
+    [
+        ("moments", "x", "float64", 7168),
+        ("moments", "x", "float32", 1001),
+        ("products", "abcd", "float32", 10241),
+    ],
+)
+def test_formulas_that_strain_shared_memory_and_registers(ops, gpu, name, inputs, dtype, width):
+    rng = np.random.default_rng(0)
+    arguments = {each: rng.standard_normal((150, width)).astype(dtype) for each in inputs}
+    weights = "wb" if name == "moments" else "w"
+    arguments |= {each: rng.standard_normal(width).astype(dtype) for each in weights}
+    dy = [rng.standard_normal((150, width)).astype(dtype)]
+    (y,), grads = differentiate(gpu, getattr(ops, name), dy, **arguments)
+    (want,), want_grads = differentiate(backends.get("numpy"), getattr(ops, name), dy, **arguments)
+    for got, each in [(y, want), *((grads[key], value) for key, value in want_grads.items())]:
+        assert np.linalg.norm(got - each) <= 64 * np.finfo(dtype).eps * np.linalg.norm(each)
 
 
 def test_an_attribute_divides_by_zero_as_a_tensor_does(ops, backend):

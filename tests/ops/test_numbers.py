@@ -23,7 +23,7 @@ def test_a_fully_masked_row_is_zero_and_so_is_its_gradient(backend, dtype):
     assert not grads["x"][4:].any()
 
 
-@pytest.mark.parametrize("fill", [-10000.0, float(np.finfo(np.float32).min)])
+@pytest.mark.parametrize("fill", [-10000.0, float(np.finfo(np.float32).min), -1e300])
 def test_with_a_finite_fill_it_is_uniform(backend, fill):
     arguments = SOFTMAX.arguments((2, 8), "float16", mask=np.zeros(8, bool), fill_value=fill)
     (y,), grads = check(backend, SOFTMAX, arguments)

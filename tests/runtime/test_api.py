@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import sympy
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import opweld
 from opweld import Meta
@@ -267,6 +268,15 @@ def test_torch_compile_runs_an_op_outside_its_graph(torch_backend):
     got, want = torch.compile(model, backend="aot_eager")(x), model(x)
     assert torch.equal(got, want)
     assert torch.equal(*(torch.autograd.grad(each.sum(), x)[0] for each in (got, want)))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("trace", [torch.jit.trace, lambda function, x: make_fx(function)(x)])
+def test_a_tracer_that_would_freeze_the_result_is_refused(torch_backend, trace):
+    x = torch_backend.array(np.ones((2, 8), np.float32))
+    opweld.skip_layernorm(x)
+    with pytest.raises(TypeError, match="would record the result as a constant"):
+        trace(lambda x: opweld.skip_layernorm(x), x)
 
 
 def test_explain_on_the_cpu():

@@ -68,7 +68,7 @@ def compare_ops(old: Op, new: Op) -> list[Change]:
     changes += compare_dtypes(old, new, renamed)
     changes += compare_rules(old, new, renamed)
     changes += _compare_gradients(old, new, renamed)
-    changes += _compare_bodies(old, new)
+    changes += _compare_bodies(old, new, renamed)
     return changes or [compatible("only its documentation or its spelling has changed")]
 
 
@@ -156,11 +156,19 @@ def _compare_gradients(old: Op, new: Op, renamed: Mapping[str, str]) -> Iterator
     yield from (compatible(f"the gradient's {text}") for text in _moved(before, after))
 
 
-def _compare_bodies(old: Op, new: Op) -> Iterator[Change]:
+def _compare_bodies(old: Op, new: Op, renamed: Mapping[str, str]) -> Iterator[Change]:
     yield from map(compatible, _moved(old, new))
     if old.infer_meta != new.infer_meta:
         text = f"`infer_meta` was `{old.infer_meta or None}` and is `{new.infer_meta or None}`"
         yield unproven(text, "it accepts and gives the same")
+    if old.formula and new.formula:
+        if old.formula.text != new.formula.text:
+            yield compatible("its formula has changed, and its results may have")
+        before, after = dict(old.formula.absent), dict(new.formula.absent)
+        for name in (each.name for each in old.inputs if each.optional):
+            was, now = before.get(name, 0.0), after.get(renamed.get(name, name), 0.0)
+            if was != now:
+                yield breaking(f"an absent `{name}` read as {was} and reads as {now}")
     if old.random and new.random and old.random.text != new.random.text:
         yield compatible(f"it now draws when `{new.random}`")
 

@@ -47,7 +47,8 @@ def reference(op: Op, formula: Formula, name: str) -> tuple[Code, list[Code]]:
     parameters = [arg.name for arg in op.args if arg.name in used] + ["rng"] * bool(draws)
     names = Names([*(arg.name for arg in op.args), "rng"])
 
-    body: list[Code] = [f"_rows = _formula.Rows({formula.like})"]
+    others = [each.name for each in op.inputs if each.name in used - {formula.like}]
+    body: list[Code] = [call("_rows = _formula.Rows", formula.like, *others)]
     for i in draws:
         rate = rates.spell(formula.rates[i])
         body.append(call(f"_dropout_{i + 1} = _rows.dropout", "rng", rate, f"stream={i}"))

@@ -206,7 +206,7 @@ def _run_kernels(trial: Trial) -> None:
 
     op = trial.op
     forward = checked(op, trial.inputs)
-    for wanted in dict.fromkeys([op.public, planning.outputs_kept(op), op.everything]):
+    for wanted in dict.fromkeys([op.public, op.kept, op.everything]):
         outputs = forward(wanted)
     for grads, needs in _backward_calls(trial, outputs):
         assert op.gradient is not None

@@ -80,18 +80,12 @@ def plans(
             known[name] = known[f"{name}_grad"] = checked.outputs[name]
         yield Planned(each, call, plan)
 
-    yield from planned(op, outputs_kept(op) if gradient else op.public)
+    yield from planned(op, op.kept if gradient else op.public)
     if gradient:
         known |= {name: arguments[name] for name in grad_names if name in arguments}
         present = [name for name in needs or op.inputs if known[name] is not None]
         if any(wanted := gradient.op.wanted(present)):
             yield from planned(gradient.op, wanted)
-
-
-def outputs_kept(op: Op) -> tuple[bool, ...]:
-    """Which outputs a differentiated call writes."""
-    saves = op.gradient.saves if op.gradient else ()
-    return tuple(name in saves or name not in op.intermediate for name in op.outputs._fields)
 
 
 def operand_of(tensor: Any) -> Operand:

@@ -18,7 +18,7 @@ def forward(call: Call) -> Plan | NeedsCopy:
 
 
 def reference(x: Any, y: Any, p: Any, rng: Any) -> dict[str, Any]:
-    _rows = _formula.Rows(x)
+    _rows = _formula.Rows(x, y)
     _dropout_1 = _rows.dropout(rng, p, stream=0)
     out = _dropout_1(x) + y
     return {"out": _rows.full(out)}
@@ -29,6 +29,6 @@ def backward(call: Call) -> Plan | NeedsCopy:
 
 
 def reference_grad(x: Any, out_grad: Any, p: Any, rng: Any) -> dict[str, Any]:
-    _rows = _formula.Rows(x)
+    _rows = _formula.Rows(x, out_grad)
     _dropout_1 = _rows.dropout(rng, p, stream=0)
     return {"x_grad": _rows.full(_dropout_1(out_grad))}

@@ -18,7 +18,7 @@ def forward(call: Call) -> Plan | NeedsCopy:
 
 
 def reference(gate: Any, up: Any) -> dict[str, Any]:
-    _rows = _formula.Rows(gate)
+    _rows = _formula.Rows(gate, up)
     out = _formula.gelu(gate) * up
     return {"out": _rows.full(out)}
 
@@ -28,7 +28,7 @@ def backward(call: Call) -> Plan | NeedsCopy:
 
 
 def reference_grad(gate: Any, up: Any, out_grad: Any) -> dict[str, Any]:
-    _rows = _formula.Rows(gate)
+    _rows = _formula.Rows(gate, up, out_grad)
     return {
         "gate_grad": _rows.full(_formula.gelu_gradient(gate, out_grad * up)),
         "up_grad": _rows.full(out_grad * _formula.gelu(gate)),

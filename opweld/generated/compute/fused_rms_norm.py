@@ -25,7 +25,7 @@ def forward(call: Call) -> Plan | NeedsCopy:
 
 
 def reference(x: Any, weight: Any, residual: Any, epsilon: Any) -> dict[str, Any]:
-    _rows = _formula.Rows(x)
+    _rows = _formula.Rows(x, weight, residual)
     residual = _rows.number(0.0) if residual is None else residual
     epsilon = _rows.number(epsilon)
     h = x + residual
@@ -54,7 +54,7 @@ def reference_grad(
     h_grad: Any,
     epsilon: Any,
 ) -> dict[str, Any]:
-    _rows = _formula.Rows(x)
+    _rows = _formula.Rows(x, weight, residual, y_grad, h_grad)
     has_y_grad = y_grad is not None
     residual = _rows.number(0.0) if residual is None else residual
     epsilon = _rows.number(epsilon)

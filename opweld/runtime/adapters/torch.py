@@ -47,6 +47,8 @@ class TorchAdapter(Adapter):
         return _meta(tensor.shape, tensor.dtype)
 
     def device(self, tensor: Any) -> int | None:
+        if _is_traced():
+            raise TypeError("`torch.jit.trace` and `make_fx` would record the result as a constant")
         if tensor.layout != torch.strided or tensor.is_nested:
             raise TypeError("sparse and nested tensors are not supported")
         if tensor.device.type not in ("cpu", "cuda"):
@@ -59,7 +61,10 @@ class TorchAdapter(Adapter):
         return index
 
     def describe(self, tensors: Sequence[Any], key: list[Any]) -> list[int]:
-        addresses = []
+        addresses: list[int] = []
+        if _is_traced():
+            key.append(object())  # No plan has this key, so the planner refuses the call.
+            return addresses
         try:
             for each in tensors:
                 if isinstance(each, Tensor):
@@ -147,6 +152,12 @@ class TorchAdapter(Adapter):
 
     def stream(self, device: int) -> Any:
         return borrow_stream(torch._C._cuda_getCurrentRawStream(device))
+
+
+def _is_traced() -> bool:
+    if torch._C._len_torch_dispatch_stack():
+        return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    return torch._C._is_tracing()
 
 
 def _has_memory(tensor: Tensor) -> bool:

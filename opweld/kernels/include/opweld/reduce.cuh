@@ -68,12 +68,15 @@ class GroupReducer {
   Vec<T, M> reduce(Vec<T, M> v) {
     if constexpr (kLanes <= kWarpSize) {
       return reduce_in_warp<Op, kLanes>(v, mask_);
+    } else if constexpr (sizeof(v) > sizeof(uint4)) {  // More than the buffer holds at once.
+      constexpr int kFirst = sizeof(uint4) / sizeof(T);
+      const auto first = reduce<Op>(generate<kFirst>([&](int m) { return v[m]; }));
+      const auto rest = reduce<Op>(generate<M - kFirst>([&](int m) { return v[kFirst + m]; }));
+      return generate<M>([&](int m) { return m < kFirst ? first[m] : rest[m - kFirst]; });
     } else {
-      // Two buffers, used in turn, need only one barrier for each reduction.
-      __shared__ __align__(16) Vec<T, M> exchange[2][kGroups][kWarps];
       const int group = kGroups == 1 ? 0 : threadIdx.x / kLanes;
       const int lane = threadIdx.x % kWarpSize;
-      Vec<T, M>* partials = exchange[turn_ ^= 1][group];
+      Vec<T, M>* partials = reinterpret_cast<Vec<T, M>*>(exchange(turn_ ^= 1, group));
       v = reduce_in_warp<Op, kWarpSize>(v);
       if (lane == 0) {
         partials[threadIdx.x / kWarpSize - group * kWarps] = v;
@@ -98,6 +101,13 @@ class GroupReducer {
   static constexpr int kWarps = kLanes / kWarpSize;
   static constexpr int kMostWarpsReadInTurn = 8;
   static constexpr int kNamedBarriers = 15;  // Barrier 0 is __syncthreads'.
+
+  // Every reduction of a kernel shares this, so its size is known to the plan: at most 1 KiB. Two
+  // buffers, used in turn, need only one barrier for each reduction.
+  static uint4* exchange(int turn, int group) {
+    __shared__ uint4 buffers[2][kGroups][kWarps];
+    return buffers[turn][group];
+  }
 
   static void wait_for_group(int group) {
     static_assert(kGroups <= kNamedBarriers);
