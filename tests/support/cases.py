@@ -160,7 +160,8 @@ def run(backend, case, arguments, output_grads):
 
 def _terms_that_cancel(case, arguments, dy):
     """A norm's gradient is dy / std less its projections, which in a short row is nearly all."""
-    if "norm" not in case.name or math.prod(dy.shape[arguments.get("begin_norm_axis", -1) :]) > 8:
+    axis = arguments.get("begin_norm_axis", -1)
+    if "norm" not in case.name or dy is None or math.prod(dy.shape[axis:]) > 8:
         return 0
     if case.name == "fused_rms_norm":
         h = sum(arguments[name].astype(float) for name in case.full if arguments[name] is not None)
