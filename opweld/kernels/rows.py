@@ -82,7 +82,7 @@ def plan(
     )
     chunks = max(1, cdiv(width + (vector - 1) * ragged, vector))
     sum_bytes = sum_count * vector * acc(dtype).itemsize
-    work = Work(chunks, vector, ragged, held, sum_bytes, weight_bytes, loaded, stored)
+    work = Work(chunks, vector, ragged, call.random, held, sum_bytes, weight_bytes, loaded, stored)
     tile = tiles.choose(work, call.device)
 
     across = cdiv(chunks, tile.lanes * tile.chunks) if tile.sweep == "split" else 1

@@ -38,6 +38,8 @@ class Work(NamedTuple):
     vector: int
     """The elements in a chunk."""
     ragged: bool
+    draws: bool
+    """It draws random numbers."""
     held: int
     """The rows' worth of values that it keeps across a reduction; 0 if it has no reduction."""
     sum_bytes: int
@@ -100,7 +102,8 @@ def _widest_unsplit(work: Work, device: Device) -> int:
 
 def _without_column_sums(work: Work, device: Device, sweep: Sweep) -> Iterator[tuple[float, Tile]]:
     """Small blocks, one pass each: the hardware balances them better than a loop can."""
-    preferred = (2 if work.held > 1 else 4) + work.ragged
+    # More chunks share out a thread's set-up, where it has some; fewer keep more threads loading.
+    preferred = (4 if work.held <= 1 and (work.draws or work.ragged) else 2) + work.ragged
     for lanes, chunks, cost in _covers(work):
         groups = max(1, 128 // lanes) if lanes <= WARP or not work.held else 1
         registers = 32 + chunks * max(8, 4 * work.loaded, work.held * _words(work))

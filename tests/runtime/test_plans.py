@@ -31,7 +31,15 @@ def test_a_tile_fits_its_card_and_covers_its_row(
     chunks, vector, ragged, held, sums, tensors, weights, device
 ):
     work = tiles.Work(
-        chunks, vector, ragged, held, sums * max(16, 4 * vector), 32 * weights, tensors, tensors
+        chunks,
+        vector,
+        ragged,
+        chunks % 2 == 0,
+        held,
+        sums * max(16, 4 * vector),
+        32 * weights,
+        tensors,
+        tensors,
     )
     tile = tiles.choose(work, device)
     assert tile.threads % 32 == 0

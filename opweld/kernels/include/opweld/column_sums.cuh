@@ -60,6 +60,9 @@ class ColumnSums {
   void flush() const {
     if constexpr (kCount > 0 && Tile::kSharedSums) {
       __syncthreads();
+      // One barrier orders this. But when some groups had fewer rows, and so passed fewer named
+      // barriers, compute-sanitizer 13.0 reports a race across it unless there is a second.
+      __syncthreads();
       const Word across = Tile::blocks_across(frame_.width);
       const Index part = blockIdx.x / across;
       const Index origin = Index(blockIdx.x % across) * Tile::kSpan;
