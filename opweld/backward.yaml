@@ -49,3 +49,16 @@ ops:
     grads: {x: sum_grad, y: sum_grad, scale: scale_grad, bias: bias_grad}
     kernel: kernels.norm.skip_backward
     reference: kernels.norm.skip_reference_grad
+
+  - backward_op: scaled_dot_product_attention_grad
+    forward: scaled_dot_product_attention
+    saves: [query, key, value, attn_mask, out, row_max, row_sum]
+    grads: [query, key, value, attn_mask]
+    kernel:
+      flash: kernels.attention.flash.backward
+      math: kernels.attention.math.backward
+    reference: kernels.attention.reference.backward
+    layout:
+      query_grad: &heads_inside_rows [-2, -3, -1]
+      key_grad: *heads_inside_rows
+      value_grad: *heads_inside_rows

@@ -267,3 +267,59 @@ ops:
     random: training and p > 0
     compute: out = dropout(x, p) + y
     backward: auto
+
+  - op: scaled_dot_product_attention
+    doc: |
+      dropout(softmax(query @ key^T * scale + attn_mask)) @ value, with no matrix of scores stored.
+
+      The leading axes, the last of which counts heads, broadcast. A query that sees no key gives
+      zeros. In memory the output has its heads inside its rows, so joining them copies nothing.
+    dtypes:
+      T: *floats
+      M: [bool, T, float32]
+    args:
+      query: T[*Q, L, D]
+      key: T[*K, S, D]
+      value: T[*V, S, Dv]
+      attn_mask: M[~*B, ~L, ~S]
+      dropout_p: float = 0.0
+      is_causal: bool = false
+      scale: float = null
+      enable_gqa: bool = false
+      causal_align: enum(top_left, bottom_right) = top_left
+      backend: enum(auto, flash, math) = auto
+      deterministic: bool = false
+    output:
+      out: T[*B, L, Dv]
+      row_max: acc(T)[*B, L]
+      row_sum: acc(T)[*B, L]
+    describe:
+      attn_mask: True keeps, and a float is added to the scores. It may go with `is_causal`.
+      dropout_p: The probability of dropping a weight. It always applies; pass 0 to evaluate.
+      is_causal: Hide the keys after each query.
+      scale: By default, 1 / sqrt(D).
+      enable_gqa: Let neighbouring query heads share a head of `key` and `value`.
+      causal_align: The corner of the scores that the causal diagonal meets, when L is not S.
+      backend: The GPU kernel. One that cannot serve the call raises and says why.
+      deterministic: Make the gradients repeat bit for bit. The output always does.
+      row_max: The largest score that each query sees.
+      row_sum: The sum of exp(score - row_max).
+    optional: [attn_mask]
+    intermediate: [row_max, row_sum]
+    keyword_only: [scale, enable_gqa, causal_align, backend, deterministic]
+    let:
+      has_heads: min(len(Q), len(K), len(V)) > 0
+      B: broadcast(Q, [*K[:-1], 1], [*V[:-1], 1]) if enable_gqa and has_heads else broadcast(Q, K, V)
+    require:
+      - 0 <= dropout_p <= 1
+      - enable_gqa or not has_heads or K[-1] in (1, Q[-1]) or Q[-1] == 1
+      - not (enable_gqa and has_heads) or K[-1] == V[-1]
+      - not (enable_gqa and has_heads) or K[-1] == Q[-1] or Q[-1] % K[-1] == 0
+    random: dropout_p > 0
+    kernel:
+      flash: kernels.attention.flash.forward
+      math: kernels.attention.math.forward
+    reference: kernels.attention.reference.forward
+    layout:
+      out: [-2, -3, -1]
+    backward: scaled_dot_product_attention_grad

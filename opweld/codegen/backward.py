@@ -13,8 +13,9 @@ from ..runtime.dtype_names import FLOAT_NAMES
 from . import keys, ordering
 from .diagnostics import brief
 from .fields import Fields
-from .forward import Forward, function_path, require_keys
+from .forward import Forward, require_keys
 from .ir import Attribute, DType, Gradient, Op, Tensor
+from .kernels import function_path, read_kernel, read_layouts
 from .names import check_name
 from .nodes import Mapping, Scalar
 
@@ -23,7 +24,8 @@ def read_backward(fields: Fields, name: Scalar, forward: Forward | None) -> Grad
     """The gradient, or None if this entry or its forward op has a fault."""
     errors = fields.report.errors
     require_keys(fields, keys.BACKWARD)
-    kernel, reference = function_path(fields, "kernel"), function_path(fields, "reference")
+    kernel = read_kernel(fields, forward.op.attributes if forward and forward.op else None)
+    reference = function_path(fields, "reference")
     doc = fields.text("doc")
     if forward is None:
         return None
@@ -39,6 +41,8 @@ def read_backward(fields: Fields, name: Scalar, forward: Forward | None) -> Grad
     for grad in incoming:
         forward.names.claim(grad.name, "an output's gradient", name.span)
     outputs = _gradient_outputs(fields, forward, op, sources, incoming)
+    layouts = read_layouts(fields, [each.name for each in outputs], "a gradient that it computes")
+    outputs = tuple(replace(each, layout=layouts.get(each.name, ())) for each in outputs)
     if fields.report.errors != errors:
         return None
 

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from .diagnostics import Report, Severity, brief
-from .forward import is_function_path
+from .fields import Fields
 from .ir import Op
+from .kernels import is_function_path
 from .library import Declared
-from .nodes import Scalar
+from .nodes import Mapping, Scalar
 from .sources import NotFoundError, Sources
 
 _Fault = tuple[str, str]
@@ -29,7 +30,8 @@ def _plan(parameters: ast.arguments, op: Op, report: Report) -> Iterator[_Fault]
 
 
 def _reference(parameters: ast.arguments, op: Op, report: Report) -> Iterator[_Fault]:
-    offered = [*(arg.name for arg in op.args), *(["rng"] if op.random else [])]
+    offered = [*(arg.name for arg in op.args), *["rng"] * bool(op.random)]
+    offered += ["needs"] * bool(op.forward)
     needed = [] if op.forward else [tensor.name for tensor in op.inputs]
     return _by_keyword(parameters, op, offered, needed, report)
 
@@ -53,10 +55,7 @@ def check_bodies(
 ) -> None:
     sources = Sources(folder)
     for fields, op in entries:
-        for key, convention in CONVENTIONS.items():
-            path = fields.get(key)
-            if not isinstance(path, Scalar) or not is_function_path(path.text):
-                continue
+        for key, path in _functions(fields):
             try:
                 function = sources.find(path.text)
             except NotFoundError as error:
@@ -65,9 +64,18 @@ def check_bodies(
                 report.add(severity, path.span, "missing-function", message, hint)
                 continue
             if function and op:
-                for fault, hint in convention(function.parameters, op, report):
+                for fault, hint in CONVENTIONS[key](function.parameters, op, report):
                     message = f"`{path.text}` ({function.path}:{function.line}) {fault}"
                     report.add(severity, path.span, "wrong-parameters", message, hint)
+
+
+def _functions(fields: Fields) -> Iterator[tuple[str, Scalar]]:
+    for key in CONVENTIONS:
+        node = fields.get(key)
+        named = key == "kernel" and isinstance(node, Mapping)
+        for path in [value for _, value in fields.mapping(key)] if named else [node]:
+            if isinstance(path, Scalar) and is_function_path(path.text):
+                yield key, path
 
 
 def _by_keyword(

@@ -49,10 +49,18 @@ def _forward_entry(op: Op) -> dict[str, Any]:
 
 def _body(op: Op) -> dict[str, Any]:
     if not op.formula:
-        return {"kernel": op.kernel, "reference": op.reference, "infer_meta": op.infer_meta}
+        return {**_functions(op), "infer_meta": op.infer_meta}
     masks = {each.name for each in op.inputs if is_mask(each)}
     absent = {name: bool(value) if name in masks else value for name, value in op.formula.absent}
     return {"absent": absent, "compute": f"{op.formula.text}\n"}
+
+
+def _functions(op: Op) -> dict[str, Any]:
+    return {
+        "kernel": op.kernel if isinstance(op.kernel, str) else dict(op.kernel),
+        "reference": op.reference,
+        "layout": {each.name: Inline(each.layout) for each in op.outputs if each.layout},
+    }
 
 
 def _value_aliases(op: Op) -> dict[str, str]:
@@ -83,6 +91,5 @@ def _backward_entry(op: Op) -> dict[str, Any]:
             if name not in fallbacks.values()
         ),
         "grads": Inline(dict(gradient.sources)) if plain else dict(gradient.sources),
-        "kernel": gradient.op.kernel,
-        "reference": gradient.op.reference,
+        **_functions(gradient.op),
     }

@@ -5,17 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from .checks import structural_attributes
-from .ir import Attribute, Op, Tensor
+from .ir import Attribute, Op, Tensor, Value
 from .names import cpp_name
 from .signatures import outputs_class
 from .spelling import Code, Group, call, keyword, literal, tuple_of
 from .structs import Struct
 
 
-def op_descriptor(op: Op, forward: Op) -> Code:
+def op_descriptor(op: Op, forward: Op, library: str) -> Code:
     gradient = op.gradient
     fields: dict[str, Code | None] = {
         "name": literal(op.name),
+        "library": literal(library),
         "package": "__package__",
         "inputs": _names(op.inputs),
         "optional": _names(
@@ -28,10 +29,13 @@ def op_descriptor(op: Op, forward: Op) -> Code:
         "structural": literal(structural_attributes(forward) or None),
         "outputs": f"_outputs.{outputs_class(op)}",
         "intermediate": _names(each for each in op.outputs if each.intermediate),
+        "types": _mapping((each.name, _type(each)) for each in (*op.args, *op.outputs)),
+        "dtypes": _mapping((symbol, tuple(map(str, choices))) for symbol, choices in op.dtypes),
+        "layouts": _mapping((each.name, each.layout) for each in op.outputs if each.layout),
         "check_attributes": f"_attributes.{forward.name}",
         "infer_meta": f"_infer_meta.{op.name}",
         "struct": f"_params.{op.name}",
-        "kernel": literal(op.kernel),
+        "kernel": literal(op.kernel) if isinstance(op.kernel, str) else _mapping(op.kernel),
         "reference": literal(op.reference),
         "gradient_of": _mapping(
             (each.name, each.gradient_of) for each in op.outputs if each.gradient_of
@@ -90,10 +94,16 @@ def renames(op: Op) -> Code:
     return call("@_renames", *(keyword(alias, literal(name)) for alias, name in op.arg_aliases))
 
 
+def _type(arg: Tensor | Attribute) -> str:
+    if isinstance(arg, Tensor):
+        return str(arg.dtype)
+    return f"{arg.kind}{'[]' * arg.is_list}{'?' * arg.optional}"
+
+
 def _names(args: Iterable[Tensor | Attribute]) -> Code:
     return literal(tuple(arg.name for arg in args) or None)
 
 
-def _mapping(pairs: Iterable[tuple[str, str | tuple[str, ...] | None]]) -> Code | None:
+def _mapping(pairs: Iterable[tuple[str, Value]]) -> Code | None:
     items = [f"{literal(key)}: {literal(value)}" for key, value in pairs]
     return Group("{", items, "}") if items else None

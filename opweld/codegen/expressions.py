@@ -16,7 +16,7 @@ Kind = Literal["int", "float", "bool", "str", "dtype", "shape", "list", "tensor"
 """`unknown` marks a name whose own declaration has a fault, which is not reported again."""
 
 CONSTANTS: dict[str, Kind] = {"true": "bool", "false": "bool", "null": "null", "inf": "float"}
-FUNCTIONS = ("cdiv", "len", "max", "min", "present", "prod")
+FUNCTIONS = ("broadcast", "cdiv", "len", "max", "min", "present", "prod")
 
 _NUMBER: tuple[Kind, ...] = ("int", "float")
 _LITERALS: dict[type, Kind] = {
@@ -220,8 +220,13 @@ class _Checker:
                 return self.expect(b, ("int",), present)
             case "min" | "max", [_, _, *_]:
                 return self._number(args, present)
+            case "broadcast", [_, _, *_]:
+                for shape in args:
+                    self.expect(shape, ("shape",), present)
+                return "shape"
         if function.id in FUNCTIONS:
-            count = {"cdiv": "two", "min": "two or more", "max": "two or more"}.get(function.id)
+            counts = {"cdiv": "two"} | dict.fromkeys(("broadcast", "min", "max"), "two or more")
+            count = counts.get(function.id)
             expected = f"{count} arguments" if count else "one argument"
             self._reject(function, "wrong-type", f"`{function.id}` takes {expected}")
         hint = self._report.suggest(function.id, FUNCTIONS)

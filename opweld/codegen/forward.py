@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import keyword
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
@@ -14,12 +13,11 @@ from .diagnostics import brief
 from .expressions import Kind, Symbol
 from .fields import Fields
 from .ir import Attribute, Dim, DType, Expr, Op, Tensor
+from .kernels import function_path, read_kernel, read_layouts
 from .names import Namespace, camel_case, check_name
 from .nodes import Scalar
 from .syntax import parse
 from .tensors import TensorSyntax, parse_tensor, read_dtype
-
-_FUNCTION_PATH = re.compile(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)+\Z", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -38,10 +36,6 @@ def read_forward(fields: Fields, name: Scalar) -> Forward:
     return _Reader(fields, name).read()
 
 
-def is_function_path(text: str) -> bool:
-    return bool(_FUNCTION_PATH.match(text)) and not any(map(keyword.iskeyword, text.split(".")))
-
-
 def require_keys(fields: Fields, table: Mapping[str, keys.Key]) -> None:
     """Report the keys that an entry lacks, and a kind of body that the language lacks."""
     bodies = [
@@ -53,20 +47,10 @@ def require_keys(fields: Fields, table: Mapping[str, keys.Key]) -> None:
     computes = "compute" in table and fields.get("compute") is not None
     replaced = keys.FUNCTION_BODY if bodies or computes else ()
     fields.require(*(key for key in keys.required(table) if key not in replaced))
-    for name in (*keys.FUNCTION_BODY, "infer_meta") if computes else ("absent",):
+    for name in (*keys.FUNCTION_BODY, "infer_meta", "layout") if computes else ("absent",):
         if name in table and fields.get(name):
             message = f"`{name}` {'cannot go with' if computes else 'needs'} `compute`"
             fields.report.error(fields.node.pairs[name][0].span, "wrong-form", message, "remove it")
-
-
-def function_path(fields: Fields, key: str) -> str:
-    """A `module.function` path, relative to the library's package."""
-    if not (path := fields.scalar(key)):
-        return ""
-    if not is_function_path(path.text):
-        message = f"`{key}` is `{brief(path.text)}`; expected `module.function`"
-        fields.report.error(path.span, "syntax", message, "as in `kernels.norm.forward`")
-    return path.text
 
 
 def _drops(fields: Fields) -> bool:
@@ -122,9 +106,9 @@ class _Reader:
         checked = (self._condition(rule, self.scope, None) for rule in fields.scalars("require"))
         requirements = tuple(filter(None, checked))
         random = self._random(attributes)
-        kernel, reference, infer_meta = (
-            function_path(fields, key) for key in ("kernel", "reference", "infer_meta")
-        )
+        kernel = read_kernel(fields, attributes.values())
+        reference, infer_meta = (function_path(fields, key) for key in ("reference", "infer_meta"))
+        layouts = read_layouts(fields, outputs, f"an output of {owner}")
 
         marked = [
             replace(
@@ -142,7 +126,7 @@ class _Reader:
             dtypes,
             tuple(each for each in marked if each.name in args),
             tuple(
-                replace(each, intermediate=each.name in hidden)
+                replace(each, intermediate=each.name in hidden, layout=layouts.get(each.name, ()))
                 for each in marked
                 if isinstance(each, Tensor) and each.name in outputs
             ),

@@ -14,6 +14,8 @@ from .compute.graph import Formula
 from .diagnostics import Span
 
 Value = bool | int | float | str | tuple["Value", ...] | None
+Kernel = str | tuple[tuple[str, str], ...]
+"""A plan function's path, or (name, path) for each of several."""
 AttributeKind = Literal["bool", "int", "float", "str", "enum", "dtype"]
 
 
@@ -80,6 +82,8 @@ class Tensor:
     """A `shape_only` input whose data is read after all when this other input is absent."""
     gradient_of: tuple[str, ...] = ()
     """An output of a gradient op: the inputs that it belongs to, and takes its `Meta` from."""
+    layout: tuple[int, ...] = ()
+    """An output's last axes, counted from the end, outermost in memory first."""
 
     @property
     def shape_text(self) -> str:
@@ -150,7 +154,7 @@ class Op:
     lets: tuple[tuple[str, Expr], ...] = ()
     requirements: tuple[Expr, ...] = ()
     random: Expr | None = None
-    kernel: str = ""
+    kernel: Kernel = ""
     reference: str = ""
     infer_meta: str = ""
     aliases: tuple[str, ...] = ()

@@ -8,8 +8,9 @@ from typing import Literal, NamedTuple
 FORMAT = 1
 
 Form = Literal[
-    "format", "entries", "text", "name", "function", "list", "mapping", "dtypes", "grads"
-]
+    "format", "entries", "text", "name", "function", "functions", "list", "mapping", "dtypes",
+    "grads", "layouts",
+]  # fmt: skip
 
 
 class Key(NamedTuple):
@@ -26,9 +27,13 @@ FILE = {
 
 _DOC = Key("text", "The docstring. Its first paragraph is the summary in `opweld list`.")
 _KERNEL = Key(
-    "function",
-    "The launch plan: `module.function`, relative to this folder. It takes one `Call`.",
+    "functions",
+    "The launch plan: `module.function`, relative to this folder. It takes one `Call`. Or several "
+    "by name, the preferred first, which the argument `backend` chooses among.",
     required=True,
+)
+_LAYOUT = Key(
+    "layouts", "An output's last axes in memory order, outermost first, as in `y: [-2, -3, -1]`."
 )
 _REFERENCE = Key(
     "function",
@@ -63,6 +68,7 @@ FORWARD = {
     ),
     "kernel": _KERNEL,
     "reference": _REFERENCE,
+    "layout": _LAYOUT,
     "compute": Key(
         "text",
         "A formula on one row, in place of `kernel` and `reference`: lines of `name = value` that "
@@ -95,6 +101,7 @@ BACKWARD = {
     ),
     "kernel": _KERNEL,
     "reference": _REFERENCE,
+    "layout": _LAYOUT,
 }
 
 UNSUPPORTED_BODIES = ("composite",)

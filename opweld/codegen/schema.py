@@ -11,6 +11,7 @@ from . import keys
 
 # An editor's YAML parser types scalars by their look, and opweld reads each as text.
 _SCALAR = {"type": ["string", "number", "boolean"]}
+_FUNCTION = {"type": "string", "pattern": r"^[A-Za-z_]\w*(\.[A-Za-z_]\w*)+$"}
 
 
 def _list_of(item: Mapping[str, Any]) -> dict[str, Any]:
@@ -33,7 +34,9 @@ _FORMS: dict[keys.Form, Mapping[str, Any]] = {
     },
     "text": _SCALAR,
     "name": {"type": "string", "pattern": "^[A-Za-z][A-Za-z0-9_]*$"},
-    "function": {"type": "string", "pattern": r"^[A-Za-z_]\w*(\.[A-Za-z_]\w*)+$"},
+    "function": _FUNCTION,
+    "functions": {"anyOf": [_FUNCTION, _mapping_of(_FUNCTION)]},
+    "layouts": _mapping_of(_list_of(_SCALAR)),
     "list": _list_of(_SCALAR),
     "mapping": _mapping_of(_SCALAR),
     "dtypes": _mapping_of(_list_of({"type": "string", "examples": DTYPE_NAMES})),

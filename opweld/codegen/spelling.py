@@ -14,7 +14,7 @@ from .ir import Attribute, Dim, DType, Expr, Tensor, Value
 LINE_LENGTH = 100
 
 _CONSTANTS = {"true": True, "false": False, "null": None, "inf": math.inf}
-_FUNCTIONS = {"cdiv": "cdiv", "len": "length", "max": "maximum", "min": "minimum", "prod": "prod"}
+_FUNCTIONS = {"len": "length", "max": "maximum", "min": "minimum"}
 _OPPOSITES: dict[type[ast.cmpop], type[ast.cmpop]] = {
     ast.Eq: ast.NotEq,
     ast.NotEq: ast.Eq,
@@ -174,7 +174,7 @@ class _ToPython(ast.NodeTransformer):
         args = [self.visit(arg) for arg in node.args]
         if node.func.id == "present":
             return ast.Compare(args[0], [ast.IsNot()], [ast.Name("None")])
-        return ast.Call(ast.Name(f"_rules.{_FUNCTIONS[node.func.id]}"), args, [])
+        return ast.Call(ast.Name(f"_rules.{_FUNCTIONS.get(node.func.id, node.func.id)}"), args, [])
 
 
 def dtype(rule: DType) -> Code:

@@ -25,6 +25,7 @@ __all__ = [
     "fused_scale_mask_softmax_dropout",
     "fused_scale_tril_softmax_mask_scale",
     "fused_swiglu",
+    "scaled_dot_product_attention",
     "skip_layernorm",
 ]
 
@@ -395,3 +396,67 @@ def fused_dropout_add(
         0 <= p <= 1
     """
     return _ops.fused_dropout_add.call((x, y), (p, training), generator)
+
+
+@_binds(_ops.scaled_dot_product_attention)
+def scaled_dot_product_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    attn_mask: Array | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    causal_align: Literal["top_left", "bottom_right"] = "top_left",
+    backend: Literal["auto", "flash", "math"] = "auto",
+    deterministic: bool = False,
+    generator: GeneratorLike | None = None,
+) -> Array:
+    """dropout(softmax(query @ key^T * scale + attn_mask)) @ value, with no matrix of scores
+    stored.
+
+    The leading axes, the last of which counts heads, broadcast. A query that sees no key
+    gives
+    zeros. In memory the output has its heads inside its rows, so joining them copies nothing.
+
+    Args:
+        query: T[*Q, L, D].
+        key: T[*K, S, D].
+        value: T[*V, S, Dv].
+        attn_mask: M[~*B, ~L, ~S], optional. True keeps, and a float is added to the scores.
+            It may go with `is_causal`.
+        dropout_p: float = 0.0. The probability of dropping a weight. It always applies; pass
+            0 to evaluate.
+        is_causal: bool = false. Hide the keys after each query.
+        scale: float = null. By default, 1 / sqrt(D).
+        enable_gqa: bool = false. Let neighbouring query heads share a head of `key` and
+            `value`.
+        causal_align: enum(top_left, bottom_right) = top_left. The corner of the scores that
+            the causal diagonal meets, when L is not S.
+        backend: enum(auto, flash, math) = auto. The GPU kernel. One that cannot serve the
+            call raises and says why.
+        deterministic: bool = false. Make the gradients repeat bit for bit. The output always
+            does.
+        generator: The source of randomness. By default, the framework's own.
+
+    Returns:
+        out: T[*B, L, Dv].
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+        M in (bool, T, float32)
+        has_heads = min(len(Q), len(K), len(V)) > 0
+        B = broadcast(Q, [*K[:-1], 1], [*V[:-1], 1]) if enable_gqa and has_heads else
+            broadcast(Q, K, V)
+        0 <= dropout_p <= 1
+        enable_gqa or not has_heads or K[-1] in (1, Q[-1]) or (Q[-1] == 1)
+        not (enable_gqa and has_heads) or K[-1] == V[-1]
+        not (enable_gqa and has_heads) or K[-1] == Q[-1] or Q[-1] % K[-1] == 0
+    """
+    return _ops.scaled_dot_product_attention.call(
+        (query, key, value, attn_mask),
+        (dropout_p, is_causal, scale, enable_gqa, causal_align, backend, deterministic),
+        generator,
+    )

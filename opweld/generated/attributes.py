@@ -197,3 +197,40 @@ def fused_dropout_add(p: Any, training: Any) -> tuple[tuple[Any, ...], bool]:
         raise _rules.unmet("fused_dropout_add", "0 <= p <= 1", p=p)
     _draws = training and p > 0
     return (p, training), _draws
+
+
+def scaled_dot_product_attention(
+    dropout_p: Any,
+    is_causal: Any,
+    scale: Any,
+    enable_gqa: Any,
+    causal_align: Any,
+    backend: Any,
+    deterministic: Any,
+) -> tuple[tuple[Any, ...], bool]:
+    dropout_p = _cast.to_float("scaled_dot_product_attention", "dropout_p", dropout_p)
+    is_causal = _cast.to_bool("scaled_dot_product_attention", "is_causal", is_causal)
+    if scale is not None:
+        scale = _cast.to_float("scaled_dot_product_attention", "scale", scale)
+    enable_gqa = _cast.to_bool("scaled_dot_product_attention", "enable_gqa", enable_gqa)
+    causal_align = _cast.to_enum(
+        "scaled_dot_product_attention",
+        "causal_align",
+        causal_align,
+        {"top_left": "top_left", "bottom_right": "bottom_right"},
+    )
+    backend = _cast.to_enum(
+        "scaled_dot_product_attention",
+        "backend",
+        backend,
+        {"auto": "auto", "flash": "flash", "math": "math"},
+    )
+    deterministic = _cast.to_bool("scaled_dot_product_attention", "deterministic", deterministic)
+    if not (0 <= dropout_p <= 1):
+        raise _rules.unmet(
+            "scaled_dot_product_attention",
+            "0 <= dropout_p <= 1",
+            dropout_p=dropout_p,
+        )
+    _draws = dropout_p > 0
+    return (dropout_p, is_causal, scale, enable_gqa, causal_align, backend, deterministic), _draws

@@ -41,6 +41,8 @@ __all__ = [
     "fused_scale_tril_softmax_mask_scale_grad",
     "fused_swiglu",
     "fused_swiglu_grad",
+    "scaled_dot_product_attention",
+    "scaled_dot_product_attention_grad",
     "skip_layernorm",
     "skip_layernorm_grad",
 ]
@@ -633,3 +635,155 @@ def fused_dropout_add_grad(
         _forward = fused_dropout_add(x=x, y=y, p=p, training=training)
         _check.like("out_grad", out_grad, "out", _forward.out)
         return _outputs.FusedDropoutAddGradOutputs(x_grad=x)
+
+
+def scaled_dot_product_attention(
+    query: Meta,
+    key: Meta,
+    value: Meta,
+    attn_mask: Meta | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    causal_align: Literal["top_left", "bottom_right"] = "top_left",
+    backend: Literal["auto", "flash", "math"] = "auto",
+    deterministic: bool = False,
+    generator: GeneratorLike | None = None,
+) -> _outputs.ScaledDotProductAttentionOutputs[Meta]:
+    """The outputs of `scaled_dot_product_attention`."""
+    _values, _ = _attributes.scaled_dot_product_attention(
+        dropout_p,
+        is_causal,
+        scale,
+        enable_gqa,
+        causal_align,
+        backend,
+        deterministic,
+    )
+    enable_gqa = _values[3]
+    with _rules.Checker(
+        "scaled_dot_product_attention",
+        query=query,
+        key=key,
+        value=value,
+    ) as _check:
+        T = _check.bind_dtype("T", "query", query, ("float16", "bfloat16", "float32", "float64"))
+        if attn_mask is not None:
+            M = _check.bind_dtype("M", "attn_mask", attn_mask, ("bool", T, "float32"))
+        _check.dtype("key", key, T, "T")
+        _check.dtype("value", value, T, "T")
+        _check.rank("query", query, "[*Q, L, D]", at_least=2)
+        Q = _check.bind("Q", query.shape[:-2], "query", query)
+        L = _check.bind("L", query.shape[-2], "query", query)
+        D = _check.bind("D", query.shape[-1], "query", query)
+        _check.rank("key", key, "[*K, S, D]", at_least=2)
+        K = _check.bind("K", key.shape[:-2], "key", key)
+        S = _check.bind("S", key.shape[-2], "key", key)
+        _check.rank("value", value, "[*V, S, Dv]", at_least=2)
+        V = _check.bind("V", value.shape[:-2], "value", value)
+        Dv = _check.bind("Dv", value.shape[-1], "value", value)
+        has_heads = _check.bind(
+            "has_heads",
+            _rules.minimum(_rules.length(Q), _rules.length(K), _rules.length(V)) > 0,
+            "min(len(Q), len(K), len(V)) > 0",
+        )
+        _check.require(
+            enable_gqa or not has_heads or K[-1] in (1, Q[-1]) or (Q[-1] == 1),
+            "enable_gqa or not has_heads or K[-1] in (1, Q[-1]) or (Q[-1] == 1)",
+            K=K,
+            Q=Q,
+            enable_gqa=enable_gqa,
+            has_heads=has_heads,
+        )
+        _check.require(
+            not (enable_gqa and has_heads) or K[-1] == V[-1],
+            "not (enable_gqa and has_heads) or K[-1] == V[-1]",
+            K=K,
+            V=V,
+            enable_gqa=enable_gqa,
+            has_heads=has_heads,
+        )
+        _check.require(
+            not (enable_gqa and has_heads) or K[-1] == Q[-1] or Q[-1] % K[-1] == 0,
+            "not (enable_gqa and has_heads) or K[-1] == Q[-1] or Q[-1] % K[-1] == 0",
+            K=K,
+            Q=Q,
+            enable_gqa=enable_gqa,
+            has_heads=has_heads,
+        )
+        B = _check.bind(
+            "B",
+            _rules.broadcast(Q, (*K[:-1], 1), (*V[:-1], 1)) if enable_gqa and has_heads else _rules.broadcast(Q, K, V),  # noqa: E501
+            "broadcast(Q, [*K[:-1], 1], [*V[:-1], 1]) if enable_gqa and has_heads else broadcast(Q, K, V)",  # noqa: E501
+        )
+        _check.shape("key", key, "[*K, S, D]", (*K, S, D))
+        _check.shape("value", value, "[*V, S, Dv]", (*V, S, Dv))
+        if attn_mask is not None:
+            _check.shape(
+                "attn_mask",
+                attn_mask,
+                "[~*B, ~L, ~S]",
+                (*_rules.or_ones(B), _rules.OrOne(L), _rules.OrOne(S)),
+            )
+        return _outputs.ScaledDotProductAttentionOutputs(
+            out=_check.output("out", (*B, L, Dv), T),
+            row_max=_check.output("row_max", (*B, L), _rules.acc(T)),
+            row_sum=_check.output("row_sum", (*B, L), _rules.acc(T)),
+        )
+
+
+def scaled_dot_product_attention_grad(
+    *,
+    query: Meta,
+    key: Meta,
+    value: Meta,
+    attn_mask: Meta | None = None,
+    out: Meta,
+    row_max: Meta,
+    row_sum: Meta,
+    out_grad: Meta,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    causal_align: Literal["top_left", "bottom_right"] = "top_left",
+    backend: Literal["auto", "flash", "math"] = "auto",
+    deterministic: bool = False,
+    generator: GeneratorLike | None = None,
+) -> _outputs.ScaledDotProductAttentionGradOutputs[Meta]:
+    """The outputs of `scaled_dot_product_attention_grad`."""
+    with _rules.Checker(
+        "scaled_dot_product_attention_grad",
+        query=query,
+        key=key,
+        value=value,
+        out=out,
+        row_max=row_max,
+        row_sum=row_sum,
+        out_grad=out_grad,
+    ) as _check:
+        _forward = scaled_dot_product_attention(
+            query=query,
+            key=key,
+            value=value,
+            attn_mask=attn_mask,
+            dropout_p=dropout_p,
+            is_causal=is_causal,
+            scale=scale,
+            enable_gqa=enable_gqa,
+            causal_align=causal_align,
+            backend=backend,
+            deterministic=deterministic,
+        )
+        _check.like("out", out, "out", _forward.out)
+        _check.like("row_max", row_max, "row_max", _forward.row_max)
+        _check.like("row_sum", row_sum, "row_sum", _forward.row_sum)
+        _check.like("out_grad", out_grad, "out", _forward.out)
+        return _outputs.ScaledDotProductAttentionGradOutputs(
+            query_grad=query,
+            key_grad=key,
+            value_grad=value,
+            attn_mask_grad=attn_mask,
+        )

@@ -115,3 +115,16 @@ class FusedDropoutAddOutputs(NamedTuple, Generic[Value]):
 
 class FusedDropoutAddGradOutputs(NamedTuple, Generic[Value]):
     x_grad: Value | None
+
+
+class ScaledDotProductAttentionOutputs(NamedTuple, Generic[Value]):
+    out: Value
+    row_max: Value
+    row_sum: Value
+
+
+class ScaledDotProductAttentionGradOutputs(NamedTuple, Generic[Value]):
+    query_grad: Value | None
+    key_grad: Value | None
+    value_grad: Value | None
+    attn_mask_grad: Value | None

@@ -41,6 +41,8 @@ __all__ = [
     "fused_scale_tril_softmax_mask_scale_grad",
     "fused_swiglu",
     "fused_swiglu_grad",
+    "scaled_dot_product_attention",
+    "scaled_dot_product_attention_grad",
     "skip_layernorm",
     "skip_layernorm_grad",
 ]
@@ -877,3 +879,142 @@ def fused_dropout_add_grad(
         0 <= p <= 1
     """
     return _ops.fused_dropout_add_grad.raw((x, y, out_grad), (p, training), generator, needs=needs)
+
+
+@_binds(_ops.scaled_dot_product_attention)
+def scaled_dot_product_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    attn_mask: Array | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    causal_align: Literal["top_left", "bottom_right"] = "top_left",
+    backend: Literal["auto", "flash", "math"] = "auto",
+    deterministic: bool = False,
+    generator: GeneratorLike | None = None,
+) -> _outputs.ScaledDotProductAttentionOutputs[Array]:
+    """dropout(softmax(query @ key^T * scale + attn_mask)) @ value, with no matrix of scores
+    stored.
+
+    The leading axes, the last of which counts heads, broadcast. A query that sees no key
+    gives
+    zeros. In memory the output has its heads inside its rows, so joining them copies nothing.
+
+    Args:
+        query: T[*Q, L, D].
+        key: T[*K, S, D].
+        value: T[*V, S, Dv].
+        attn_mask: M[~*B, ~L, ~S], optional. True keeps, and a float is added to the scores.
+            It may go with `is_causal`.
+        dropout_p: float = 0.0. The probability of dropping a weight. It always applies; pass
+            0 to evaluate.
+        is_causal: bool = false. Hide the keys after each query.
+        scale: float = null. By default, 1 / sqrt(D).
+        enable_gqa: bool = false. Let neighbouring query heads share a head of `key` and
+            `value`.
+        causal_align: enum(top_left, bottom_right) = top_left. The corner of the scores that
+            the causal diagonal meets, when L is not S.
+        backend: enum(auto, flash, math) = auto. The GPU kernel. One that cannot serve the
+            call raises and says why.
+        deterministic: bool = false. Make the gradients repeat bit for bit. The output always
+            does.
+        generator: The source of randomness. By default, the framework's own.
+
+    Returns:
+        out: T[*B, L, Dv].
+        row_max: acc(T)[*B, L], intermediate. The largest score that each query sees.
+        row_sum: acc(T)[*B, L], intermediate. The sum of exp(score - row_max).
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+        M in (bool, T, float32)
+        has_heads = min(len(Q), len(K), len(V)) > 0
+        B = broadcast(Q, [*K[:-1], 1], [*V[:-1], 1]) if enable_gqa and has_heads else
+            broadcast(Q, K, V)
+        0 <= dropout_p <= 1
+        enable_gqa or not has_heads or K[-1] in (1, Q[-1]) or (Q[-1] == 1)
+        not (enable_gqa and has_heads) or K[-1] == V[-1]
+        not (enable_gqa and has_heads) or K[-1] == Q[-1] or Q[-1] % K[-1] == 0
+    """
+    return _ops.scaled_dot_product_attention.raw(
+        (query, key, value, attn_mask),
+        (dropout_p, is_causal, scale, enable_gqa, causal_align, backend, deterministic),
+        generator,
+    )
+
+
+@_binds(_ops.scaled_dot_product_attention_grad)
+def scaled_dot_product_attention_grad(
+    *,
+    query: Array,
+    key: Array,
+    value: Array,
+    attn_mask: Array | None = None,
+    out: Array,
+    row_max: Array,
+    row_sum: Array,
+    out_grad: Array,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    causal_align: Literal["top_left", "bottom_right"] = "top_left",
+    backend: Literal["auto", "flash", "math"] = "auto",
+    deterministic: bool = False,
+    generator: GeneratorLike | None = None,
+    needs: Sequence[str] | None = None,
+) -> _outputs.ScaledDotProductAttentionGradOutputs[Array]:
+    """The gradient of `scaled_dot_product_attention`.
+
+    Args:
+        query: T[*Q, L, D].
+        key: T[*K, S, D].
+        value: T[*V, S, Dv].
+        attn_mask: M[~*B, ~L, ~S], optional. True keeps, and a float is added to the scores.
+            It may go with `is_causal`.
+        out: T[*B, L, Dv].
+        row_max: acc(T)[*B, L]. The largest score that each query sees.
+        row_sum: acc(T)[*B, L]. The sum of exp(score - row_max).
+        out_grad: T[*B, L, Dv]. The gradient of `out`.
+        dropout_p: float = 0.0. The probability of dropping a weight. It always applies; pass
+            0 to evaluate.
+        is_causal: bool = false. Hide the keys after each query.
+        scale: float = null. By default, 1 / sqrt(D).
+        enable_gqa: bool = false. Let neighbouring query heads share a head of `key` and
+            `value`.
+        causal_align: enum(top_left, bottom_right) = top_left. The corner of the scores that
+            the causal diagonal meets, when L is not S.
+        backend: enum(auto, flash, math) = auto. The GPU kernel. One that cannot serve the
+            call raises and says why.
+        deterministic: bool = false. Make the gradients repeat bit for bit. The output always
+            does.
+        generator: The `RandomState` that the forward call used, to draw its mask again.
+        needs: The inputs whose gradients are wanted. By default, all.
+
+    Returns:
+        query_grad: T[*Q, L, D], optional. The gradient of `query`.
+        key_grad: T[*K, S, D], optional. The gradient of `key`.
+        value_grad: T[*V, S, Dv], optional. The gradient of `value`.
+        attn_mask_grad: M[~*B, ~L, ~S], optional. The gradient of `attn_mask`.
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+        M in (bool, T, float32)
+        has_heads = min(len(Q), len(K), len(V)) > 0
+        B = broadcast(Q, [*K[:-1], 1], [*V[:-1], 1]) if enable_gqa and has_heads else
+            broadcast(Q, K, V)
+        0 <= dropout_p <= 1
+        enable_gqa or not has_heads or K[-1] in (1, Q[-1]) or (Q[-1] == 1)
+        not (enable_gqa and has_heads) or K[-1] == V[-1]
+        not (enable_gqa and has_heads) or K[-1] == Q[-1] or Q[-1] % K[-1] == 0
+    """
+    return _ops.scaled_dot_product_attention_grad.raw(
+        (query, key, value, attn_mask, out, row_max, row_sum, out_grad),
+        (dropout_p, is_causal, scale, enable_gqa, causal_align, backend, deterministic),
+        generator,
+        needs=needs,
+    )

@@ -26,7 +26,7 @@ def keep_mask(
     keep = np.empty((-(-size // _ELEMENTS_PER_DRAW), _ELEMENTS_PER_DRAW), np.bool_)
     for start in range(0, len(keep), _DRAWS_AT_ONCE):
         block = keep[start : start + _DRAWS_AT_ONCE]
-        words = philox.draws(rng, first_draw + start, first_draw + start + len(block))
+        words = philox.draws(rng, first_draw + start + np.arange(len(block)))
         block[:] = words.astype("<u4", copy=False).view("<u2") < bound
     return keep.reshape(-1)[:size].reshape(shape)
 

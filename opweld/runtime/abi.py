@@ -6,6 +6,7 @@ Every member of a parameter struct is a whole number of 8-byte words, so there i
 from __future__ import annotations
 
 import struct
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -13,6 +14,9 @@ ABI_VERSION = 1
 
 MAX_ROW_AXES = 4
 """How many leading axes an input may have once the neighbours that can be merged are."""
+
+BACKEND, AUTO = "backend", "auto"
+"""The attribute that chooses among an op's named kernels, and the value that leaves it open."""
 
 Slot = Literal[
     "input", "output", "float", "int", "optional_float", "optional_int", "size", "rng", "frame"
@@ -59,6 +63,17 @@ def pack_size(value: int) -> bytes:
         return _SIZE.pack(value, 0, 0)
     bits = (value - 1).bit_length()
     return _SIZE.pack(value, -(-(1 << 63 + bits) // value), bits - 1)
+
+
+def pack_row_layout(
+    axes: Sequence[tuple[int, int]], reach: int = 0, column_stride: int = 0
+) -> bytes:
+    """An `opweld::RowLayout`, from the (size, stride) of each axis, outermost first."""
+    (_, outer_stride), *inner = axes or [(1, 0)]
+    packed = [pack_size(size) + struct.pack("<q", stride) for size, stride in reversed(inner)]
+    assert len(packed) < MAX_ROW_AXES
+    head = struct.pack("<4q", reach, column_stride, outer_stride, len(packed))
+    return (head + b"".join(packed)).ljust(SLOT_BYTES["input"] - 8, b"\0")
 
 
 def require_abi(version: int, file: str) -> None:

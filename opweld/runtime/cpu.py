@@ -1,14 +1,14 @@
 """Run an op's NumPy reference.
 
-The reference is given, by keyword, whichever of these it names: the attributes, `rng`, and the
-inputs, widened to float32, or to float64 if any tensor is. Its results are rounded once, here.
+The reference is given, by keyword, whichever of these it names: the attributes, `rng`, `needs`, and
+the inputs, widened to float32, or to float64 if any tensor is. Its results are rounded once, here.
 """
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,10 +16,23 @@ from numpy.typing import NDArray
 from .bodies import by_name, resolve
 from .dtype_names import FLOAT_NAMES
 from .meta import Meta
+from .plan import memory_order
 
 if TYPE_CHECKING:
     from .adapters import Adapter
     from .op import Op
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def as_given(*inputs: str) -> Callable[[_Function], _Function]:
+    """Mark a reference that takes these inputs in their own dtype and layout, never copied."""
+
+    def mark(function: _Function) -> _Function:
+        vars(function)["as_given"] = inputs
+        return function
+
+    return mark
 
 
 class ReferenceRunner:
@@ -31,7 +44,9 @@ class ReferenceRunner:
         parameters = inspect.signature(self._function).parameters
         takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         random = any(member.slot == "rng" for member in op.struct.members)
-        offered = [*op.inputs, *op.attributes, *(["rng"] if random else [])]
+        offered = [*op.inputs, *op.attributes, *["rng"] * random, *["needs"] * bool(op.gradient_of)]
+        self._needs = [name for each in outputs for name in op.gradient_of.get(each, ())]
+        self._as_given = getattr(self._function, "as_given", ())
         self._takes = [name for name in offered if takes_all or name in parameters]
 
     def __call__(
@@ -46,10 +61,14 @@ class ReferenceRunner:
         }
         arithmetic = "float64" if "float64" in dtypes else "float32"
         arrays = [
-            _view(each, arithmetic) if isinstance(each, np.ndarray) else each for each in arrays
+            _read_only(each if name in self._as_given else _widened(each, arithmetic))
+            if isinstance(each, np.ndarray)
+            else each
+            for name, each in zip(op.inputs, arrays, strict=True)
         ]
         offered = {
             "rng": state,
+            "needs": self._needs,
             **dict(zip(op.inputs, arrays, strict=True)),
             **dict(zip(op.attributes, attributes, strict=True)),
         }
@@ -75,17 +94,20 @@ class ReferenceRunner:
                 f"{op.name}: `{op.reference}` gave {got} for `{name}`, "
                 f"which is declared with shape {list(meta.shape)}"
             )
-        array = np.asarray(value, meta.dtype, order="C")
+        order = memory_order(meta.ndim, op.layouts.get(name, ()))
+        array = np.asarray(np.transpose(value, order), meta.dtype, order="C")
         if not array.flags.writeable or any(np.may_share_memory(array, other) for other in held):
             array = array.copy()
         held.append(array)
-        return array
+        return array.transpose(np.argsort(order)) if name in op.layouts else array
 
 
-def _view(array: NDArray[Any], arithmetic: str) -> NDArray[Any]:
-    """Read-only, and in C order so that the order of NumPy's sums does not depend on the layout."""
-    view = np.asarray(
-        array, arithmetic if array.dtype.name in FLOAT_NAMES else None, order="C"
-    ).view()
+def _widened(array: NDArray[Any], arithmetic: str) -> NDArray[Any]:
+    """In C order, so that the order of NumPy's sums does not depend on the layout."""
+    return np.asarray(array, arithmetic if array.dtype.name in FLOAT_NAMES else None, order="C")
+
+
+def _read_only(array: NDArray[Any]) -> NDArray[Any]:
+    view = array.view()
     view.flags.writeable = False
     return view

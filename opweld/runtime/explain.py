@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import gpu, planner
+from .abi import BACKEND
 from .binding import bind
 from .plan import Launch
 
@@ -23,9 +24,12 @@ class Explanation:
     """The CUDA source's name, or the reference function's."""
     launches: tuple[Launch, ...]
     notes: tuple[str, ...]
+    kernel: str | None = None
+    """Which of the op's named kernels it is."""
 
     def __repr__(self) -> str:
-        kind = "CUDA kernel from" if self.backend == "cuda" else "NumPy reference"
+        name = f" `{self.kernel}`" if self.kernel else ""
+        kind = f"CUDA kernel{name} from" if self.backend == "cuda" else "NumPy reference"
         lines = [f"{self.op} on {self.device}: {kind} {self.body}"]
         lines += [
             f"  {each.function}: {each.blocks} blocks of {each.threads} threads, "
@@ -57,8 +61,10 @@ def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
         return Explanation(declared.name, "numpy", "the CPU", declared.reference, (), (note,))
     device = gpu.describe_device(index)
     operands = planner.operands_of(declared, adapter, tensors)
-    _, plan, copies = planner.plan_for(declared, operands, attributes, draws, checked, device)
-    notes = [f"`{name}` is copied first: the kernel cannot index its layout" for name in copies]
+    call, plan, copies = planner.plan_for(declared, operands, attributes, draws, checked, device)
+    copied = (f"`{name}` is copied first: the kernel cannot index its layout" for name in copies)
+    notes = (*plan.notes, *copied)
+    kernel = None if isinstance(declared.kernel, str) else call.attributes[BACKEND]
     return Explanation(
-        declared.name, "cuda", device.name, plan.source.name, plan.launches, (*plan.notes, *notes)
+        declared.name, "cuda", device.name, plan.source.name, plan.launches, notes, kernel
     )

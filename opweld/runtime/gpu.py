@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from . import arguments, tensor_maps
 from . import cache as disk_cache
 from .meta import Meta
 from .nvrtc import Unit
@@ -94,6 +95,11 @@ def _load(unit: Unit, plan: Plan, device: int) -> dict[str, Any]:
     return found
 
 
+def _by_value(struct: bytes) -> Any:
+    """CuPy passes a NumPy array of one element as that element."""
+    return np.frombuffer(struct, np.dtype((np.void, len(struct))))
+
+
 class KernelRunner:
     """Runs one plan. All that does not change between calls is worked out here, once."""
 
@@ -101,7 +107,12 @@ class KernelRunner:
         self._adapter = adapter
         self._device = device
         self._allocators = [
-            adapter.allocator(Meta(operand.shape, operand.dtype), device, zeroed=not plan.launches)
+            adapter.allocator(
+                Meta(operand.shape, operand.dtype),
+                device,
+                zeroed=not plan.launches,
+                strides=operand.strides if name in op.layouts else None,
+            )
             if (operand := call.outputs.get(name)) and name not in plan.omit
             else None
             for name in op.outputs._fields
@@ -120,6 +131,13 @@ class KernelRunner:
         )
         self._format, self._template = packer_of(op.struct, call, plan)
         self._record = np.dtype((np.void, self._format.size))
+        self._planned = (_by_value(arguments.pack(plan.arguments)),) if plan.arguments else ()
+        addressed = [*call.inputs, *(name for name in call.outputs if name not in plan.omit)]
+        operands = {**call.inputs, **call.outputs}
+        self._tensor_maps = [
+            (tensor_maps.encoder(each, operands[each.tensor].dtype), addressed.index(each.tensor))
+            for each in plan.tensor_maps.values()
+        ]
 
     def __call__(
         self,
@@ -157,8 +175,11 @@ class KernelRunner:
             values.append(address(scratch))
         fields = self._template.copy()
         fields[1::2] = values
-        arguments = (np.frombuffer(self._format.pack(*fields), self._record),)
+        parameters = (np.frombuffer(self._format.pack(*fields), self._record), *self._planned)
+        if self._tensor_maps:
+            maps = b"".join([encode(values[i]) for encode, i in self._tensor_maps])
+            parameters += (_by_value(maps),)
         stream = adapter.stream(self._device)
         for kernel, blocks, threads, shared_bytes in self._launches:
-            kernel(blocks, threads, arguments, shared_bytes, stream)
+            kernel(blocks, threads, parameters, shared_bytes, stream)
         return outputs

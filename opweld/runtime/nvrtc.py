@@ -29,6 +29,11 @@ class Unit(NamedTuple):
     include_folders: tuple[Path, ...]
     capability: int
     options: tuple[str, ...] = ()
+    specific: bool = False
+
+    @property
+    def architecture(self) -> str:
+        return f"sm_{self.capability}{'a' * self.specific}"
 
     def headers(self) -> dict[Path, bytes]:
         """Every file that the source includes, however indirectly."""
@@ -56,9 +61,21 @@ def version() -> tuple[int, int]:
 
 def compile_unit(unit: Unit, extra_options: Sequence[str] = ()) -> tuple[bytes, str]:
     """The cubin and the compiler's log."""
+    return _compile(unit, extra_options, "CUBIN")
+
+
+def compile_to_ptx(unit: Unit) -> str:
+    """The unit before it is assembled."""
+    virtual = unit.architecture.replace("sm", "compute")
+    return _compile(unit, (), "PTX", virtual)[0].rstrip(b"\0").decode()
+
+
+def _compile(
+    unit: Unit, extra_options: Sequence[str], product: str, architecture: str = ""
+) -> tuple[bytes, str]:
     nvrtc = _nvrtc()
     options = [
-        f"--gpu-architecture=sm_{unit.capability}",
+        f"--gpu-architecture={architecture or unit.architecture}",
         *OPTIONS,
         *(f"--include-path={folder}" for folder in unit.include_folders),
         *unit.options,
@@ -75,10 +92,10 @@ def compile_unit(unit: Unit, extra_options: Sequence[str] = ()) -> tuple[bytes, 
         _checked(nvrtc.nvrtcGetProgramLog(program, log))
         text = log.rstrip(b"\0").decode(errors="replace")
         if status:
-            raise CompileError(f"{unit.name}: NVRTC failed for sm_{unit.capability}:\n{text}")
-        cubin = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
-        _checked(nvrtc.nvrtcGetCUBIN(program, cubin))
-        return bytes(cubin), text
+            raise CompileError(f"{unit.name}: NVRTC failed for {unit.architecture}:\n{text}")
+        result = bytearray(_checked(getattr(nvrtc, f"nvrtcGet{product}Size")(program)))
+        _checked(getattr(nvrtc, f"nvrtcGet{product}")(program, result))
+        return bytes(result), text
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

@@ -40,8 +40,17 @@ class Op:
     check_attributes: Callable[..., tuple[tuple[Any, ...], bool]]
     infer_meta: Callable[..., Any]
     struct: Struct
-    kernel: str
+    kernel: str | Mapping[str, str]
+    """A plan function's path, or several by name, the preferred first."""
     reference: str
+    library: str = ""
+    types: Mapping[str, str] = field(default_factory=dict)
+    """Each argument and output, to its declared type with no shape or default: `acc(T)`, `int[]`,
+    or `float?` for an attribute that may be None."""
+    dtypes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """Each dtype symbol's choices."""
+    layouts: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """The outputs that are not in C order. See `plan.memory_order`."""
     attributes: tuple[str, ...] = ()
     structural: tuple[str, ...] = ()
     optional: tuple[str, ...] = ()

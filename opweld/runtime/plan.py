@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from .arguments import Arguments
 from .meta import Meta
 
 MIN_CAPABILITY = 80
@@ -46,7 +47,7 @@ class Call:
     inputs: Mapping[str, Operand]
     """The inputs that are present and have data."""
     outputs: Mapping[str, Operand]
-    """The outputs that are wanted. They are contiguous and aligned."""
+    """The outputs that are wanted. They are aligned, and contiguous unless they have a `layout`."""
     attributes: Mapping[str, Any]
     """The structural attributes. Plain floats change without a new plan, so they are not here."""
     symbols: Mapping[str, Any]
@@ -78,6 +79,18 @@ class Launch(NamedTuple):
     """Caps the registers so that this many blocks fit."""
 
 
+class TensorMap(NamedTuple):
+    """How the tensor memory accelerator sees an input or an output. Axes go innermost first."""
+
+    tensor: str
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In elements, of each axis but the innermost."""
+    box: tuple[int, ...]
+    """The sizes of what one instruction copies."""
+    swizzle: Literal[0, 32, 64, 128] = 0
+
+
 @dataclass(frozen=True)
 class Plan:
     source: Path
@@ -96,6 +109,20 @@ class Plan:
     """Optional outputs that this call does not produce."""
     notes: tuple[str, ...] = ()
     """For `explain`: what was chosen, and why faster ways were passed over."""
+    arguments: Arguments = field(default_factory=dict)
+    """If there are any, each function takes them as a struct, after the op's own."""
+    tensor_maps: Mapping[str, TensorMap] = field(default_factory=dict)
+    """If there are any, each function takes their descriptors as a struct, last."""
+    specific: bool = False
+    """Compile for this architecture alone, as `sm_90a`."""
+    defers: str = ""
+    """Why `auto` should take a later kernel, if one serves."""
+
+
+class Unsupported(NamedTuple):
+    """A plan function's answer to a call that its kernel cannot serve."""
+
+    reason: str
 
 
 class NeedsCopy(NamedTuple):
@@ -107,9 +134,15 @@ class NeedsCopy(NamedTuple):
     shapes: Mapping[str, tuple[int, ...]]
 
 
-def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    strides, step = [], 1
-    for size in reversed(shape):
-        strides.append(step)
-        step *= size
-    return tuple(reversed(strides))
+def memory_order(rank: int, layout: tuple[int, ...] = ()) -> tuple[int, ...]:
+    """Every axis, outermost in memory first. A `layout` orders the last axes, where they exist."""
+    return (*range(rank - len(layout)), *(rank + axis for axis in layout if -axis <= rank))
+
+
+def contiguous_strides(shape: tuple[int, ...], layout: tuple[int, ...] = ()) -> tuple[int, ...]:
+    """The strides of a tensor with no gaps. Its sizes may be symbolic."""
+    strides, step = [1] * len(shape), 1
+    for axis in reversed(memory_order(len(shape), layout)):
+        strides[axis] = step
+        step = step * shape[axis]
+    return tuple(strides)

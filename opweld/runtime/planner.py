@@ -6,11 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from . import gpu
+from . import choice, gpu
+from .abi import BACKEND
 from .bodies import resolve
 from .cpu import ReferenceRunner
+from .dtype_names import FLOAT_NAMES
 from .meta import Meta
-from .plan import Call, Device, NeedsCopy, Operand, Plan, contiguous_strides
+from .plan import Call, Device, NeedsCopy, Operand, Plan, Unsupported, contiguous_strides
 from .rules import Scope
 
 if TYPE_CHECKING:
@@ -94,7 +96,10 @@ def check(
                 f"{op.name}: `{name}` must be on {_place(device)}, like `{first}`, "
                 f"got {_place(here)}"
             )
-    return device, infer(op, metas, attributes, wanted)
+    checked = infer(op, metas, attributes, wanted)
+    if device is None and not isinstance(op.kernel, str):
+        choice.check_on_cpu(op.name, op.kernel, attributes[op.attributes.index(BACKEND)])
+    return device, checked
 
 
 def infer(
@@ -106,7 +111,8 @@ def infer(
     outputs = {
         name: meta
         for name, meta, keep in zip(inferred._fields, inferred, wanted, strict=True)
-        if keep and meta
+        # An input may be boolean or float, as a mask is. Only a float has a gradient.
+        if keep and meta and (name not in op.gradient_of or meta.dtype.name in FLOAT_NAMES)
     }
     inputs = {name: meta for name, meta in zip(op.inputs, metas, strict=True) if meta}
     return Checked(outputs, scope.symbols, inputs)
@@ -128,22 +134,29 @@ def plan_for(
     checked: Checked,
     device: Device,
 ) -> tuple[Call, Plan, Mapping[str, tuple[int, ...]]]:
-    """Ask the op's plan function. Also gives the inputs to copy first, with their new shapes."""
-    function = resolve(op.name, op.package, op.kernel)
-    outputs = {name: _dense(meta.shape, meta) for name, meta in checked.outputs.items()}
+    """Ask the op's plan functions. Also gives the inputs to copy first, with their new shapes."""
+    outputs = {
+        name: _dense(meta.shape, meta, op.layouts.get(name, ()))
+        for name, meta in checked.outputs.items()
+    }
     structural = {name: attributes[op.attributes.index(name)] for name in op.structural}
-    copies: Mapping[str, tuple[int, ...]] = {}
-    call = Call(
+    asked = Call(
         op.name, inputs, outputs, structural, checked.symbols, draws, device, checked.inputs
     )
-    plan = function(call)
-    if isinstance(plan, NeedsCopy):
-        copies = plan.shapes
-        inputs = {**inputs, **{name: _dense(shape, inputs[name]) for name, shape in copies.items()}}
-        call = replace(call, inputs=inputs)
-        plan = function(call)
-    if not isinstance(plan, Plan):
-        raise TypeError(f"{op.name}: `{op.kernel}` must return a Plan, got {plan!r}")
+    if isinstance(kernels := op.kernel, str):
+        plan, (call, copies) = _ask(op, kernels, asked)
+        if isinstance(plan, Unsupported):
+            raise ValueError(f"{op.name}: its kernel cannot serve this call: {plan.reason}")
+    else:
+        # Each sees its own name, so that `auto` compiles what naming it would.
+        plan, (call, copies) = choice.choose(
+            op.name,
+            kernels,
+            structural[BACKEND],
+            lambda name: _ask(
+                op, kernels[name], replace(asked, attributes=structural | {BACKEND: name})
+            ),
+        )
     for launch in plan.launches:
         # CuPy would turn 0 into 1, and wrap what is too large.
         if not 0 < launch.blocks < 2**31:
@@ -153,8 +166,24 @@ def plan_for(
     return call, plan, copies
 
 
-def _dense(shape: tuple[int, ...], like: Meta | Operand) -> Operand:
-    return Operand(shape, like.dtype, contiguous_strides(shape))
+def _ask(
+    op: Op, path: str, call: Call
+) -> tuple[Plan | Unsupported, tuple[Call, Mapping[str, tuple[int, ...]]]]:
+    function = resolve(op.name, op.package, path)
+    copies: Mapping[str, tuple[int, ...]] = {}
+    plan = function(call)
+    if isinstance(plan, NeedsCopy):
+        copies = plan.shapes
+        copied = {name: _dense(shape, call.inputs[name]) for name, shape in copies.items()}
+        call = replace(call, inputs={**call.inputs, **copied})
+        plan = function(call)
+    if not isinstance(plan, Plan | Unsupported):
+        raise TypeError(f"{op.name}: `{path}` must return a Plan, got {plan!r}")
+    return plan, (call, copies)
+
+
+def _dense(shape: tuple[int, ...], like: Meta | Operand, layout: tuple[int, ...] = ()) -> Operand:
+    return Operand(shape, like.dtype, contiguous_strides(shape, layout))
 
 
 def _place(device: int | None) -> str:

@@ -67,6 +67,23 @@ def cdiv(a: Size, b: Size) -> Size:
     return -(-a // b)
 
 
+def broadcast(*shapes: Sequence[Size]) -> tuple[Size, ...]:
+    """The shape that all of these broadcast to, by NumPy's rule."""
+
+    def join(a: Size, b: Size) -> Size:
+        if a == 1 or b == 1 or a == b:
+            return b if a == 1 else a
+        raise _MismatchError(f"{' and '.join(_show(tuple(s)) for s in shapes)} do not broadcast")
+
+    rank = max(map(len, shapes))
+    padded = ((1,) * (rank - len(shape)) + tuple(shape) for shape in shapes)
+    return tuple(reduce(join, sizes) for sizes in zip(*padded, strict=True))
+
+
+class _MismatchError(ArithmeticError):
+    """Like a division by zero, it leaves a rule with no value."""
+
+
 def length(items: Sequence[Any]) -> int:
     return len(items)
 
@@ -118,7 +135,7 @@ class Checker:
     def __exit__(
         self, kind: object, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        if isinstance(error, ZeroDivisionError | IndexError):
+        if isinstance(error, ZeroDivisionError | IndexError | _MismatchError):
             known = self._explain(self._bound)
             raise ValueError(f"{self._op}: a shape rule has no value{known}: {error}") from error
 

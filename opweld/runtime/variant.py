@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .abi import MAX_ROW_AXES, SLOT_BYTES, Member, Struct, pack_size
+from . import arguments
+from .abi import SLOT_BYTES, Member, Struct, pack_row_layout, pack_size
 from .dtype_names import CUDA_TYPES
 from .nvrtc import Unit
 from .plan import Call, Operand, Plan, View
@@ -41,16 +42,26 @@ def unit_of(params: Struct, generated: Path, call: Call, plan: Plan) -> Unit:
         f"using Params = {params.name}<Variant>;",
         "static_assert(sizeof(Params) == Params::kBytes);",
     ]
+    parameters = {"p": "Params"}
+    if plan.arguments:
+        lines += ["struct Arguments {", *arguments.declare(plan.arguments), "};"]
+        parameters["arguments"] = "Arguments"
+    if plan.tensor_maps:
+        members = (f"  opweld::TensorMap {name};" for name in plan.tensor_maps)
+        lines += ["struct TensorMaps {", *members, "};"]
+        parameters["maps"] = "TensorMaps"
+    signature = ", ".join(f"const __grid_constant__ {b} {a}" for a, b in parameters.items())
     for launch in {launch.function: launch for launch in plan.launches}.values():
         lines += [
             'extern "C" __global__ void',
             f"__launch_bounds__({launch.threads}, {launch.blocks_per_multiprocessor})",
-            f"{entry_point(launch.function)}(const __grid_constant__ Params p) {{",
-            f"  {launch.function}(p);",
+            f"{entry_point(launch.function)}({signature}) {{",
+            f"  {launch.function}({', '.join(parameters)});",
             "}",
         ]
     folders = (plan.source.parent, generated / "include", *_INCLUDE_FOLDERS)
-    return Unit(call.op, "\n".join(lines) + "\n", folders, call.device.capability, plan.options)
+    source = "\n".join(lines) + "\n"
+    return Unit(call.op, source, folders, call.device.capability, plan.options, plan.specific)
 
 
 def _tensor_type(member: Member, call: Call, plan: Plan) -> str:
@@ -134,8 +145,4 @@ def _pack_view(operand: Operand, view: View | None) -> bytes:
         (size - 1) * max(stride, 0)
         for size, stride in zip(operand.shape, operand.strides, strict=True)
     )
-    (_, outer_stride), *inner = view.row_axes or [(1, 0)]
-    axes = [pack_size(size) + struct.pack("<q", stride) for size, stride in reversed(inner)]
-    assert len(axes) < MAX_ROW_AXES
-    head = struct.pack("<4q", reach, view.column_stride, outer_stride, len(axes))
-    return (head + b"".join(axes)).ljust(SLOT_BYTES["input"] - 8, b"\0")
+    return pack_row_layout(view.row_axes, reach, view.column_stride)

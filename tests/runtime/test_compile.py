@@ -27,8 +27,9 @@ print(hashlib.sha256(cache.cubin(unit)).hexdigest())
 """
 
 
-def test_the_table_of_cases_has_every_op():
-    assert {case.name for case in CASES} == set(api.__all__)
+def test_the_table_of_cases_has_every_row_op():
+    row_ops = {name for name in api.__all__ if isinstance(getattr(api, name).op.kernel, str)}
+    assert {case.name for case in CASES} == row_ops
 
 
 @pytest.mark.parametrize("device", [planning.A100, planning.H100], ids=["sm_80", "sm_90"])

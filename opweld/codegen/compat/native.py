@@ -158,6 +158,9 @@ def _compare_gradients(old: Op, new: Op, renamed: Mapping[str, str]) -> Iterator
 
 def _compare_bodies(old: Op, new: Op, renamed: Mapping[str, str]) -> Iterator[Change]:
     yield from map(compatible, _moved(old, new))
+    for was_output, output in zip(old.public_outputs, new.public_outputs, strict=False):
+        if was_output.layout != output.layout:  # A caller may `view` it, or pass on its address.
+            yield breaking(f"the layout of `{output.name}` is now {[*output.layout] or 'C order'}")
     if old.infer_meta != new.infer_meta:
         text = f"`infer_meta` was `{old.infer_meta or None}` and is `{new.infer_meta or None}`"
         yield unproven(text, "it accepts and gives the same")
@@ -175,5 +178,6 @@ def _compare_bodies(old: Op, new: Op, renamed: Mapping[str, str]) -> Iterator[Ch
 
 def _moved(old: Op, new: Op) -> Iterator[str]:
     for key in ("kernel", "reference"):
-        if getattr(old, key) != getattr(new, key):
-            yield f"`{key}` is now `{getattr(new, key)}`"
+        if (now := getattr(new, key)) != getattr(old, key):
+            spelt = now if isinstance(now, str) else ", ".join(map(": ".join, now))
+            yield f"`{key}` is now `{spelt}`"

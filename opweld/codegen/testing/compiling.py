@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from ...runtime import cache, nvrtc
+from ...runtime.abi import BACKEND
 from .faults import Fault, blamed_on, shown
 from .planning import Planned
 
@@ -26,10 +27,17 @@ def distinct(plans: Iterable[Planned]) -> list[Planned]:
         if each.plan.launches:
             with blamed_on("plan", each.op):
                 if not each.plan.source.is_file():
-                    message = f"`{each.op.kernel}` names {shown(each.plan.source)}: no such file"
+                    message = (
+                        f"`{_plan_function(each)}` names {shown(each.plan.source)}: no such file"
+                    )
                     raise Fault("plan", message, shrinks=False)
                 found[each.unit] = each
     return list(found.values())
+
+
+def _plan_function(planned: Planned) -> str:
+    kernel = planned.op.kernel
+    return kernel if isinstance(kernel, str) else kernel[planned.call.attributes[BACKEND]]
 
 
 def compile_plan(planned: Planned) -> None:

@@ -29,15 +29,18 @@ class _PoisoningAdapter(CupyAdapter):
         self.buffers: dict[int, Any] = {}
         """The memory around each array that was allocated, by the array's address."""
 
-    def allocator(self, meta: Meta, device: int, zeroed: bool = False) -> Callable[[], Any]:
+    def allocator(
+        self, meta: Meta, device: int, zeroed: bool = False, strides: tuple[int, ...] | None = None
+    ) -> Callable[[], Any]:
         if zeroed:
-            return super().allocator(meta, device, zeroed)
+            return super().allocator(meta, device, zeroed, strides)
 
         def allocate() -> Any:
             size = math.prod(meta.shape) * meta.dtype.itemsize
             buffer = cupy.asarray(np.full(size + 2 * _MARGIN, POISON, np.uint8))
             self.buffers[buffer.data.ptr + _MARGIN] = buffer
-            return cupy.ndarray(meta.shape, meta.dtype, buffer.data + _MARGIN)
+            steps = strides and size and tuple(each * meta.dtype.itemsize for each in strides)
+            return cupy.ndarray(meta.shape, meta.dtype, buffer.data + _MARGIN, steps or None)
 
         return allocate
 

@@ -82,12 +82,16 @@ def _random_recipe(subject: Subject, rng: random.Random, named: list[int]) -> Re
             return rng.choice(named)
         return rng.choice(WIDTHS if wide else _LEADING)
 
+    shapes: list[tuple[int, ...]] = []
     for name, variadic in size_symbols(op).items():
-        if variadic:
+        if variadic and shapes and rng.random() < 0.85:
+            values[name] = shapes[-1] if rng.random() < 0.7 else _related(shapes[-1], rng)
+        elif variadic:
             rank = rng.choice((0, 1, 1, 2, 2, 3, 4))
             values[name] = tuple(size(name in widths and i == rank - 1) for i in range(rank))
         else:
             values[name] = size(name in widths)
+        shapes += [values[name]] * variadic
     for each in op.attributes:
         options = attribute_values(each) + named * (each.kind == "int" and not each.is_list)
         values[each.name] = options[0] if rng.random() < 0.3 else rng.choice(options)
@@ -104,6 +108,11 @@ def _random_recipe(subject: Subject, rng: random.Random, named: list[int]) -> Re
         },
         seed=100 * rng.randrange(1000),
     )
+
+
+def _related(shape: tuple[int, ...], rng: random.Random) -> tuple[int, ...]:
+    """Two shapes that an op takes are seldom independent: one tends to divide the other."""
+    return tuple(rng.choice((size, size, 1, size // 2 or 1)) for size in shape)
 
 
 def _covering(pool: list[Recipe], count: int) -> list[Recipe]:

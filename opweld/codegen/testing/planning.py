@@ -55,8 +55,8 @@ def plans(
 
     An array lends its strides and alignment; a `Meta` is contiguous. With `differentiate`, the
     forward also writes what the gradient saves, and the gradient for the inputs in `needs` (by
-    default, all) follows it. Each output's gradient is contiguous, or `<output>_grad` in
-    `arguments`.
+    default, all) follows it. Each output's gradient is laid out like it, or is
+    `<output>_grad` in `arguments`.
     """
     op: Op = vars(function)["op"]
     gradient = op.gradient if differentiate else None
@@ -77,7 +77,7 @@ def plans(
         }
         call, plan, _ = planner.plan_for(each, operands, attributes, draws, checked, device)
         for name in checked.outputs.keys() - plan.omit:
-            known[name] = known[f"{name}_grad"] = checked.outputs[name]
+            known[name] = known[f"{name}_grad"] = call.outputs[name]
         yield Planned(each, call, plan)
 
     yield from planned(op, op.kept if gradient else op.public)
@@ -89,6 +89,8 @@ def plans(
 
 
 def operand_of(tensor: Any) -> Operand:
+    if isinstance(tensor, Operand):
+        return tensor
     if isinstance(tensor, Meta):
         return Operand(tensor.shape, tensor.dtype, contiguous_strides(tensor.shape))
     strides = tuple(stride // tensor.itemsize for stride in tensor.strides)

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from ...runtime import planner
+from ...runtime.abi import AUTO, BACKEND
 from ...runtime.dtype_names import FLOAT_NAMES
 from ...runtime.meta import Meta
 from ..ir import Attribute, Op
@@ -136,6 +137,8 @@ def attribute_values(attribute: Attribute) -> list[Any]:
         "str": [] if attribute.has_default and not attribute.is_list else [""],
     }
     others = by_kind[attribute.kind]
+    if attribute.name == BACKEND and AUTO in others:
+        return [AUTO]  # Any other may refuse the call. `checks` tries each that serves.
     if attribute.is_list:
         others = [tuple(others[start:stop]) for start, stop in ((0, 2), (1, 2), (0, 3))]
     return list(dict.fromkeys([default, *others] if attribute.has_default else others))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from ...runtime.meta import Meta, acc
-from ...runtime.rules import cdiv
+from ...runtime.rules import broadcast, cdiv
 from ..ir import DType, Op, Tensor
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
@@ -32,6 +32,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.NotIn: lambda item, items: item not in items,
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "broadcast": broadcast,
     "cdiv": cdiv,
     "len": len,
     "max": max,

@@ -98,8 +98,13 @@ class Adapter:
     def operand(self, tensor: Any) -> Operand:
         raise NotImplementedError
 
-    def allocator(self, meta: Meta, device: int, zeroed: bool = False) -> Callable[[], Any]:
-        """A function that makes a contiguous array with the framework's allocator."""
+    def allocator(
+        self, meta: Meta, device: int, zeroed: bool = False, strides: tuple[int, ...] | None = None
+    ) -> Callable[[], Any]:
+        """A function that makes an array with the framework's allocator.
+
+        It is contiguous, or has `strides`, which count elements and leave no gaps.
+        """
         raise NotImplementedError
 
     def contiguous(self, tensor: Any, shape: tuple[int, ...]) -> Any:

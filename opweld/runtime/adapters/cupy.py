@@ -51,8 +51,14 @@ class CupyAdapter(Adapter):
         strides = tuple(stride // tensor.itemsize for stride in tensor.strides)
         return Operand(tensor.shape, tensor.dtype, strides, tensor.data.ptr % VECTOR_BYTES)
 
-    def allocator(self, meta: Meta, device: int, zeroed: bool = False) -> Callable[[], Any]:
-        return partial(cupy.zeros if zeroed else cupy.ndarray, meta.shape, meta.dtype)
+    def allocator(
+        self, meta: Meta, device: int, zeroed: bool = False, strides: tuple[int, ...] | None = None
+    ) -> Callable[[], Any]:
+        allocate = partial(cupy.zeros if zeroed else cupy.ndarray, meta.shape, meta.dtype)
+        if strides is None or 0 in meta.shape:
+            return allocate
+        steps = tuple(stride * meta.dtype.itemsize for stride in strides)
+        return lambda: cupy.ndarray(meta.shape, meta.dtype, allocate().data, steps)
 
     def contiguous(self, tensor: Any, shape: tuple[int, ...]) -> Any:
         return cupy.broadcast_to(tensor, shape).copy(order="C")

@@ -132,17 +132,13 @@ class TorchAdapter(Adapter):
         misalignment = tensor.data_ptr() % VECTOR_BYTES
         return Operand(tuple(tensor.shape), as_dtype(tensor.dtype), tensor.stride(), misalignment)
 
-    def allocator(self, meta: Meta, device: int, zeroed: bool = False) -> Callable[[], Any]:
+    def allocator(
+        self, meta: Meta, device: int, zeroed: bool = False, strides: tuple[int, ...] | None = None
+    ) -> Callable[[], Any]:
         dtype, place = getattr(torch, meta.dtype.name), torch.device("cuda", device)
-        if zeroed:
-            return partial(torch.zeros, meta.shape, dtype=dtype, device=place)
-        return partial(
-            torch.empty_strided,
-            meta.shape,
-            contiguous_strides(meta.shape),
-            dtype=dtype,
-            device=place,
-        )
+        strides = strides or contiguous_strides(meta.shape)
+        allocate = partial(torch.empty_strided, meta.shape, strides, dtype=dtype, device=place)
+        return (lambda: allocate().zero_()) if zeroed else allocate
 
     def contiguous(self, tensor: Any, shape: tuple[int, ...]) -> Any:
         return tensor.detach().expand(shape).clone(memory_format=torch.contiguous_format)

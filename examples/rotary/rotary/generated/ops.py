@@ -12,6 +12,7 @@ from . import params as _params
 
 rotary_embedding_grad = Op(
     name="rotary_embedding_grad",
+    library="rotary",
     package=__package__,
     inputs=("x", "cos", "sin", "y_grad"),
     optional=("x_grad",),
@@ -19,6 +20,8 @@ rotary_embedding_grad = Op(
     attributes=("pairs",),
     structural=("pairs",),
     outputs=_outputs.RotaryEmbeddingGradOutputs,
+    types={"x": "T", "cos": "W", "sin": "W", "y_grad": "T", "pairs": "enum", "x_grad": "T"},
+    dtypes={"T": ("float16", "bfloat16", "float32", "float64"), "W": ("T", "acc(T)")},
     check_attributes=_attributes.rotary_embedding,
     infer_meta=_infer_meta.rotary_embedding_grad,
     struct=_params.rotary_embedding_grad,
@@ -29,11 +32,14 @@ rotary_embedding_grad = Op(
 
 rotary_embedding = Op(
     name="rotary_embedding",
+    library="rotary",
     package=__package__,
     inputs=("x", "cos", "sin"),
     attributes=("pairs",),
     structural=("pairs",),
     outputs=_outputs.RotaryEmbeddingOutputs,
+    types={"x": "T", "cos": "W", "sin": "W", "pairs": "enum", "y": "T"},
+    dtypes={"T": ("float16", "bfloat16", "float32", "float64"), "W": ("T", "acc(T)")},
     check_attributes=_attributes.rotary_embedding,
     infer_meta=_infer_meta.rotary_embedding,
     struct=_params.rotary_embedding,

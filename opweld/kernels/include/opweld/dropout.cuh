@@ -43,7 +43,7 @@ class RandomDropout {
   static constexpr int kElementsPerDraw = 8;
   static constexpr int kStreamShift = 48;
 
-  Philox philox_;
+  Philox<> philox_;
   Word bound_;
   Acc scale_;
   bool keeps_all_;  // Another dropout of the same op draws, and this one's rate is 0.

@@ -1,4 +1,4 @@
-// Philox4x32-10 (Salmon, Moraes, Dror and Shaw, SC 2011). kernels/philox.py is its twin.
+// Philox4x32 (Salmon, Moraes, Dror and Shaw, SC 2011). kernels/philox.py is its twin.
 #pragma once
 
 #include "opweld/vec.cuh"
@@ -6,6 +6,7 @@
 namespace opweld {
 
 // The seed is the key. The offset is the counter's low half, and the draw's index its high half.
+template <int kRounds = 10>
 class Philox {
  public:
   explicit Philox(const RandomState& state)
@@ -27,7 +28,6 @@ class Philox {
   }
 
  private:
-  static constexpr int kRounds = 10;
   static constexpr Word kMultiplier0 = 0xd2511f53u;
   static constexpr Word kMultiplier1 = 0xcd9e8d57u;
   static constexpr Word kKeyStep0 = 0x9e3779b9u;

@@ -123,6 +123,11 @@ struct RandomState {
   const DoubleWord* on_device;  // {seed, offset}, or null.
 };
 
+// A descriptor for the tensor memory accelerator, as the driver encodes it.
+struct alignas(64) TensorMap {
+  DoubleWord opaque[16];
+};
+
 // What the launch plan decided.
 struct Frame {
   void* scratch;
