@@ -1,0 +1,142 @@
+"""Arrays in emulated global memory, and the adapter through which opweld sees them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from opweld.runtime.adapters.base import Adapter, foreign_key
+from opweld.runtime.meta import Meta
+from opweld.runtime.plan import VECTOR_BYTES, Operand
+
+from .kernel import Stream
+from .memory import Allocation
+
+
+class Array:
+    """A strided view of an allocation. It can be sliced and permuted, but has no arithmetic."""
+
+    def __init__(self, device: int, allocation: Allocation, view: np.ndarray) -> None:
+        self.device = device
+        self.allocation = allocation
+        self._view = view
+        self.shape, self.dtype, self.ndim = view.shape, view.dtype, view.ndim
+        self.strides = view.strides
+        self.address = allocation.base + view.ctypes.data - allocation.bytes.ctypes.data
+
+    @classmethod
+    def empty(cls, device: int, meta: Meta, strides: tuple[int, ...] | None = None) -> Array:
+        """Full of NaNs. Its `strides` count elements, and leave no gaps."""
+        itemsize = meta.dtype.itemsize
+        allocation = Allocation(
+            f"a {meta.dtype}{list(meta.shape)}", math.prod(meta.shape) * itemsize
+        )
+        steps = [each * itemsize for each in strides] if strides and allocation.size else None
+        view = np.ndarray(meta.shape, meta.dtype, allocation.bytes, strides=steps)
+        return cls(device, allocation, view)
+
+    @classmethod
+    def of(cls, device: int, host: np.ndarray) -> Array:
+        array = cls.empty(device, Meta(host.shape, host.dtype))
+        array[...] = host
+        return array
+
+    def get(self) -> np.ndarray:
+        """A copy on the host."""
+        return self._view.copy(order="K")
+
+    def __repr__(self) -> str:
+        return f"<emulated {self._view!r}>"
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self._view[index] = value._view if isinstance(value, Array) else value
+
+    def __getitem__(self, index: Any) -> Array:
+        index = index if isinstance(index, tuple) else (index,)
+        return self._derive(self._view[index if ... in index else (*index, ...)])
+
+    def transpose(self, *axes: Any) -> Array:
+        return self._derive(self._view.transpose(*axes))
+
+    def swapaxes(self, first: int, second: int) -> Array:
+        return self._derive(self._view.swapaxes(first, second))
+
+    def reshape(self, *shape: Any) -> Array:
+        return self._derive(self._view.reshape(*shape))
+
+    def broadcast_to(self, shape: tuple[int, ...]) -> Array:
+        return self._derive(np.broadcast_to(self._view, shape))
+
+    @property
+    def T(self) -> Array:
+        return self.transpose()
+
+    def _derive(self, result: np.ndarray) -> Array:
+        if np.may_share_memory(result, self.allocation.bytes):
+            return Array(self.device, self.allocation, result)
+        return Array.of(self.device, result)
+
+
+class EmulatedAdapter(Adapter):
+    array_type = Array
+    array_name = "an emulated array"
+
+    def __init__(self) -> None:
+        self.address = attrgetter("address")
+        self.streams: dict[int, Stream] = {}
+        self._current = -1
+
+    def current_device(self) -> int:
+        return self._current
+
+    def device(self, tensor: Array) -> int:
+        return tensor.device
+
+    def describe(self, tensors: Sequence[Any], key: list[Any]) -> list[int]:
+        """It also seals the arrays: no kernel may write to what has been an op's input."""
+        addresses = []
+        for each in tensors:
+            if isinstance(each, Array):
+                each.allocation.read_only = True
+                addresses.append(each.address)
+                key += (each.device, self.operand(each))
+            else:
+                key.append(foreign_key(each))
+        return addresses
+
+    def operand(self, tensor: Array) -> Operand:
+        strides = tuple(stride // tensor.dtype.itemsize for stride in tensor.strides)
+        return Operand(tensor.shape, tensor.dtype, strides, tensor.address % VECTOR_BYTES)
+
+    def allocator(
+        self, meta: Meta, device: int, zeroed: bool = False, strides: tuple[int, ...] | None = None
+    ) -> Callable[[], Array]:
+        def allocate() -> Array:
+            array = Array.empty(device, meta, strides)
+            if zeroed:
+                array[...] = 0
+            return array
+
+        return allocate
+
+    def contiguous(self, tensor: Array, shape: tuple[int, ...]) -> Array:
+        return Array.of(tensor.device, tensor.broadcast_to(shape).get())
+
+    @contextmanager
+    def on_device(self, device: int) -> Iterator[None]:
+        previous, self._current = self._current, device
+        try:
+            yield
+        finally:
+            self._current = previous
+
+    def stream(self, device: int) -> Stream:
+        return self.streams[device]
+
+
+ADAPTER = EmulatedAdapter()
