@@ -44,9 +44,8 @@ class Block:
         self._globals: list[Allocation] = []
 
         size = self._lay_out(entry.parameters, 0)
-        self._parameters = Allocation("the kernel's parameters", size)
+        self._parameters = Region("the kernel's parameters", 0, size)
         self._parameters.read_only = True
-        self._lay_out(entry.parameters, self._parameters.base)
 
         size = self._lay_out([each for each in entry.variables if each.space == "local"], 0)
         self.local = Region("local memory", 0, size, copies=self.lanes)
@@ -71,7 +70,7 @@ class Block:
         if sizes != (given := [len(each) for each in arguments]):
             raise Fault(f"the kernel takes parameters of {sizes} bytes, and was given {given}")
         for parameter, argument in zip(self.entry.parameters, arguments, strict=True):
-            start = self._addresses[parameter] - self._parameters.base
+            start = self._addresses[parameter]
             self._parameters.bytes[start : start + len(argument)] = bytearray(argument)
         for axis, size in zip("xyz", grid, strict=True):
             self.special[f"%nctaid.{axis}"][:] = size
@@ -121,8 +120,9 @@ class Block:
         self, space: str, threads: np.ndarray, addresses: np.ndarray, width: int, writing: bool
     ) -> Iterator[tuple[Region, np.ndarray, slice | np.ndarray]]:
         """Check accesses. Gives each region that they touch, the offsets, and which they are."""
-        if space == "shared":
-            yield self.shared, self.shared.locate(addresses, width, writing), slice(None)
+        if space in ("shared", "param"):
+            region = self.shared if space == "shared" else self._parameters
+            yield region, region.locate(addresses, width, writing), slice(None)
         elif space == "local":
             start = threads * (len(self.local.bytes) // self.lanes)
             yield self.local, start + self.local.locate(addresses, width, writing), slice(None)

@@ -105,9 +105,9 @@ class Site:
             pass
 
     def space(self) -> str:
-        """`shared`, `local`, `global` or `generic`. With no clusters, a block is its own."""
+        """The state space, or `generic`. With no clusters, a block's cluster is itself."""
         named = self.take("shared*", "local", "global", "const", "param*") or "generic"
-        return {"const": "global", "param": "global"}.get(space := named.partition("::")[0], space)
+        return "global" if named == "const" else named.partition("::")[0]
 
     # Operands
 

@@ -19,7 +19,7 @@ POISON = 0xFF
 """Memory that nothing has written. It is a NaN in every floating-point type."""
 
 SLOT_BITS = 36
-WINDOWS = {"shared": 1 << SLOT_BITS, "local": 2 << SLOT_BITS}
+WINDOWS = {"shared": 1 << SLOT_BITS, "local": 2 << SLOT_BITS, "param": 3 << SLOT_BITS}
 """Where these spaces lie among generic addresses."""
 FIRST_GLOBAL_ADDRESS = 1 << 60
 """Above any address of a real GPU."""

@@ -31,6 +31,7 @@ class Scheduler:
         self._instructions = instructions
         self._decode = decode
         self._steps: list[Step | None] = [None] * len(instructions)
+        self._guards: dict[int, Callable[[], Mask]] = {}
         self._launched = np.arange(-(-threads // WARP) * WARP) < threads
 
     def run(self, limit: int) -> int:
@@ -65,7 +66,9 @@ class Scheduler:
                     if pc in runnable:
                         mask = mask | runnable.pop(pc)
             except Fault as fault:
-                fault.args = (f"{fault}\n  in {self._instructions[pc]}\n  by {_name(mask)}",)
+                instruction = self._instructions[pc]
+                culprits = mask & self._guards[pc]() if pc in self._guards else mask
+                fault.args = (f"{fault}\n  in {instruction}\n  by {_name(culprits)}",)
                 raise
         return executed
 
@@ -82,6 +85,7 @@ class Scheduler:
 
     def guarded(self, pc: int, predicate: Callable[[], Mask], step: Step) -> Step:
         """A step that only the threads with a true predicate take."""
+        self._guards[pc] = predicate
 
         def run(mask: Mask) -> bool | None:
             taking = mask & predicate()

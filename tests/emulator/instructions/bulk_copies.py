@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..block import Block
 from ..decoding import DTYPES, Site, decodes
 from ..descriptors import CHUNK_BYTES, DESCRIPTOR_BYTES, Descriptor, swizzled
 from ..faults import Fault, Unmodelled
@@ -60,7 +61,7 @@ def _tile(site: Site, operand: Address) -> _Locator:
     coordinates = [site.read(each, "s32") for each in operand.coordinates]
 
     def locate(thread: np.ndarray, start: int, writing: bool) -> _Transfer:
-        described = _descriptor(addresses(thread).item())
+        described = _descriptor(site.block, thread, addresses(thread))
         dtype, swizzle, address, sizes, strides, box = described
         corner = [each[thread].item() for each in coordinates]
         if len(corner) != len(sizes):
@@ -88,14 +89,12 @@ def _tile(site: Site, operand: Address) -> _Locator:
     return locate
 
 
-def _descriptor(address: int) -> Descriptor:
-    check_alignment(np.array([address]), _DESCRIPTOR_ALIGNMENT)
-    try:
-        region = Allocation.at(address)
-    except Fault:
-        raise Fault("a tensor map must be a __grid_constant__, or in global memory") from None
-    offset = address - region.base
-    region.check(offset, offset + DESCRIPTOR_BYTES, False)
+def _descriptor(block: Block, thread: np.ndarray, address: np.ndarray) -> Descriptor:
+    ((region, (offset,), _),) = block.locate(
+        "generic", thread, address, _DESCRIPTOR_ALIGNMENT, False
+    )
+    if region in (block.local, block.shared):
+        raise Fault(f"a tensor map must be a __grid_constant__ or global, and is in {region.name}")
     return _decoded(region.bytes[offset : offset + DESCRIPTOR_BYTES].tobytes())
 
 
