@@ -156,9 +156,27 @@ class Block:
         width = items.itemsize
         for region, offsets, part in self.locate(space, threads, addresses, width, True):
             if region is self.shared:
-                self.ordering.write(pc, offsets, width, threads[part] // WARP)
+                self.store_shared(pc, threads[part], offsets, items[part])
                 self.count_conflicts(pc, threads[part], offsets, width)
-            region.items(width)[offsets // width] = items[part]
+            else:
+                region.items(width)[offsets // width] = items[part]
+
+    def store_shared(
+        self,
+        pc: int,
+        threads: np.ndarray,
+        offsets: np.ndarray,
+        items: np.ndarray,
+        agents: np.ndarray | int | None = None,
+        time: int | None = None,
+    ) -> None:
+        """Store at checked offsets: by the threads themselves, or by `agents` on their behalf."""
+        width = items.itemsize
+        lost = self.ordering.write(pc, offsets, width, threads // WARP, agents, time)
+        memory = self.shared.items(width)
+        memory[offsets // width] = items
+        if lost.any() and (lost := lost & (memory[offsets // width] != items)).any():
+            raise Fault(f"race on shared byte {offsets[lost][0]}: two warps write different values")
 
     def count_conflicts(
         self, pc: int, threads: np.ndarray, offsets: np.ndarray, width: int

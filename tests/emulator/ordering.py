@@ -108,7 +108,8 @@ class Ordering:
                 self._read = np.pad(self._read, ((0, self.copies - self.warps), (0, 0)))
         self._read[agents, granules] = times << _PC_BITS | pc
 
-    def write(self, pc, offsets, width, warps, agents=None, times=None) -> None:
+    def write(self, pc, offsets, width, warps, agents=None, times=None) -> np.ndarray:
+        """Gives which of the accesses another agent's overwrites in this same instruction."""
         granules = self._granules(offsets, width)
         self._require(
             _KNOWN,
@@ -125,9 +126,7 @@ class Ordering:
             agents, times = warps, self.now[warps]
         self._writer[granules] = agents
         self._written[granules] = times << _PC_BITS | pc
-        if np.count_nonzero(clashes := self._writer[granules] != agents):
-            address = granules[clashes][0] * self._granule
-            raise Fault(f"race on shared byte {address}: two warps write it at once")
+        return self._writer[granules[0]] != agents
 
     def _granules(self, offsets: np.ndarray, width: int) -> np.ndarray:
         """A column of granules for each access."""

@@ -129,13 +129,10 @@ def _load(site: Site, locate: _Locator, mbarrier_at: int) -> Callable[[np.ndarra
         chunks, tensor, box, inside = locate(thread, starts(thread).item(), False)
         mbarrier = block.unit(Mbarriers).use(mbarriers(thread).item(), thread)
         offsets = block.shared.locate(chunks, CHUNK_BYTES, True)
-        block.ordering.write(
-            site.pc, offsets, CHUNK_BYTES, thread // WARP, mbarrier.agent, mbarrier.phase + 1
-        )
         tile = np.zeros(box, tensor.dtype)
         tile[inside] = tensor
-        items = block.shared.items(CHUNK_BYTES)
-        items[offsets // CHUNK_BYTES] = tile.ravel().view(items.dtype)
+        items = tile.ravel().view(f"V{CHUNK_BYTES}")
+        block.store_shared(site.pc, thread, offsets, items, mbarrier.agent, mbarrier.phase + 1)
         mbarrier.expect(-tile.nbytes)
 
     return copy

@@ -6,7 +6,6 @@ import numpy as np
 
 from ..decoding import Site, decodes, nothing
 from ..faults import Fault, Unmodelled
-from ..ordering import WARPGROUP
 from ..scheduler import Mask, Step
 
 _CONVERSION = re.compile(r"%([-+ #0-9.]*)(l*|z|h*)([diuxXpfeg%])")
@@ -46,7 +45,7 @@ def _set_registers(site: Site) -> Step:
     (count,) = site.operands
     if count % 8 or not 24 <= count <= 256:
         raise Fault(f"a thread's registers must be a multiple of 8 from 24 to 256, got {count}")
-    return site.aligned(nothing, WARPGROUP)
+    return site.aligned(nothing)
 
 
 @decodes("call")

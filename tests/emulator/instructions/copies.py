@@ -5,7 +5,6 @@ import numpy as np
 from ..decoding import Site, decodes
 from ..faults import Fault
 from ..memory import Allocation, by_slot, check_alignment
-from ..ordering import WARP
 from ..ptx import Negated, Register
 from ..scheduler import Mask, Step
 from .transfers import CACHE_HINTS
@@ -31,9 +30,8 @@ def _copy(site: Site) -> Step:
         items = _fetch(sources(threads), source_sizes()[threads], width)
         offsets = block.shared.locate(targets(threads), width, True)
         agents, time = block.copies.agents[threads], block.copies.issue(threads)
-        block.ordering.write(pc, offsets, width, threads // WARP, agents, time)
+        block.store_shared(pc, threads, offsets, items, agents, time)
         block.count_conflicts(pc, threads, offsets, width)
-        block.shared.items(width)[offsets // width] = items
 
     return run
 

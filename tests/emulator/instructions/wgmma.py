@@ -50,7 +50,7 @@ def _chunks(descriptor: int, extent: int, transposed: bool) -> np.ndarray:
     """The address of each 8 elements of a matrix that is [extent, 16], or [16, extent]."""
     start, leading, stride = ((descriptor >> bit & 0x3FFF) << 4 for bit in (0, 16, 32))
     span = _SWIZZLES[descriptor >> 62]
-    if descriptor >> 49 & 7:
+    if span and descriptor >> 49 & 7:
         raise Unmodelled("a matrix descriptor with a base offset")
     rows, columns = (_K, extent) if transposed else (extent, _K)
     row, byte = np.ogrid[:rows, : 2 * columns : CHUNK_BYTES]

@@ -1,0 +1,41 @@
+"""Compile and launch small kernels that test the emulator itself."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from opweld.runtime import nvrtc
+from support.planning import H100
+
+from .arrays import Array
+from .compiling import kernels_of
+from .kernel import Stream
+
+_HERE = Path(__file__).parent
+
+
+def require_nvrtc():
+    try:
+        nvrtc.version()
+    except ImportError:
+        pytest.skip("needs NVRTC")
+
+
+def array(host):
+    return Array.of(0, np.asarray(host))
+
+
+def launch(source, name, *arguments, blocks=1, threads=64, shared_bytes=0, **stream):
+    """Run a kernel of a `.cu` file in this folder. Arrays are passed as pointers."""
+    require_nvrtc()
+    unit = nvrtc.Unit(Path(source).stem, f'#include "{source}"\n', (_HERE,), 90, specific=True)
+    (kernel,) = kernels_of(unit, (name,))
+    values = [np.uint64(each.address) if isinstance(each, Array) else each for each in arguments]
+    kernel((blocks,), (threads,), values, shared_bytes, Stream(H100.shared_bytes, **stream))
+
+
+def mistakes(source):
+    """The number of each name in the file's `enum Mistake`."""
+    names = (_HERE / source).read_text().partition("enum Mistake {")[2].partition("}")[0]
+    return {name: np.int32(i) for i, name in enumerate(names.replace(",", " ").split())}
