@@ -3,19 +3,23 @@
 Every name loads on first use, so that the generator still runs when its own output is broken.
 """
 
+import sys
 from importlib import import_module
+from importlib.machinery import ModuleSpec
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
-_RUNTIME = {
-    "Generator": "random",
-    "Meta": "meta",
-    "RandomState": "random",
-    "explain": "explain",
-    "manual_seed": "random",
-    "vjp": "vjp",
+_NAMES = {
+    "Generator": "runtime.random",
+    "Meta": "runtime.meta",
+    "RandomState": "runtime.random",
+    "explain": "runtime.explain",
+    "manual_seed": "runtime.random",
+    "shard": "kernels.sharding",
+    "vjp": "runtime.vjp",
 }
+_ALIASED_MODULES = {"primitives": ".kernels.primitives", "testing": ".codegen.testing"}
 _GENERATED_MODULES = ("infer_meta", "raw")
 _SUBPACKAGES = ("codegen", "generated", "kernels", "runtime")
 
@@ -24,6 +28,8 @@ if TYPE_CHECKING:
     from .generated import infer_meta as infer_meta
     from .generated import raw as raw
     from .generated.api import *  # noqa: F403
+    from .kernels import primitives as primitives
+    from .kernels.sharding import shard as shard
     from .runtime.explain import explain as explain
     from .runtime.meta import Meta as Meta
     from .runtime.random import Generator as Generator
@@ -33,17 +39,17 @@ if TYPE_CHECKING:
 else:
 
     def _public_names() -> list[str]:
-        return [*_RUNTIME, *_GENERATED_MODULES, *import_module(".generated.api", __name__).__all__]
+        return [*_NAMES, *_GENERATED_MODULES, *import_module(".generated.api", __name__).__all__]
 
     def __getattr__(name: str) -> Any:
         if name == "__all__":
             value = _public_names()
-        elif name in _RUNTIME:
-            value = getattr(import_module(f".runtime.{_RUNTIME[name]}", __name__), name)
+        elif name in _NAMES:
+            value = getattr(import_module(f".{_NAMES[name]}", __name__), name)
         elif name in _GENERATED_MODULES:
             value = import_module(f".generated.{name}", __name__)
-        elif name == "testing":
-            value = import_module(".codegen.testing", __name__)
+        elif name in _ALIASED_MODULES:
+            value = import_module(_ALIASED_MODULES[name], __name__)
         elif name in _SUBPACKAGES:
             value = import_module(f".{name}", __name__)
         elif not name.startswith("_") and name in _public_names():
@@ -55,3 +61,20 @@ else:
 
     def __dir__() -> list[str]:
         return sorted(["__version__", *_public_names()])
+
+    class _Aliases:
+        """Lets `import opweld.primitives` find a module that lies deeper in the package."""
+
+        def find_spec(self, name, path=None, target=None):
+            package, _, alias = name.partition(".")
+            if package == __name__ and alias in _ALIASED_MODULES:
+                return ModuleSpec(name, self)
+            return None
+
+        def create_module(self, spec):
+            return None
+
+        def exec_module(self, module):
+            sys.modules[module.__name__] = __getattr__(module.__name__.partition(".")[2])
+
+    sys.meta_path.append(_Aliases())

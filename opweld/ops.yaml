@@ -323,3 +323,170 @@ ops:
     layout:
       out: [-2, -3, -1]
     backward: scaled_dot_product_attention_grad
+
+  - op: fc
+    doc: |
+      activation(input @ w + bias), with the axes of `input` from `in_num_col_dims` on taken as one.
+    dtypes:
+      T: *floats
+    args:
+      input: T[*X]
+      w: T[K, N]
+      bias: T[N]
+      in_num_col_dims: int = 1
+      activation_type: enum(none, relu, gelu, gelu_tanh, silu) = none
+    output:
+      out: T[*X[:in_num_col_dims], N]
+    describe:
+      in_num_col_dims: How many leading axes of `input` count rows.
+      activation_type: &exact_gelu "`gelu` is the exact form."
+    optional: [bias]
+    let:
+      K: prod(X[in_num_col_dims:])
+    require:
+      - 1 <= in_num_col_dims < input.ndim
+    aliases:
+      "": none
+    composite: kernels.products.fc
+
+  - op: fused_gemm_epilogue
+    doc: activation(x @ y + bias), where either matrix may be given transposed.
+    dtypes:
+      T: *floats
+    args:
+      x: T[*B, C]
+      y: T[N, K] if trans_y else T[K, N]
+      bias: T[N]
+      trans_x: bool = false
+      trans_y: bool = false
+      activation: enum(none, relu, gelu, gelu_tanh, silu) = none
+    output:
+      out: T[C, N] if trans_x else T[*B, N]
+    describe:
+      activation: *exact_gelu
+    optional: [bias]
+    let:
+      K: x.shape[0] if trans_x else C
+      N: y.shape[0] if trans_y else y.shape[1]
+    require:
+      - x.ndim == 2 or not trans_x
+      - y.ndim == 2
+    composite: kernels.products.gemm_epilogue
+
+  - op: fused_feedforward
+    doc: |
+      A Transformer's feed-forward block, with its residual and its LayerNorm.
+
+      x + dropout2(dropout1(activation(x @ linear1_weight + linear1_bias)) @ linear2_weight +
+      linear2_bias). With `pre_layer_norm`, ln1 normalises the branch's input; without, ln2
+      normalises the result.
+    dtypes:
+      T: *floats
+      W: [T, acc(T)]
+    args:
+      x: T[*B, E]
+      linear1_weight: T[E, F]
+      linear2_weight: T[F, E]
+      linear1_bias: T[F]
+      linear2_bias: T[E]
+      ln1_scale: W[E]
+      ln1_bias: W[E]
+      ln2_scale: W[E]
+      ln2_bias: W[E]
+      dropout1_rate: float = 0.5
+      dropout2_rate: float = 0.5
+      activation: enum(none, relu, gelu, gelu_tanh, silu) = relu
+      ln1_epsilon: float = 1e-5
+      ln2_epsilon: float = 1e-5
+      pre_layer_norm: bool = false
+      training: bool = true
+      mode: *mode
+      add_residual: bool = true
+      group: group = null
+    output:
+      out: T[*B, E]
+    describe:
+      activation: *exact_gelu
+      add_residual: &no_residual If false, the branch alone is returned, or normalised.
+      group: The ranks that the F hidden units are split over. See `opweld.shard`.
+    optional: [linear1_bias, linear2_bias, ln1_scale, ln1_bias, ln2_scale, ln2_bias]
+    keyword_only: [add_residual, group]
+    require:
+      - 0 <= dropout1_rate <= 1
+      - 0 <= dropout2_rate <= 1
+      - ln1_epsilon >= 0
+      - ln2_epsilon >= 0
+    random: training and (dropout1_rate > 0 or dropout2_rate > 0)
+    aliases: *mode_aliases
+    composite: kernels.blocks.feedforward
+
+  - op: fused_attention
+    doc: |
+      A Transformer's self-attention block, with its residual and its LayerNorm.
+
+      x + dropout(attention(x @ qkv_weight + qkv_bias) @ linear_weight + linear_bias). With
+      `pre_layer_norm`, pre_ln normalises the branch's input; without, ln normalises the result.
+      With a cache it returns (out, cache_kv_out).
+    dtypes:
+      T: *floats
+      W: [T, acc(T)]
+      M: [bool, T, float32]
+    args:
+      x: T[B, L, E]
+      qkv_weight: T[E, 3 * H * D] if transpose_qkv_wb else T[3, H, D, E]
+      linear_weight: T[H * D, E]
+      pre_layer_norm: bool = false
+      pre_ln_scale: W[E]
+      pre_ln_bias: W[E]
+      ln_scale: W[E]
+      ln_bias: W[E]
+      pre_ln_epsilon: float = 1e-5
+      qkv_bias: T[3 * H * D] if transpose_qkv_wb else T[3, H, D]
+      linear_bias: T[E]
+      cache_kv: T[2, B, H, C, D]
+      attn_mask: M[~B, ~H, ~L, ~S]
+      dropout_rate: float = 0.5
+      attn_dropout_rate: float = 0.5
+      ln_epsilon: float = 1e-5
+      training: bool = true
+      mode: *mode
+      add_residual: bool = true
+      num_heads: int = -1
+      transpose_qkv_wb: bool = false
+      is_causal: bool = false
+      group: group = null
+    output:
+      out: T[B, L, E]
+      cache_kv_out: T[2, B, H, S, D]
+    describe:
+      cache_kv: The keys and values of earlier tokens. It may be empty.
+      attn_mask: True keeps, and a float is added to the scores.
+      dropout_rate: For the branch's result.
+      attn_dropout_rate: For the attention weights.
+      add_residual: *no_residual
+      num_heads: The heads on this rank. Only `transpose_qkv_wb` reads it.
+      is_causal: Hide the tokens after each one. The cached tokens come first.
+      group: The ranks that the heads are split over. See `opweld.shard`.
+      cache_kv_out: A new array, with this call's keys and values after the cached ones.
+    optional: [pre_ln_scale, pre_ln_bias, ln_scale, ln_bias, qkv_bias, linear_bias, cache_kv, attn_mask]
+    keyword_only: [add_residual, num_heads, transpose_qkv_wb, is_causal, group]
+    when:
+      cache_kv_out: present(cache_kv)
+    let:
+      H: num_heads if transpose_qkv_wb else qkv_weight.shape[1]
+      D: qkv_weight.shape[1] // (3 * H) if transpose_qkv_wb else qkv_weight.shape[2]
+      S: C + L if present(cache_kv) else L
+    require:
+      - 0 <= dropout_rate <= 1
+      - 0 <= attn_dropout_rate <= 1
+      - pre_ln_epsilon >= 0
+      - ln_epsilon >= 0
+      - num_heads > 0 or not transpose_qkv_wb
+      - qkv_weight.ndim == (2 if transpose_qkv_wb else 4)
+      - H > 0
+      - not transpose_qkv_wb or qkv_weight.shape[1] % (3 * num_heads) == 0
+    random: training and (dropout_rate > 0 or attn_dropout_rate > 0)
+    aliases:
+      <<: *mode_aliases
+      fused_multi_head_attention: fused_attention
+    composite: kernels.blocks.attention

@@ -25,6 +25,7 @@ _INT = re.compile(r"[+-]?(?:[0-9]{1,19}|0[xX][0-9a-fA-F]{1,16})\Z")
 _FLOAT = re.compile(r"([+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[+-]?[0-9]+)?)f?\Z", re.IGNORECASE)
 _INFINITY = re.compile(r"([+-]?)\.?inf(?:inity)?\Z", re.IGNORECASE)
 _LIST_ITEM = re.compile(r"""\s*("(?:[^"\\]|\\.)*"|'[^']*'|[^,]*?)\s*(?:,|\Z)""")
+_NULLS = ("null", "None", "~")
 _BOOLS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _EXPECTED = {
     "bool": "`true` or `false`",
@@ -66,6 +67,10 @@ def read_attribute(name: Scalar, declaration: Scalar, report: Report) -> Attribu
         span = declaration.at(match.start("kind"), len(kind))
         report.error(span, "unknown-type", message, report.suggest(kind, KINDS))
         return None
+    if kind == "group" and (match["list"] or (match["default"] or "").strip() not in _NULLS):
+        message = f"`{brief(name.text)}` must be one group that a call may leave out"
+        report.error(declaration.span, "invalid-default", message, "write `group = null`")
+        return None
     errors = report.errors
     choices = _choices(declaration, match, report) if kind == "enum" else ()
     attribute = Attribute(
@@ -105,7 +110,7 @@ def _choices(declaration: Scalar, match: re.Match[str], report: Report) -> tuple
 
 
 def _default(attribute: Attribute, text: str) -> Value:
-    if text in ("null", "None", "~") and text not in attribute.choices:
+    if text in _NULLS and text not in attribute.choices:
         return None
     if not attribute.is_list:
         return _value(attribute, text)

@@ -61,7 +61,7 @@ def incoming_gradients(op: Op) -> list[Tensor]:
     incoming = [
         replace(output, name=f"{output.name}_grad", doc=f"The gradient of `{output.name}`.")
         for output in op.public_outputs
-        if _may_be_float(output.dtype, op)
+        if may_be_float(output.dtype, op)
     ]
     if len(incoming) > 1:  # An output that got no gradient arrives absent, not as zeros.
         return [replace(grad, optional=True, when=None) for grad in incoming]
@@ -168,7 +168,7 @@ def _gradient_outputs(
     owners: dict[str, list[Tensor]] = {}
     for name, source in sources.items():
         tensor = inputs[name]
-        if not _may_be_float(tensor.dtype, op):
+        if not may_be_float(tensor.dtype, op):
             message = f"`grads` names `{name}`, which is {tensor.dtype} and so has no gradient"
             report.error(source.span, "not-differentiable", message)
         twin = passed_through.get(source.text) or next(iter(owners.get(source.text, ())), None)
@@ -185,8 +185,8 @@ def _gradient_outputs(
     return tuple(gradient_output(name, group) for name, group in owners.items())
 
 
-def _may_be_float(dtype: DType, op: Op) -> bool:
+def may_be_float(dtype: DType, op: Op) -> bool:
     if dtype.accumulator or dtype.literal:
         return dtype.accumulator or dtype.name in FLOAT_NAMES
     choices = dict(op.dtypes).get(dtype.name)
-    return choices is None or any(_may_be_float(choice, op) for choice in choices)
+    return choices is None or any(may_be_float(choice, op) for choice in choices)

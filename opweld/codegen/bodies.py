@@ -41,11 +41,16 @@ def _infer_meta(parameters: ast.arguments, op: Op, report: Report) -> Iterator[_
     return _by_keyword(parameters, op, names, names, report)
 
 
+def _composite(parameters: ast.arguments, op: Op, report: Report) -> Iterator[_Fault]:
+    names = [*(arg.name for arg in op.args), *["rng"] * bool(op.random)]
+    return _by_keyword(parameters, op, names, names, report)
+
+
 CONVENTIONS: dict[str, _Convention] = {
     "kernel": _plan,
     "reference": _reference,
     "infer_meta": _infer_meta,
-    "composite": _infer_meta,
+    "composite": _composite,
 }
 """Each key that names a function, to the check of that function's parameters."""
 

@@ -27,7 +27,7 @@ class Block:
 
 def attribute_checks(op: Op) -> list[Block]:
     """Cast each attribute to its declared type, then test the rules that read nothing else."""
-    steps = [(_if_present(each), _cast(op, each)) for each in op.attributes]
+    steps = [(_if_present(each), _cast(op, each)) for each in op.attributes if each.kind != "group"]
     for rule in op.requirements:
         if _reads_only_attributes(op, rule):
             args = [literal(op.name), literal(rule.text), *_values(op, rule)]

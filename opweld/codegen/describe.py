@@ -48,6 +48,8 @@ def _forward_entry(op: Op) -> dict[str, Any]:
 
 
 def _body(op: Op) -> dict[str, Any]:
+    if op.composite:
+        return {"composite": op.composite, "infer_meta": op.infer_meta}
     if not op.formula:
         return {**_functions(op), "infer_meta": op.infer_meta}
     masks = {each.name for each in op.inputs if is_mask(each)}

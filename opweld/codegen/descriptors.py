@@ -34,9 +34,7 @@ def op_descriptor(op: Op, forward: Op, library: str) -> Code:
         "layouts": _mapping((each.name, each.layout) for each in op.outputs if each.layout),
         "check_attributes": f"_attributes.{forward.name}",
         "infer_meta": f"_infer_meta.{op.name}",
-        "struct": f"_params.{op.name}",
-        "kernel": literal(op.kernel) if isinstance(op.kernel, str) else _mapping(op.kernel),
-        "reference": literal(op.reference),
+        **_body(op),
         "gradient_of": _mapping(
             (each.name, each.gradient_of) for each in op.outputs if each.gradient_of
         ),
@@ -50,7 +48,17 @@ def op_descriptor(op: Op, forward: Op, library: str) -> Code:
         ),
     }
     given = [keyword(name, value) for name, value in fields.items() if value and value != "None"]
-    return call(f"{op.name} = Op", *given)
+    return call(f"{op.name} = {'Composite' if op.composite else 'Op'}", *given)
+
+
+def _body(op: Op) -> dict[str, Code | None]:
+    if op.composite:
+        return {"body": literal(op.composite), "takes_rng": "True" if op.random else None}
+    return {
+        "struct": f"_params.{op.name}",
+        "kernel": literal(op.kernel) if isinstance(op.kernel, str) else _mapping(op.kernel),
+        "reference": literal(op.reference),
+    }
 
 
 def struct_descriptor(op: Op, struct: Struct) -> Code:

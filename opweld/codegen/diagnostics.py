@@ -9,13 +9,13 @@ from typing import Literal, NamedTuple
 
 Severity = Literal["error", "warning"]
 FaultCode = Literal[
-    "duplicate-key", "duplicate-name", "empty-file", "encoding", "forward-mismatch",
-    "forward-names", "gradient-order", "intermediate-order", "invalid-default", "invalid-name",
-    "limit", "maybe-absent", "missing-function", "missing-key", "not-differentiable",
-    "odd-default", "odd-syntax", "one-way-link", "signature", "syntax", "unbound-name", "unfilled",
-    "unknown-dtype", "unknown-format", "unknown-key", "unknown-name", "unknown-type",
-    "unreadable-file", "unresolved-link", "unsupported-body", "unsupported-expression",
-    "wrong-form", "wrong-parameters", "wrong-type", "yaml-syntax",
+    "body-fails", "body-mismatch", "duplicate-key", "duplicate-name", "empty-file", "encoding",
+    "forward-mismatch", "forward-names", "gradient-order", "intermediate-order", "invalid-default",
+    "invalid-name", "limit", "maybe-absent", "missing-function", "missing-key",
+    "not-differentiable", "odd-default", "odd-syntax", "one-way-link", "signature", "syntax",
+    "unbound-name", "unfilled", "unknown-dtype", "unknown-format", "unknown-key", "unknown-name",
+    "unknown-type", "unreadable-file", "unresolved-link", "unsupported-expression", "wrong-form",
+    "wrong-parameters", "wrong-type", "yaml-syntax",
 ]  # fmt: skip
 """Each has a section in docs/diagnostics.md."""
 

@@ -12,7 +12,9 @@ from .diagnostics import FaultCode, Report, brief
 from .ir import Expr
 from .syntax import Parsed
 
-Kind = Literal["int", "float", "bool", "str", "dtype", "shape", "list", "tensor", "null", "unknown"]
+Kind = Literal[
+    "int", "float", "bool", "str", "dtype", "group", "shape", "list", "tensor", "null", "unknown"
+]
 """`unknown` marks a name whose own declaration has a fault, which is not reported again."""
 
 CONSTANTS: dict[str, Kind] = {"true": "bool", "false": "bool", "null": "null", "inf": "float"}
@@ -32,6 +34,7 @@ _DESCRIPTIONS: dict[Kind, str] = {
     "bool": "a condition",
     "str": "a string",
     "dtype": "a dtype",
+    "group": "a group",
     "shape": "a list of sizes",
     "list": "a list",
     "tensor": "a tensor",

@@ -37,20 +37,17 @@ def read_forward(fields: Fields, name: Scalar) -> Forward:
 
 
 def require_keys(fields: Fields, table: Mapping[str, keys.Key]) -> None:
-    """Report the keys that an entry lacks, and a kind of body that the language lacks."""
-    bodies = [
-        fields.node.pairs[key][0] for key in keys.UNSUPPORTED_BODIES if key in fields.node.pairs
-    ]
-    for key in bodies:
-        message = f"this opweld cannot build an op from a `{key.text}` body"
-        fields.report.error(key.span, "unsupported-body", message, "give `kernel` and `reference`")
-    computes = "compute" in table and fields.get("compute") is not None
-    replaced = keys.FUNCTION_BODY if bodies or computes else ()
+    """Report the keys that an entry lacks, and those that its kind of body rules out."""
+    body = next((key for key in keys.OTHER_BODIES if key in table and fields.get(key)), None)
+    replaced = keys.FUNCTION_BODY if body else ()
     fields.require(*(key for key in keys.required(table) if key not in replaced))
-    for name in (*keys.FUNCTION_BODY, "infer_meta", "layout") if computes else ("absent",):
+    faults = dict.fromkeys(keys.OTHER_BODIES.get(body or "", ()), f"cannot go with `{body}`")
+    if body != "compute":
+        faults["absent"] = "needs `compute`"
+    for name, fault in faults.items():
         if name in table and fields.get(name):
-            message = f"`{name}` {'cannot go with' if computes else 'needs'} `compute`"
-            fields.report.error(fields.node.pairs[name][0].span, "wrong-form", message, "remove it")
+            span = fields.node.pairs[name][0].span
+            fields.report.error(span, "wrong-form", f"`{name}` {fault}", "remove it")
 
 
 def _drops(fields: Fields) -> bool:
@@ -136,6 +133,7 @@ class _Reader:
             kernel,
             reference,
             infer_meta,
+            composite=function_path(fields, "composite"),
         )
         if len(marked) == len(everything) and args and outputs:
             self._check_signature(op)
@@ -181,6 +179,9 @@ class _Reader:
             if attribute and name in optional:
                 message = f"`optional` names the attribute `{name}`; expected a tensor"
                 self.report.error(optional[name].span, "wrong-type", message, "write `= null`")
+            if attribute and attribute.kind == "group" and not self.fields.get("composite"):
+                message = f"`{name}` is a group, which only a `composite` can take"
+                self.report.error(text.span, "wrong-type", message)
             self.scope[name] = symbol_of(attribute) if attribute else Symbol("unknown")
         return attributes
 

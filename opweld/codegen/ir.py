@@ -16,7 +16,7 @@ from .diagnostics import Span
 Value = bool | int | float | str | tuple["Value", ...] | None
 Kernel = str | tuple[tuple[str, str], ...]
 """A plan function's path, or (name, path) for each of several."""
-AttributeKind = Literal["bool", "int", "float", "str", "enum", "dtype"]
+AttributeKind = Literal["bool", "int", "float", "str", "enum", "dtype", "group"]
 
 
 @dataclass(frozen=True)
@@ -162,6 +162,8 @@ class Op:
     """(other name, argument)."""
     formula: Formula | None = None
     """The body of a `compute` op. `kernel` and `reference` then name what is generated from it."""
+    composite: str = ""
+    """The function that is the body of a composite op, which has no `kernel` or `reference`."""
     gradient: Gradient | None = None
     forward: str | None = None
     """On a gradient op, the op that it differentiates."""

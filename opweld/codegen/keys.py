@@ -75,6 +75,11 @@ FORWARD = {
         "assign every output.",
     ),
     "absent": Key("mapping", "What an absent input reads as in `compute`, if not 0."),
+    "composite": Key(
+        "function",
+        "`module.function` over other ops and `opweld.primitives`, in place of `kernel`, "
+        "`reference` and `backward`. It takes every argument by keyword, and `rng` if random.",
+    ),
     "infer_meta": Key(
         "function",
         "`module.function` that gives the outputs' `Meta`s, where the rules cannot. It takes "
@@ -104,12 +109,14 @@ BACKWARD = {
     "layout": _LAYOUT,
 }
 
-UNSUPPORTED_BODIES = ("composite",)
-"""Keys that are recognised only to be refused by name."""
-
-
 FUNCTION_BODY = ("kernel", "reference")
-"""The required keys that `compute` replaces."""
+"""The required keys that another kind of body replaces."""
+
+OTHER_BODIES = {
+    "compute": (*FUNCTION_BODY, "infer_meta", "layout", "composite"),
+    "composite": (*FUNCTION_BODY, "layout", "backward"),
+}
+"""Each other kind of body, to the keys that cannot go with it."""
 
 
 def required(keys: Mapping[str, Key]) -> list[str]:

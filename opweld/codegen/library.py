@@ -121,7 +121,6 @@ class _Loader:
         report_marks(entry, self.report)
         self._claim(name, "an op")
         allowed = [*(keys.BACKWARD if key == "backward_op" else keys.FORWARD)]
-        allowed += [body for body in keys.UNSUPPORTED_BODIES if body in pairs]
         fields = Fields(entry, f"the entry `{brief(name.text)}`", allowed, self.report)
         if key == "backward_op":
             self.backwards.setdefault(name.text, (fields, name))
@@ -154,7 +153,7 @@ class _Loader:
         ops = []
         for each in self.forwards.values():
             self.declared.append(Declared(each.fields, each.op))
-            link = each.fields.scalar("backward")
+            link = None if each.fields.get("composite") else each.fields.scalar("backward")
             gradient = None
             if link and link.text == "auto":
                 gradient = self._derive(each, link)

@@ -22,8 +22,8 @@ def _words(text: str) -> frozenset[str]:
 # Names that a library's package or generated modules already use.
 PACKAGE_NAMES = _words(
     """
-    annotations bool codegen explain float generated infer_meta int kernels manual_seed raw
-    runtime str testing tuple vjp
+    annotations bool codegen explain float generated infer_meta int kernels manual_seed primitives
+    raw runtime str testing tuple vjp
     """
 )
 

@@ -51,6 +51,7 @@ _IMPORTS: tuple[dict[str, tuple[str, str]], ...] = (
         "Struct": ("opweld.runtime.abi", "Struct"),
         "_binds": ("opweld.runtime.binding", "binds as _binds"),
         "_renames": ("opweld.runtime.binding", "renames as _renames"),
+        "Composite": ("opweld.runtime.composite", "Composite"),
         "Array": ("opweld.runtime.meta", "Array"),
         "DTypeLike": ("opweld.runtime.meta", "DTypeLike"),
         "Meta": ("opweld.runtime.meta", "Meta"),
@@ -92,9 +93,9 @@ def render(library: Library) -> dict[str, str]:
     files = {name: environment.get_template(f"{name}.j2").render(context) for name in _FILES}
     header = environment.get_template("params.cuh.j2")
     for forward, op in pairs:
-        files[f"include/{op.name}.cuh"] = header.render(
-            op=op, struct=structs.struct_of(op, forward)
-        )
+        if not op.composite:
+            struct = structs.struct_of(op, forward)
+            files[f"include/{op.name}.cuh"] = header.render(op=op, struct=struct)
     for op in library.ops:
         if op.formula:
             files |= _compute_files(op)

@@ -60,7 +60,8 @@ def _object(table: Mapping[str, keys.Key]) -> dict[str, Any]:
     rules: dict[str, Any] = {"required": required}
     if "compute" in table:
         rules["required"] = [name for name in required if name not in keys.FUNCTION_BODY]
-        rules["anyOf"] = [{"required": keys.FUNCTION_BODY}, {"required": ["compute"]}]
+        bodies = [keys.FUNCTION_BODY, *([body] for body in keys.OTHER_BODIES)]
+        rules["anyOf"] = [{"required": body} for body in bodies]
     return {
         "type": "object",
         **rules,

@@ -203,6 +203,8 @@ def annotation(arg: Tensor | Attribute, tensor_type: str) -> Code:
             f"{tensor_type} | Meta" if arg.shape_only and tensor_type != "Meta" else tensor_type
         )
         return either + optional
+    if arg.kind == "group":
+        return "Any"
     head, tail = ("Sequence[", f"]{optional}") if arg.is_list else ("", optional)
     if arg.kind == "enum":
         spellings = [*arg.choices, *(alias for alias, _ in arg.value_aliases)]

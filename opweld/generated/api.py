@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import math as _math
-from typing import Literal
+from typing import Any, Literal
 
 from opweld.runtime.binding import binds as _binds
 from opweld.runtime.meta import Array
@@ -15,10 +15,15 @@ from opweld.runtime.random import GeneratorLike
 from . import ops as _ops
 
 __all__ = [
+    "fc",
+    "fused_attention",
     "fused_bias_dropout_residual_layer_norm",
     "fused_dropout_act_bias",
     "fused_dropout_add",
+    "fused_feedforward",
     "fused_geglu",
+    "fused_gemm_epilogue",
+    "fused_multi_head_attention",
     "fused_residual_dropout_bias",
     "fused_rms_norm",
     "fused_scale_mask_softmax",
@@ -460,3 +465,285 @@ def scaled_dot_product_attention(
         (dropout_p, is_causal, scale, enable_gqa, causal_align, backend, deterministic),
         generator,
     )
+
+
+@_binds(_ops.fc)
+def fc(
+    input: Array,
+    w: Array,
+    bias: Array | None = None,
+    in_num_col_dims: int = 1,
+    activation_type: Literal["none", "relu", "gelu", "gelu_tanh", "silu", ""] = "none",
+) -> Array:
+    """activation(input @ w + bias), with the axes of `input` from `in_num_col_dims` on taken as
+    one.
+
+    Args:
+        input: T[*X].
+        w: T[K, N].
+        bias: T[N], optional.
+        in_num_col_dims: int = 1. How many leading axes of `input` count rows.
+        activation_type: enum(none, relu, gelu, gelu_tanh, silu) = none, `` means `none`.
+            `gelu` is the exact form.
+
+    Returns:
+        out: T[*X[:in_num_col_dims], N].
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+        K = prod(X[in_num_col_dims:])
+        1 <= in_num_col_dims < input.ndim
+    """
+    return _ops.fc.call((input, w, bias), (in_num_col_dims, activation_type))
+
+
+@_binds(_ops.fused_gemm_epilogue)
+def fused_gemm_epilogue(
+    x: Array,
+    y: Array,
+    bias: Array | None = None,
+    trans_x: bool = False,
+    trans_y: bool = False,
+    activation: Literal["none", "relu", "gelu", "gelu_tanh", "silu"] = "none",
+) -> Array:
+    """activation(x @ y + bias), where either matrix may be given transposed.
+
+    Args:
+        x: T[*B, C].
+        y: T[*(N, K) if trans_y else (K, N)].
+        bias: T[N], optional.
+        trans_x: bool = false.
+        trans_y: bool = false.
+        activation: enum(none, relu, gelu, gelu_tanh, silu) = none. `gelu` is the exact form.
+
+    Returns:
+        out: T[*(C, N) if trans_x else (*B, N)].
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+        K = x.shape[0] if trans_x else C
+        N = y.shape[0] if trans_y else y.shape[1]
+        x.ndim == 2 or not trans_x
+        y.ndim == 2
+    """
+    return _ops.fused_gemm_epilogue.call((x, y, bias), (trans_x, trans_y, activation))
+
+
+@_binds(_ops.fused_feedforward)
+def fused_feedforward(
+    x: Array,
+    linear1_weight: Array,
+    linear2_weight: Array,
+    linear1_bias: Array | None = None,
+    linear2_bias: Array | None = None,
+    ln1_scale: Array | None = None,
+    ln1_bias: Array | None = None,
+    ln2_scale: Array | None = None,
+    ln2_bias: Array | None = None,
+    dropout1_rate: float = 0.5,
+    dropout2_rate: float = 0.5,
+    activation: Literal["none", "relu", "gelu", "gelu_tanh", "silu"] = "relu",
+    ln1_epsilon: float = 1e-05,
+    ln2_epsilon: float = 1e-05,
+    pre_layer_norm: bool = False,
+    training: bool = True,
+    mode: Literal[
+        "upscale_in_train",
+        "downscale_in_infer",
+        "downgrade_in_infer",
+    ] = "upscale_in_train",
+    *,
+    add_residual: bool = True,
+    group: Any = None,
+    generator: GeneratorLike | None = None,
+) -> Array:
+    """A Transformer's feed-forward block, with its residual and its LayerNorm.
+
+    x + dropout2(dropout1(activation(x @ linear1_weight + linear1_bias)) @ linear2_weight +
+    linear2_bias). With `pre_layer_norm`, ln1 normalises the branch's input; without, ln2
+    normalises the result.
+
+    Args:
+        x: T[*B, E].
+        linear1_weight: T[E, F].
+        linear2_weight: T[F, E].
+        linear1_bias: T[F], optional.
+        linear2_bias: T[E], optional.
+        ln1_scale: W[E], optional.
+        ln1_bias: W[E], optional.
+        ln2_scale: W[E], optional.
+        ln2_bias: W[E], optional.
+        dropout1_rate: float = 0.5.
+        dropout2_rate: float = 0.5.
+        activation: enum(none, relu, gelu, gelu_tanh, silu) = relu. `gelu` is the exact form.
+        ln1_epsilon: float = 1e-05.
+        ln2_epsilon: float = 1e-05.
+        pre_layer_norm: bool = false.
+        training: bool = true.
+        mode: enum(upscale_in_train, downscale_in_infer) = upscale_in_train,
+            `downgrade_in_infer` means `downscale_in_infer`.
+        add_residual: bool = true. If false, the branch alone is returned, or normalised.
+        group: group = null. The ranks that the F hidden units are split over. See
+            `opweld.shard`.
+        generator: The source of randomness. By default, the framework's own.
+
+    Returns:
+        out: T[*B, E].
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+        W in (T, acc(T))
+        0 <= dropout1_rate <= 1
+        0 <= dropout2_rate <= 1
+        ln1_epsilon >= 0
+        ln2_epsilon >= 0
+    """
+    return _ops.fused_feedforward.call(
+        (
+            x,
+            linear1_weight,
+            linear2_weight,
+            linear1_bias,
+            linear2_bias,
+            ln1_scale,
+            ln1_bias,
+            ln2_scale,
+            ln2_bias,
+        ),
+        (
+            dropout1_rate,
+            dropout2_rate,
+            activation,
+            ln1_epsilon,
+            ln2_epsilon,
+            pre_layer_norm,
+            training,
+            mode,
+            add_residual,
+            group,
+        ),
+        generator,
+    )
+
+
+@_binds(_ops.fused_attention)
+def fused_attention(
+    x: Array,
+    qkv_weight: Array,
+    linear_weight: Array,
+    pre_layer_norm: bool = False,
+    pre_ln_scale: Array | None = None,
+    pre_ln_bias: Array | None = None,
+    ln_scale: Array | None = None,
+    ln_bias: Array | None = None,
+    pre_ln_epsilon: float = 1e-05,
+    qkv_bias: Array | None = None,
+    linear_bias: Array | None = None,
+    cache_kv: Array | None = None,
+    attn_mask: Array | None = None,
+    dropout_rate: float = 0.5,
+    attn_dropout_rate: float = 0.5,
+    ln_epsilon: float = 1e-05,
+    training: bool = True,
+    mode: Literal[
+        "upscale_in_train",
+        "downscale_in_infer",
+        "downgrade_in_infer",
+    ] = "upscale_in_train",
+    *,
+    add_residual: bool = True,
+    num_heads: int = -1,
+    transpose_qkv_wb: bool = False,
+    is_causal: bool = False,
+    group: Any = None,
+    generator: GeneratorLike | None = None,
+) -> Array | tuple[Array, Array]:
+    """A Transformer's self-attention block, with its residual and its LayerNorm.
+
+    x + dropout(attention(x @ qkv_weight + qkv_bias) @ linear_weight + linear_bias). With
+    `pre_layer_norm`, pre_ln normalises the branch's input; without, ln normalises the result.
+    With a cache it returns (out, cache_kv_out).
+
+    Args:
+        x: T[B, L, E].
+        qkv_weight: T[*(E, 3 * H * D) if transpose_qkv_wb else (3, H, D, E)].
+        linear_weight: T[H * D, E].
+        pre_layer_norm: bool = false.
+        pre_ln_scale: W[E], optional.
+        pre_ln_bias: W[E], optional.
+        ln_scale: W[E], optional.
+        ln_bias: W[E], optional.
+        pre_ln_epsilon: float = 1e-05.
+        qkv_bias: T[*(3 * H * D,) if transpose_qkv_wb else (3, H, D)], optional.
+        linear_bias: T[E], optional.
+        cache_kv: T[2, B, H, C, D], optional. The keys and values of earlier tokens. It may be
+            empty.
+        attn_mask: M[~B, ~H, ~L, ~S], optional. True keeps, and a float is added to the
+            scores.
+        dropout_rate: float = 0.5. For the branch's result.
+        attn_dropout_rate: float = 0.5. For the attention weights.
+        ln_epsilon: float = 1e-05.
+        training: bool = true.
+        mode: enum(upscale_in_train, downscale_in_infer) = upscale_in_train,
+            `downgrade_in_infer` means `downscale_in_infer`.
+        add_residual: bool = true. If false, the branch alone is returned, or normalised.
+        num_heads: int = -1. The heads on this rank. Only `transpose_qkv_wb` reads it.
+        transpose_qkv_wb: bool = false.
+        is_causal: bool = false. Hide the tokens after each one. The cached tokens come first.
+        group: group = null. The ranks that the heads are split over. See `opweld.shard`.
+        generator: The source of randomness. By default, the framework's own.
+
+    Returns:
+        out: T[B, L, E].
+        cache_kv_out: T[2, B, H, S, D], only if present(cache_kv). A new array, with this
+            call's keys and values after the cached ones.
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+        W in (T, acc(T))
+        M in (bool, T, float32)
+        H = num_heads if transpose_qkv_wb else qkv_weight.shape[1]
+        D = qkv_weight.shape[1] // (3 * H) if transpose_qkv_wb else qkv_weight.shape[2]
+        S = C + L if present(cache_kv) else L
+        0 <= dropout_rate <= 1
+        0 <= attn_dropout_rate <= 1
+        pre_ln_epsilon >= 0
+        ln_epsilon >= 0
+        num_heads > 0 or not transpose_qkv_wb
+        qkv_weight.ndim == (2 if transpose_qkv_wb else 4)
+        H > 0
+        not transpose_qkv_wb or qkv_weight.shape[1] % (3 * num_heads) == 0
+    """
+    return _ops.fused_attention.call(
+        (
+            x,
+            qkv_weight,
+            linear_weight,
+            pre_ln_scale,
+            pre_ln_bias,
+            ln_scale,
+            ln_bias,
+            qkv_bias,
+            linear_bias,
+            cache_kv,
+            attn_mask,
+        ),
+        (
+            pre_layer_norm,
+            pre_ln_epsilon,
+            dropout_rate,
+            attn_dropout_rate,
+            ln_epsilon,
+            training,
+            mode,
+            add_residual,
+            num_heads,
+            transpose_qkv_wb,
+            is_causal,
+            group,
+        ),
+        generator,
+    )
+
+
+fused_multi_head_attention = fused_attention

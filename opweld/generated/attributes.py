@@ -234,3 +234,175 @@ def scaled_dot_product_attention(
         )
     _draws = dropout_p > 0
     return (dropout_p, is_causal, scale, enable_gqa, causal_align, backend, deterministic), _draws
+
+
+def fc(in_num_col_dims: Any, activation_type: Any) -> tuple[tuple[Any, ...], bool]:
+    in_num_col_dims = _cast.to_int("fc", "in_num_col_dims", in_num_col_dims)
+    activation_type = _cast.to_enum(
+        "fc",
+        "activation_type",
+        activation_type,
+        {
+            "none": "none",
+            "relu": "relu",
+            "gelu": "gelu",
+            "gelu_tanh": "gelu_tanh",
+            "silu": "silu",
+            "": "none",
+        },
+    )
+    _draws = False
+    return (in_num_col_dims, activation_type), _draws
+
+
+def fused_gemm_epilogue(
+    trans_x: Any,
+    trans_y: Any,
+    activation: Any,
+) -> tuple[tuple[Any, ...], bool]:
+    trans_x = _cast.to_bool("fused_gemm_epilogue", "trans_x", trans_x)
+    trans_y = _cast.to_bool("fused_gemm_epilogue", "trans_y", trans_y)
+    activation = _cast.to_enum(
+        "fused_gemm_epilogue",
+        "activation",
+        activation,
+        {"none": "none", "relu": "relu", "gelu": "gelu", "gelu_tanh": "gelu_tanh", "silu": "silu"},
+    )
+    _draws = False
+    return (trans_x, trans_y, activation), _draws
+
+
+def fused_feedforward(
+    dropout1_rate: Any,
+    dropout2_rate: Any,
+    activation: Any,
+    ln1_epsilon: Any,
+    ln2_epsilon: Any,
+    pre_layer_norm: Any,
+    training: Any,
+    mode: Any,
+    add_residual: Any,
+    group: Any,
+) -> tuple[tuple[Any, ...], bool]:
+    dropout1_rate = _cast.to_float("fused_feedforward", "dropout1_rate", dropout1_rate)
+    dropout2_rate = _cast.to_float("fused_feedforward", "dropout2_rate", dropout2_rate)
+    activation = _cast.to_enum(
+        "fused_feedforward",
+        "activation",
+        activation,
+        {"none": "none", "relu": "relu", "gelu": "gelu", "gelu_tanh": "gelu_tanh", "silu": "silu"},
+    )
+    ln1_epsilon = _cast.to_float("fused_feedforward", "ln1_epsilon", ln1_epsilon)
+    ln2_epsilon = _cast.to_float("fused_feedforward", "ln2_epsilon", ln2_epsilon)
+    pre_layer_norm = _cast.to_bool("fused_feedforward", "pre_layer_norm", pre_layer_norm)
+    training = _cast.to_bool("fused_feedforward", "training", training)
+    mode = _cast.to_enum(
+        "fused_feedforward",
+        "mode",
+        mode,
+        {
+            "upscale_in_train": "upscale_in_train",
+            "downscale_in_infer": "downscale_in_infer",
+            "downgrade_in_infer": "downscale_in_infer",
+        },
+    )
+    add_residual = _cast.to_bool("fused_feedforward", "add_residual", add_residual)
+    if not (0 <= dropout1_rate <= 1):
+        raise _rules.unmet(
+            "fused_feedforward",
+            "0 <= dropout1_rate <= 1",
+            dropout1_rate=dropout1_rate,
+        )
+    if not (0 <= dropout2_rate <= 1):
+        raise _rules.unmet(
+            "fused_feedforward",
+            "0 <= dropout2_rate <= 1",
+            dropout2_rate=dropout2_rate,
+        )
+    if not (ln1_epsilon >= 0):
+        raise _rules.unmet("fused_feedforward", "ln1_epsilon >= 0", ln1_epsilon=ln1_epsilon)
+    if not (ln2_epsilon >= 0):
+        raise _rules.unmet("fused_feedforward", "ln2_epsilon >= 0", ln2_epsilon=ln2_epsilon)
+    _draws = training and (dropout1_rate > 0 or dropout2_rate > 0)
+    return (
+        dropout1_rate,
+        dropout2_rate,
+        activation,
+        ln1_epsilon,
+        ln2_epsilon,
+        pre_layer_norm,
+        training,
+        mode,
+        add_residual,
+        group,
+    ), _draws
+
+
+def fused_attention(
+    pre_layer_norm: Any,
+    pre_ln_epsilon: Any,
+    dropout_rate: Any,
+    attn_dropout_rate: Any,
+    ln_epsilon: Any,
+    training: Any,
+    mode: Any,
+    add_residual: Any,
+    num_heads: Any,
+    transpose_qkv_wb: Any,
+    is_causal: Any,
+    group: Any,
+) -> tuple[tuple[Any, ...], bool]:
+    pre_layer_norm = _cast.to_bool("fused_attention", "pre_layer_norm", pre_layer_norm)
+    pre_ln_epsilon = _cast.to_float("fused_attention", "pre_ln_epsilon", pre_ln_epsilon)
+    dropout_rate = _cast.to_float("fused_attention", "dropout_rate", dropout_rate)
+    attn_dropout_rate = _cast.to_float("fused_attention", "attn_dropout_rate", attn_dropout_rate)
+    ln_epsilon = _cast.to_float("fused_attention", "ln_epsilon", ln_epsilon)
+    training = _cast.to_bool("fused_attention", "training", training)
+    mode = _cast.to_enum(
+        "fused_attention",
+        "mode",
+        mode,
+        {
+            "upscale_in_train": "upscale_in_train",
+            "downscale_in_infer": "downscale_in_infer",
+            "downgrade_in_infer": "downscale_in_infer",
+        },
+    )
+    add_residual = _cast.to_bool("fused_attention", "add_residual", add_residual)
+    num_heads = _cast.to_int("fused_attention", "num_heads", num_heads)
+    transpose_qkv_wb = _cast.to_bool("fused_attention", "transpose_qkv_wb", transpose_qkv_wb)
+    is_causal = _cast.to_bool("fused_attention", "is_causal", is_causal)
+    if not (0 <= dropout_rate <= 1):
+        raise _rules.unmet("fused_attention", "0 <= dropout_rate <= 1", dropout_rate=dropout_rate)
+    if not (0 <= attn_dropout_rate <= 1):
+        raise _rules.unmet(
+            "fused_attention",
+            "0 <= attn_dropout_rate <= 1",
+            attn_dropout_rate=attn_dropout_rate,
+        )
+    if not (pre_ln_epsilon >= 0):
+        raise _rules.unmet("fused_attention", "pre_ln_epsilon >= 0", pre_ln_epsilon=pre_ln_epsilon)
+    if not (ln_epsilon >= 0):
+        raise _rules.unmet("fused_attention", "ln_epsilon >= 0", ln_epsilon=ln_epsilon)
+    if not (num_heads > 0 or not transpose_qkv_wb):
+        raise _rules.unmet(
+            "fused_attention",
+            "num_heads > 0 or not transpose_qkv_wb",
+            num_heads=num_heads,
+            transpose_qkv_wb=transpose_qkv_wb,
+        )
+    _draws = training and (dropout_rate > 0 or attn_dropout_rate > 0)
+    return (
+        pre_layer_norm,
+        pre_ln_epsilon,
+        dropout_rate,
+        attn_dropout_rate,
+        ln_epsilon,
+        training,
+        mode,
+        add_residual,
+        num_heads,
+        transpose_qkv_wb,
+        is_causal,
+        group,
+    ), _draws

@@ -11,7 +11,7 @@ The code is straight-line arithmetic on sizes, so symbolic sizes pass through.
 from __future__ import annotations
 
 import math as _math
-from typing import Literal
+from typing import Any, Literal
 
 from opweld.runtime import rules as _rules
 from opweld.runtime.meta import Meta
@@ -21,14 +21,19 @@ from . import attributes as _attributes
 from . import outputs as _outputs
 
 __all__ = [
+    "fc",
+    "fused_attention",
     "fused_bias_dropout_residual_layer_norm",
     "fused_bias_dropout_residual_layer_norm_grad",
     "fused_dropout_act_bias",
     "fused_dropout_act_bias_grad",
     "fused_dropout_add",
     "fused_dropout_add_grad",
+    "fused_feedforward",
     "fused_geglu",
     "fused_geglu_grad",
+    "fused_gemm_epilogue",
+    "fused_multi_head_attention",
     "fused_residual_dropout_bias",
     "fused_residual_dropout_bias_grad",
     "fused_rms_norm",
@@ -787,3 +792,311 @@ def scaled_dot_product_attention_grad(
             value_grad=value,
             attn_mask_grad=attn_mask,
         )
+
+
+def fc(
+    input: Meta,
+    w: Meta,
+    bias: Meta | None = None,
+    in_num_col_dims: int = 1,
+    activation_type: Literal["none", "relu", "gelu", "gelu_tanh", "silu", ""] = "none",
+) -> _outputs.FcOutputs[Meta]:
+    """The outputs of `fc`."""
+    _values, _ = _attributes.fc(in_num_col_dims, activation_type)
+    in_num_col_dims = _values[0]
+    with _rules.Checker("fc", input=input, w=w) as _check:
+        T = _check.bind_dtype("T", "input", input, ("float16", "bfloat16", "float32", "float64"))
+        _check.dtype("w", w, T, "T")
+        if bias is not None:
+            _check.dtype("bias", bias, T, "T")
+        X = _check.bind("X", input.shape, "input", input)
+        _check.rank("w", w, "[K, N]", exactly=2)
+        N = _check.bind("N", w.shape[1], "w", w)
+        _check.require(
+            1 <= in_num_col_dims < input.ndim,
+            "1 <= in_num_col_dims < input.ndim",
+            in_num_col_dims=in_num_col_dims,
+            input=input,
+        )
+        K = _check.bind("K", _rules.prod(X[in_num_col_dims:]), "prod(X[in_num_col_dims:])")
+        _check.shape("w", w, "[K, N]", (K, N))
+        if bias is not None:
+            _check.shape("bias", bias, "[N]", (N,))
+        return _outputs.FcOutputs(out=_check.output("out", (*X[:in_num_col_dims], N), T))
+
+
+def fused_gemm_epilogue(
+    x: Meta,
+    y: Meta,
+    bias: Meta | None = None,
+    trans_x: bool = False,
+    trans_y: bool = False,
+    activation: Literal["none", "relu", "gelu", "gelu_tanh", "silu"] = "none",
+) -> _outputs.FusedGemmEpilogueOutputs[Meta]:
+    """The outputs of `fused_gemm_epilogue`."""
+    _values, _ = _attributes.fused_gemm_epilogue(trans_x, trans_y, activation)
+    trans_x = _values[0]
+    trans_y = _values[1]
+    with _rules.Checker("fused_gemm_epilogue", x=x, y=y) as _check:
+        T = _check.bind_dtype("T", "x", x, ("float16", "bfloat16", "float32", "float64"))
+        _check.dtype("y", y, T, "T")
+        if bias is not None:
+            _check.dtype("bias", bias, T, "T")
+        _check.rank("x", x, "[*B, C]", at_least=1)
+        B = _check.bind("B", x.shape[:-1], "x", x)
+        C = _check.bind("C", x.shape[-1], "x", x)
+        _check.require(
+            x.ndim == 2 or not trans_x,
+            "x.ndim == 2 or not trans_x",
+            trans_x=trans_x,
+            x=x,
+        )
+        _check.require(y.ndim == 2, "y.ndim == 2", y=y)
+        K = _check.bind("K", x.shape[0] if trans_x else C, "x", x)
+        N = _check.bind("N", y.shape[0] if trans_y else y.shape[1], "y", y)
+        _check.shape("y", y, "[*(N, K) if trans_y else (K, N)]", (N, K) if trans_y else (K, N))
+        if bias is not None:
+            _check.shape("bias", bias, "[N]", (N,))
+        return _outputs.FusedGemmEpilogueOutputs(
+            out=_check.output("out", (C, N) if trans_x else (*B, N), T),
+        )
+
+
+def fused_feedforward(
+    x: Meta,
+    linear1_weight: Meta,
+    linear2_weight: Meta,
+    linear1_bias: Meta | None = None,
+    linear2_bias: Meta | None = None,
+    ln1_scale: Meta | None = None,
+    ln1_bias: Meta | None = None,
+    ln2_scale: Meta | None = None,
+    ln2_bias: Meta | None = None,
+    dropout1_rate: float = 0.5,
+    dropout2_rate: float = 0.5,
+    activation: Literal["none", "relu", "gelu", "gelu_tanh", "silu"] = "relu",
+    ln1_epsilon: float = 1e-05,
+    ln2_epsilon: float = 1e-05,
+    pre_layer_norm: bool = False,
+    training: bool = True,
+    mode: Literal[
+        "upscale_in_train",
+        "downscale_in_infer",
+        "downgrade_in_infer",
+    ] = "upscale_in_train",
+    *,
+    add_residual: bool = True,
+    group: Any = None,
+    generator: GeneratorLike | None = None,
+) -> _outputs.FusedFeedforwardOutputs[Meta]:
+    """The outputs of `fused_feedforward`."""
+    _attributes.fused_feedforward(
+        dropout1_rate,
+        dropout2_rate,
+        activation,
+        ln1_epsilon,
+        ln2_epsilon,
+        pre_layer_norm,
+        training,
+        mode,
+        add_residual,
+        group,
+    )
+    with _rules.Checker(
+        "fused_feedforward",
+        x=x,
+        linear1_weight=linear1_weight,
+        linear2_weight=linear2_weight,
+    ) as _check:
+        T = _check.bind_dtype("T", "x", x, ("float16", "bfloat16", "float32", "float64"))
+        if ln1_scale is not None:
+            W = _check.bind_dtype("W", "ln1_scale", ln1_scale, (T, _rules.acc(T)))
+        if ln1_bias is not None:
+            W = _check.bind_dtype("W", "ln1_bias", ln1_bias, (T, _rules.acc(T)))
+        if ln2_scale is not None:
+            W = _check.bind_dtype("W", "ln2_scale", ln2_scale, (T, _rules.acc(T)))
+        if ln2_bias is not None:
+            W = _check.bind_dtype("W", "ln2_bias", ln2_bias, (T, _rules.acc(T)))
+        _check.dtype("linear1_weight", linear1_weight, T, "T")
+        _check.dtype("linear2_weight", linear2_weight, T, "T")
+        if linear1_bias is not None:
+            _check.dtype("linear1_bias", linear1_bias, T, "T")
+        if linear2_bias is not None:
+            _check.dtype("linear2_bias", linear2_bias, T, "T")
+        _check.rank("x", x, "[*B, E]", at_least=1)
+        B = _check.bind("B", x.shape[:-1], "x", x)
+        E = _check.bind("E", x.shape[-1], "x", x)
+        _check.rank("linear1_weight", linear1_weight, "[E, F]", exactly=2)
+        F = _check.bind("F", linear1_weight.shape[1], "linear1_weight", linear1_weight)
+        _check.shape("linear1_weight", linear1_weight, "[E, F]", (E, F))
+        _check.shape("linear2_weight", linear2_weight, "[F, E]", (F, E))
+        if linear1_bias is not None:
+            _check.shape("linear1_bias", linear1_bias, "[F]", (F,))
+        if linear2_bias is not None:
+            _check.shape("linear2_bias", linear2_bias, "[E]", (E,))
+        if ln1_scale is not None:
+            _check.shape("ln1_scale", ln1_scale, "[E]", (E,))
+        if ln1_bias is not None:
+            _check.shape("ln1_bias", ln1_bias, "[E]", (E,))
+        if ln2_scale is not None:
+            _check.shape("ln2_scale", ln2_scale, "[E]", (E,))
+        if ln2_bias is not None:
+            _check.shape("ln2_bias", ln2_bias, "[E]", (E,))
+        return _outputs.FusedFeedforwardOutputs(out=_check.output("out", (*B, E), T))
+
+
+def fused_attention(
+    x: Meta,
+    qkv_weight: Meta,
+    linear_weight: Meta,
+    pre_layer_norm: bool = False,
+    pre_ln_scale: Meta | None = None,
+    pre_ln_bias: Meta | None = None,
+    ln_scale: Meta | None = None,
+    ln_bias: Meta | None = None,
+    pre_ln_epsilon: float = 1e-05,
+    qkv_bias: Meta | None = None,
+    linear_bias: Meta | None = None,
+    cache_kv: Meta | None = None,
+    attn_mask: Meta | None = None,
+    dropout_rate: float = 0.5,
+    attn_dropout_rate: float = 0.5,
+    ln_epsilon: float = 1e-05,
+    training: bool = True,
+    mode: Literal[
+        "upscale_in_train",
+        "downscale_in_infer",
+        "downgrade_in_infer",
+    ] = "upscale_in_train",
+    *,
+    add_residual: bool = True,
+    num_heads: int = -1,
+    transpose_qkv_wb: bool = False,
+    is_causal: bool = False,
+    group: Any = None,
+    generator: GeneratorLike | None = None,
+) -> _outputs.FusedAttentionOutputs[Meta]:
+    """The outputs of `fused_attention`."""
+    _values, _ = _attributes.fused_attention(
+        pre_layer_norm,
+        pre_ln_epsilon,
+        dropout_rate,
+        attn_dropout_rate,
+        ln_epsilon,
+        training,
+        mode,
+        add_residual,
+        num_heads,
+        transpose_qkv_wb,
+        is_causal,
+        group,
+    )
+    num_heads = _values[8]
+    transpose_qkv_wb = _values[9]
+    with _rules.Checker(
+        "fused_attention",
+        x=x,
+        qkv_weight=qkv_weight,
+        linear_weight=linear_weight,
+    ) as _check:
+        T = _check.bind_dtype("T", "x", x, ("float16", "bfloat16", "float32", "float64"))
+        if pre_ln_scale is not None:
+            W = _check.bind_dtype("W", "pre_ln_scale", pre_ln_scale, (T, _rules.acc(T)))
+        if pre_ln_bias is not None:
+            W = _check.bind_dtype("W", "pre_ln_bias", pre_ln_bias, (T, _rules.acc(T)))
+        if ln_scale is not None:
+            W = _check.bind_dtype("W", "ln_scale", ln_scale, (T, _rules.acc(T)))
+        if ln_bias is not None:
+            W = _check.bind_dtype("W", "ln_bias", ln_bias, (T, _rules.acc(T)))
+        if attn_mask is not None:
+            M = _check.bind_dtype("M", "attn_mask", attn_mask, ("bool", T, "float32"))
+        _check.dtype("qkv_weight", qkv_weight, T, "T")
+        _check.dtype("linear_weight", linear_weight, T, "T")
+        if qkv_bias is not None:
+            _check.dtype("qkv_bias", qkv_bias, T, "T")
+        if linear_bias is not None:
+            _check.dtype("linear_bias", linear_bias, T, "T")
+        if cache_kv is not None:
+            _check.dtype("cache_kv", cache_kv, T, "T")
+        _check.rank("x", x, "[B, L, E]", exactly=3)
+        B = _check.bind("B", x.shape[0], "x", x)
+        L = _check.bind("L", x.shape[1], "x", x)
+        E = _check.bind("E", x.shape[2], "x", x)
+        if cache_kv is not None:
+            _check.rank("cache_kv", cache_kv, "[2, B, H, C, D]", exactly=5)
+            C = _check.bind("C", cache_kv.shape[3], "cache_kv", cache_kv)
+        _check.require(
+            qkv_weight.ndim == (2 if transpose_qkv_wb else 4),
+            "qkv_weight.ndim == (2 if transpose_qkv_wb else 4)",
+            qkv_weight=qkv_weight,
+            transpose_qkv_wb=transpose_qkv_wb,
+        )
+        _check.require(
+            not transpose_qkv_wb or qkv_weight.shape[1] % (3 * num_heads) == 0,
+            "not transpose_qkv_wb or qkv_weight.shape[1] % (3 * num_heads) == 0",
+            num_heads=num_heads,
+            qkv_weight=qkv_weight,
+            transpose_qkv_wb=transpose_qkv_wb,
+        )
+        H = _check.bind(
+            "H",
+            num_heads if transpose_qkv_wb else qkv_weight.shape[1],
+            "qkv_weight",
+            qkv_weight,
+        )
+        _check.require(H > 0, "H > 0", H=H)
+        D = _check.bind(
+            "D",
+            qkv_weight.shape[1] // (3 * H) if transpose_qkv_wb else qkv_weight.shape[2],
+            "qkv_weight",
+            qkv_weight,
+        )
+        S = _check.bind(
+            "S",
+            C + L if cache_kv is not None else L,
+            "C + L if present(cache_kv) else L",
+        )
+        _check.shape(
+            "qkv_weight",
+            qkv_weight,
+            "[*(E, 3 * H * D) if transpose_qkv_wb else (3, H, D, E)]",
+            (E, 3 * H * D) if transpose_qkv_wb else (3, H, D, E),
+        )
+        _check.shape("linear_weight", linear_weight, "[H * D, E]", (H * D, E))
+        if pre_ln_scale is not None:
+            _check.shape("pre_ln_scale", pre_ln_scale, "[E]", (E,))
+        if pre_ln_bias is not None:
+            _check.shape("pre_ln_bias", pre_ln_bias, "[E]", (E,))
+        if ln_scale is not None:
+            _check.shape("ln_scale", ln_scale, "[E]", (E,))
+        if ln_bias is not None:
+            _check.shape("ln_bias", ln_bias, "[E]", (E,))
+        if qkv_bias is not None:
+            _check.shape(
+                "qkv_bias",
+                qkv_bias,
+                "[*(3 * H * D,) if transpose_qkv_wb else (3, H, D)]",
+                (3 * H * D,) if transpose_qkv_wb else (3, H, D),
+            )
+        if linear_bias is not None:
+            _check.shape("linear_bias", linear_bias, "[E]", (E,))
+        if cache_kv is not None:
+            _check.shape("cache_kv", cache_kv, "[2, B, H, C, D]", (2, B, H, C, D))
+        if attn_mask is not None:
+            _check.shape(
+                "attn_mask",
+                attn_mask,
+                "[~B, ~H, ~L, ~S]",
+                (_rules.OrOne(B), _rules.OrOne(H), _rules.OrOne(L), _rules.OrOne(S)),
+            )
+        return _outputs.FusedAttentionOutputs(
+            out=_check.output("out", (B, L, E), T),
+            cache_kv_out=_check.output(
+                "cache_kv_out",
+                (2, B, H, S, D),
+                T,
+            ) if cache_kv is not None else None,
+        )
+
+
+fused_multi_head_attention = fused_attention

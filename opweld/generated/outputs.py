@@ -128,3 +128,20 @@ class ScaledDotProductAttentionGradOutputs(NamedTuple, Generic[Value]):
     key_grad: Value | None
     value_grad: Value | None
     attn_mask_grad: Value | None
+
+
+class FcOutputs(NamedTuple, Generic[Value]):
+    out: Value
+
+
+class FusedGemmEpilogueOutputs(NamedTuple, Generic[Value]):
+    out: Value
+
+
+class FusedFeedforwardOutputs(NamedTuple, Generic[Value]):
+    out: Value
+
+
+class FusedAttentionOutputs(NamedTuple, Generic[Value]):
+    out: Value
+    cache_kv_out: Value | None

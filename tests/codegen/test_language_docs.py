@@ -19,7 +19,10 @@ from opweld.codegen.schema import json_schema
 
 DIAGNOSTICS = (ROOT / "docs" / "diagnostics.md").read_text()
 LANGUAGE = (ROOT / "docs" / "op-language.md").read_text()
-SECTIONS = dict(each.split("\n", 1) for each in DIAGNOSTICS.split("\n### ")[1:])
+SECTIONS = dict(
+    each.partition("\n## ")[0].split("\n", 1) for each in DIAGNOSTICS.split("\n### ")[1:]
+)
+COMPOSITE = DIAGNOSTICS.partition("\n## Composites")[2].partition("\n### ")[0]
 
 
 def blocks(text):
@@ -34,6 +37,8 @@ def test_every_code_has_a_section():
 def test_each_example_gives_its_code_and_its_fix_removes_it(run, tmp_path, code):
     names = ("ops.yaml", "bodies.py", "paddle.yaml", "oneflow.yaml")
     files = {name: text for name, (_, text) in zip(names, blocks(DIAGNOSTICS), strict=False)}
+    if code.startswith("body-"):  # Running a composite is slow, so only these have one.
+        files |= {name: text for name, (_, text) in zip(names, blocks(COMPOSITE), strict=False)}
     for name, text in files.items():
         (tmp_path / name).write_text(text)
 

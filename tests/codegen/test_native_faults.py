@@ -138,12 +138,6 @@ def test_a_default_is_read_by_its_declared_type(declaration, value):
     assert (default, type(default)) == (value, type(value))
 
 
-@pytest.mark.parametrize("key", ["composite"])
-def test_a_kind_of_body_that_the_language_lacks_is_one_error(key):
-    fault = only(edit(NATIVE, "kernel: bodies.plan\n    reference: bodies.scale", f"{key}: a.b"))
-    assert (fault.code, pointed_at(fault)) == ("unsupported-body", key)
-
-
 @pytest.mark.parametrize(
     ("change", "code", "text"),
     [

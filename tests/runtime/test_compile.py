@@ -28,7 +28,8 @@ print(hashlib.sha256(cache.cubin(unit)).hexdigest())
 
 
 def test_the_table_of_cases_has_every_row_op():
-    row_ops = {name for name in api.__all__ if isinstance(getattr(api, name).op.kernel, str)}
+    ops = [getattr(api, name).op for name in api.__all__]
+    row_ops = {op.name for op in ops if op.kernel and isinstance(op.kernel, str)}
     assert {case.name for case in CASES} == row_ops
 
 

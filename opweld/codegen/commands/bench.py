@@ -48,6 +48,8 @@ def bench(
                     f"  {label:18} {time:9.1f} us {moved / time / 1000:6.0f} GB/s "
                     f"{floor:9.1f} us  {floor / time:.0%}{note}"
                 )
+            if recipe.subject.op.composite:
+                print("  The floor counts only the op's own tensors, and no arithmetic.")
     except Fault as fault:
         complain(f"error: {fault}")
         raise typer.Exit(1) from None

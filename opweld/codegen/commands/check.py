@@ -9,6 +9,7 @@ import typer
 
 from .. import formats, project, workspace
 from ..bodies import check_bodies
+from ..composites import check_composites
 from ..diagnostics import Report, count
 from . import Paths, app, complain, print_diagnostics
 
@@ -24,12 +25,20 @@ def check(
     paths: Paths = None,
     output: Annotated[Format, typer.Option("--format", help="How to print.")] = Format.text,
     strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
+    run: Annotated[
+        bool, typer.Option(help="Run composites' bodies on shapes. That imports their library.")
+    ] = True,
 ) -> None:
     """Report every fault in native, Paddle or OneFlow files."""
     report = Report()
     found = workspace.read(paths or project.default_libraries(), report)
+    sound = []
     for folder, loaded in found.native:
+        errors = report.errors
         check_bodies(loaded.declared, folder, report)
+        if run and report.errors == errors:
+            sound.append((folder, loaded))
+    check_composites(sound, report)
     diagnostics = report.diagnostics
     errors = sum(each.severity == "error" for each in diagnostics)
     warnings = len(diagnostics) - errors

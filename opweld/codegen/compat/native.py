@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 
+from ..backward import may_be_float
 from ..ir import Attribute, Op, Tensor, Value
 from ..signatures import defaulted
 from .calls import (
@@ -139,9 +140,17 @@ def _respell(value: Value, spellings: Mapping[str, str]) -> Value:
     return spellings.get(value, value) if isinstance(value, str) else value
 
 
+def _differentiable(op: Op) -> list[str]:
+    if op.composite:
+        return [each.name for each in op.inputs if may_be_float(each.dtype, op)]
+    return [*dict(op.gradient.sources)] if op.gradient else []
+
+
 def _compare_gradients(old: Op, new: Op, renamed: Mapping[str, str]) -> Iterator[Change]:
-    was = [renamed.get(name, name) for name, _ in old.gradient.sources] if old.gradient else []
-    yield from compare_gradients(was, [*dict(new.gradient.sources)] if new.gradient else [])
+    was = [renamed.get(name, name) for name in _differentiable(old)]
+    yield from compare_gradients(was, _differentiable(new))
+    if old.gradient and new.composite:
+        yield breaking(f"the gradient op `{old.gradient.op.name}` is removed")
     if not (old.gradient and new.gradient):
         return
     before, after = old.gradient.op, new.gradient.op
@@ -177,7 +186,7 @@ def _compare_bodies(old: Op, new: Op, renamed: Mapping[str, str]) -> Iterator[Ch
 
 
 def _moved(old: Op, new: Op) -> Iterator[str]:
-    for key in ("kernel", "reference"):
-        if (now := getattr(new, key)) != getattr(old, key):
+    for key in ("kernel", "reference", "composite"):
+        if (now := getattr(new, key)) and now != getattr(old, key):
             spelt = now if isinstance(now, str) else ", ".join(map(": ".join, now))
             yield f"`{key}` is now `{spelt}`"

@@ -12,10 +12,10 @@ from typing import Any
 
 from . import checks, libraries
 from .checks import Result
+from .composites import trial_of
 from .faults import Fault
 from .libraries import Location
 from .tensors import tensor
-from .trials import Trial
 
 __all__ = ["Fault", "Result", "check_call", "check_op", "op_names", "tensor"]
 
@@ -48,4 +48,4 @@ def check_op(
 
 def check_call(function: Callable[..., Any], /, **arguments: Any) -> Result:
     """Make the same checks on one call, whose tensors are NumPy arrays."""
-    return checks.check_trial(Trial(function, arguments), checks.kernel_level(True))
+    return checks.check_trial(trial_of(function, arguments), checks.kernel_level(True))

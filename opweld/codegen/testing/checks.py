@@ -15,6 +15,7 @@ from ...runtime.op import Op
 from ...runtime.plan import Device
 from ..diagnostics import count, quoted
 from . import compiling, planning
+from .composites import CompositeTrial, trial_of
 from .drawing import draw
 from .faults import Fault, blamed_on
 from .gradients import check_gradients
@@ -51,9 +52,12 @@ class Result:
     gradients: tuple[str, ...]
     """The inputs whose gradient matched finite differences."""
     kernels: Kernels
+    composite: bool = False
 
     def __str__(self) -> str:
         gradients = "gradients match finite differences" if self.gradients else "no gradient"
+        if self.composite and not self.gradients:
+            gradients = "gradients NOT CHECKED (that takes float64, and ops that have one)"
         parts = ["shapes match InferMeta", gradients, _KERNEL_NOTES[self.kernels]]
         return f"{self.op}: {count(self.calls, 'call')}; {'; '.join(parts)}"
 
@@ -69,7 +73,9 @@ def kernel_level(wanted: bool) -> Kernels:
 def check_trial(trial: Trial, kernels: Kernels) -> Result:
     with np.errstate(all="ignore"):
         confirmed = _check_references(trial)
-        return Result(trial.op.name, 1, tuple(sorted(confirmed)), _check_kernels(trial, kernels))
+        reached = _check_kernels(trial, kernels)
+    composite = isinstance(trial, CompositeTrial)
+    return Result(trial.op.name, 1, tuple(sorted(confirmed)), reached, composite)
 
 
 def check_subject(subject: Subject, calls: int, seed: int, kernels: Kernels) -> Result:
@@ -92,11 +98,12 @@ def check_subject(subject: Subject, calls: int, seed: int, kernels: Kernels) -> 
         level = "planned" if kernels == "compiled" and i >= _COMPILED_CALLS else kernels
         levels.add(_shrinking(recipe, partial(_check_kernels, kernels=level)))
     reached = kernels if kernels in levels else "absent"
-    return Result(subject.op.name, len(recipes), tuple(sorted(confirmed)), reached)
+    composite = bool(subject.op.composite)
+    return Result(subject.op.name, len(recipes), tuple(sorted(confirmed)), reached, composite)
 
 
 def _trial(recipe: Recipe) -> Trial:
-    return Trial(recipe.subject.function, recipe.arguments())
+    return trial_of(recipe.subject.function, recipe.arguments())
 
 
 def _with_finite_results(recipe: Recipe) -> Recipe:
@@ -133,8 +140,8 @@ def _check_references(trial: Trial) -> set[str]:
     confirmed: set[str] = set()
     outputs = trial.reference(trial.op, trial.inputs)
     for grads in trial.output_grads(outputs):
-        assert trial.op.gradient is not None
-        trial.reference(trial.op.gradient.op, {**trial.inputs, **outputs, **grads})
+        if trial.op.gradient:
+            trial.reference(trial.op.gradient.op, {**trial.inputs, **outputs, **grads})
         confirmed |= check_gradients(trial, grads)
     return confirmed
 
@@ -148,6 +155,8 @@ def _check_kernels(trial: Trial, kernels: Kernels) -> Kernels:
     if kernels == "compiled":
         for fault in filter(None, list(compiling.compile_all(plans))):
             raise fault
+    elif kernels == "run" and isinstance(trial, CompositeTrial):
+        trial.hold_gpu_results()
     elif kernels == "run":
         _run_kernels(trial)
     return kernels

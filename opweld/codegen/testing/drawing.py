@@ -22,6 +22,9 @@ WIDTHS = (
     *(255, 256, 258, 768, 1024, 1025, 1026, 2050, 4096, 4099),
 )
 _LEADING = (0, 1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 33, 133, 1031)
+_COMPOSITE_WIDTHS = (1, 2, 3, 5, 6, 8, 12, 16, 17, 24, 33)
+_COMPOSITE_LEADING = (0, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8)
+"""Small, as a composite's work can far outgrow its tensors, and it has no tile of its own."""
 _MAX_ELEMENTS = 40_000
 _POOL = 12
 """How many valid calls are made for each one that is kept."""
@@ -30,6 +33,11 @@ _ATTEMPTS = 20_000
 
 def draw(subject: Subject, count: int, seed: int) -> list[Recipe]:
     """`count` calls, or more if it takes more to use every dtype, flag and enum value."""
+    return _covering(valid_calls(subject, count, seed), count)
+
+
+def valid_calls(subject: Subject, count: int, seed: int) -> list[Recipe]:
+    """Several times `count` calls, at random."""
     rng = random.Random(f"{subject.op.name} {seed}")
     named = _named_sizes(subject.op)
     pool: list[Recipe] = []
@@ -58,7 +66,7 @@ def draw(subject: Subject, count: int, seed: int) -> list[Recipe]:
             f"no small call that was drawn meets the declaration of `{subject.op.name}`; pass one "
             f"that does to `opweld.testing.check_call`. The last refusal: {refusal}",
         )
-    return _covering(pool, count)
+    return pool
 
 
 def _named_sizes(op: Op) -> list[int]:
@@ -80,6 +88,8 @@ def _random_recipe(subject: Subject, rng: random.Random, named: list[int]) -> Re
     def size(wide: bool) -> int:
         if named and rng.random() < 0.3:
             return rng.choice(named)
+        if op.composite:
+            return rng.choice(_COMPOSITE_WIDTHS if wide else _COMPOSITE_LEADING)
         return rng.choice(WIDTHS if wide else _LEADING)
 
     shapes: list[tuple[int, ...]] = []

@@ -50,7 +50,7 @@ def blamed_on(check: str, op: Op) -> Iterator[None]:
             place = f"{shown(Path(error.filename or ''))}:{error.lineno}: "
         else:
             for frame in traceback.extract_tb(error.__traceback__):
-                if _is_own(path := Path(frame.filename), library):
+                if is_own(path := Path(frame.filename), library):
                     place = f"{shown(path)}:{frame.lineno}: "
         raise Fault(check, f"{place}{type(error).__name__}: {error}") from error
 
@@ -67,7 +67,7 @@ def compile_errors(log: str, library: Path) -> str:
         for line in lines[start + 1 : end]:
             if step := _INSTANTIATION.search(line):
                 places.append((Path(step[2]), int(step[1])))
-        path, number = next((each for each in places if _is_own(each[0], library)), places[0])
+        path, number = next((each for each in places if is_own(each[0], library)), places[0])
         text = f"{shown(path)}:{number}: error: {match[3]}"
         if (path, number) != places[0]:
             text += f" (in {places[0][0].name}:{places[0][1]})"
@@ -84,7 +84,7 @@ def shown(path: Path) -> Path:
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
-def _is_own(path: Path, library: Path) -> bool:
+def is_own(path: Path, library: Path) -> bool:
     path = path.resolve()
     if not (path.is_file() and path.is_relative_to(library)):
         return False

@@ -36,7 +36,6 @@ class _Point:
     """The op and its gradient near the trial's inputs: rounded data would sit right on kinks."""
 
     def __init__(self, trial: Trial, grads: Tensors, rng: np.random.Generator) -> None:
-        assert trial.op.gradient is not None
         self._trial = trial
         self._inputs = {
             name: np.asarray(each.astype(np.float64) * rng.uniform(0.999, 1, each.shape))
@@ -55,12 +54,7 @@ class _Point:
             f"{name}_grad": np.where(finite, grads[f"{name}_grad"].astype(np.float64), 0)
             for name, finite in self._finite.items()
         }
-        known = {**self._inputs, **self._outputs, **self._grads}
-        known |= trial.reference(trial.op.gradient.op, known, np.float64)
-        self.gradients = {
-            name: known.get(trial.op.gradient.sources[name], np.zeros(self._inputs[name].shape))
-            for name in trial.needs
-        }
+        self.gradients = trial.exact_gradients(self._inputs, self._outputs, self._grads)
 
     def slope(self, name: str, direction: NDArray[Any]) -> _Slope:
         ahead, behind = (self._rise(name, sign * _STEP * direction) / _STEP for sign in (1, -1))

@@ -73,7 +73,7 @@ def subjects(libraries: Sequence[Location], names: Sequence[str] = ()) -> list[S
 
 def _import_api(library: Location) -> ModuleType:
     try:
-        name = library.__name__ if isinstance(library, ModuleType) else _import(Path(library))
+        name = library.__name__ if isinstance(library, ModuleType) else import_folder(Path(library))
         return import_module(f"{name}.generated.api")
     except UsageError:
         raise
@@ -83,12 +83,12 @@ def _import_api(library: Location) -> ModuleType:
         ) from error
 
 
-def _import(folder: Path) -> str:
+def import_folder(folder: Path, name: str = "") -> str:
     """Import the outermost package around `folder` from there, whatever else is installed."""
     top = folder = folder.resolve()
     while top.parent != top and (top.parent / "__init__.py").is_file():
         top = top.parent
-    name = top.name if top.name.isidentifier() else usable_name(top.name)
+    name = name or (top.name if top.name.isidentifier() else usable_name(top.name))
     if module := sys.modules.get(name):
         if top not in [Path(each).resolve() for each in getattr(module, "__path__", ())]:
             raise UsageError(f"cannot import {top} as `{name}`: that name is taken by {module!r}")

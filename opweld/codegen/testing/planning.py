@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...runtime import gpu, planner, variant
 from ...runtime.binding import bind
+from ...runtime.composite import Composite
 from ...runtime.meta import Meta
 from ...runtime.nvrtc import Unit
 from ...runtime.op import Op
+from ...runtime.outline import InnerCall, outline
 from ...runtime.plan import VECTOR_BYTES, Call, Device, Operand, Plan, contiguous_strides
 
 ARCHITECTURES = {
@@ -56,13 +58,34 @@ def plans(
     An array lends its strides and alignment; a `Meta` is contiguous. With `differentiate`, the
     forward also writes what the gradient saves, and the gradient for the inputs in `needs` (by
     default, all) follows it. Each output's gradient is laid out like it, or is
-    `<output>_grad` in `arguments`.
+    `<output>_grad` in `arguments`. A composite's plans are those of the ops that it calls, with
+    every gradient.
     """
     op: Op = vars(function)["op"]
-    gradient = op.gradient if differentiate else None
-    grad_names = [f"{name}_grad" for name in op.outputs._fields] if op.gradient else []
+    differentiable = op.gradient or isinstance(op, Composite)
+    grad_names = [f"{name}_grad" for name in op.outputs._fields] if differentiable else []
     own = {name: each for name, each in arguments.items() if name not in grad_names}
     _, tensors, attributes, _, _ = bind(function, (), own)
+    if not isinstance(op, Composite):
+        grads = {name: arguments[name] for name in grad_names if name in arguments}
+        yield from _plans_of(op, tensors, attributes, grads, device, differentiate, needs)
+        return
+    operands = [None if each is None else operand_of(each) for each in tensors]
+    for step in outline(op, operands, attributes):
+        if isinstance(step, InnerCall):
+            yield from _plans_of(*step, {}, device, differentiate, None)
+
+
+def _plans_of(
+    op: Op,
+    tensors: Sequence[Any],
+    attributes: Sequence[Any],
+    grads: Mapping[str, Any],
+    device: Device,
+    differentiate: bool,
+    needs: Collection[str] | None,
+) -> Iterator[Planned]:
+    gradient = op.gradient if differentiate else None
     attributes, draws = op.check_attributes(*attributes)
     known = dict(zip(op.inputs, tensors, strict=True))
 
@@ -82,7 +105,7 @@ def plans(
 
     yield from planned(op, op.kept if gradient else op.public)
     if gradient:
-        known |= {name: arguments[name] for name in grad_names if name in arguments}
+        known |= grads
         present = [name for name in needs or op.inputs if known[name] is not None]
         if any(wanted := gradient.op.wanted(present)):
             yield from planned(gradient.op, wanted)

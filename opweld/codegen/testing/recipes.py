@@ -14,7 +14,7 @@ from ...runtime.dtype_names import FLOAT_NAMES
 from ...runtime.meta import Meta
 from ..ir import Attribute, Op
 from .libraries import Subject
-from .shapes import Shapes
+from .shapes import Shapes, free_lets
 from .tensors import Layout, is_float, tensor
 
 
@@ -109,9 +109,9 @@ class Recipe:
 
 
 def size_symbols(op: Op) -> dict[str, bool]:
-    """The symbols that the inputs bind, each to whether it stands for any number of axes."""
+    """The sizes that a call chooses, each to whether it stands for any number of axes."""
     dims = [dim for each in op.inputs for dim in each.dims if dim.binds]
-    return {dim.size.text: dim.variadic for dim in dims}
+    return {dim.size.text: dim.variadic for dim in dims} | dict.fromkeys(free_lets(op), False)
 
 
 def width_symbols(op: Op) -> set[str]:
@@ -133,6 +133,7 @@ def attribute_values(attribute: Attribute) -> list[Any]:
         "dtype": list(FLOAT_NAMES),
         "enum": list(attribute.choices),
         "float": [sign * each for each in (0.3, 0.75, 1.5)],
+        "group": [],
         "int": [1, 2, 3, 0, -1, -2],
         "str": [] if attribute.has_default and not attribute.is_list else [""],
     }

@@ -142,6 +142,8 @@ def _attribute(attribute: Attribute, text: str) -> Any:
     def item(text: str) -> Any:
         if attribute.kind == "bool":
             return _FLAGS[text.lower()]
+        if attribute.kind == "group":
+            raise ValueError(text)
         if attribute.kind == "enum":
             return dict(attribute.value_aliases).get(text, text)
         return {"int": int, "float": float}.get(attribute.kind, str)(text)

@@ -43,14 +43,45 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 _CONSTANTS = {"true": True, "false": False, "null": None, "inf": math.inf}
 
 
+def free_lets(op: Op) -> dict[str, set[str]]:
+    """The `let`s that are read off an input whose own shape has them, each to those inputs."""
+    reads = {name: value.names for name, value in op.lets}
+    for each in op.inputs:
+        reads[each.name] = frozenset().union(*(dim.size.names for dim in each.dims))
+
+    def reaches(start: str, goal: str) -> bool:
+        seen: set[str] = set()
+        pending = [start]
+        while pending and goal not in seen:
+            fresh = reads.get(pending.pop(), frozenset()) - seen
+            seen |= fresh
+            pending += fresh
+        return goal in seen
+
+    inputs = {each.name for each in op.inputs}
+    circular = {
+        name: {each for each in value.names & inputs if reaches(each, name)}
+        for name, value in op.lets
+    }
+    return {name: tensors for name, tensors in circular.items() if tensors}
+
+
+class _CircularError(Exception):
+    """A `let` reads an input that is waiting for it."""
+
+
 class Shapes:
     """`values` holds the attributes, the sizes, and each dtype symbol's choice."""
 
     def __init__(self, op: Op, values: Mapping[str, Any], absent: Collection[str]) -> None:
         self._op = op
-        self._known = {**_CONSTANTS, **values, **dict.fromkeys(absent)}
-        self._inputs = {each.name: each for each in op.inputs}
         self._lets = dict(op.lets)
+        self._free = free_lets(op)
+        self._chosen = values
+        self._waiting: Collection[str] = ()
+        given = {name: value for name, value in values.items() if name not in self._lets}
+        self._known = {**_CONSTANTS, **given, **dict.fromkeys(absent)}
+        self._inputs = {each.name: each for each in op.inputs}
 
     def metas(self) -> dict[str, Meta]:
         """The inputs that are present. An axis that may broadcast has its full size."""
@@ -72,15 +103,26 @@ class Shapes:
         return acc(value) if dtype.accumulator else value
 
     def _name(self, name: str) -> Any:
+        if name in self._waiting and self._known.get(name, name) is not None:
+            raise _CircularError
         if name in self._known:
             value = self._known[name]
             return self._dtype(value) if isinstance(value, DType) else value
         if name in self._lets:
-            return self._value(self._lets[name].tree)
+            return self._let(name)
         if tensor := self._inputs.get(name):
             shape = [size for size, _ in self.axes(tensor)]
             self._known[name] = Meta(shape, self._dtype(tensor.dtype))
         return self._known.get(name, name)  # Any other name is an enum value or a dtype.
+
+    def _let(self, name: str) -> Any:
+        outer, self._waiting = self._waiting, self._free.get(name, ())
+        try:
+            return self._value(self._lets[name].tree)
+        except _CircularError:
+            return self._chosen[name]
+        finally:
+            self._waiting = outer
 
     def _value(self, node: ast.expr | None) -> Any:
         value = self._value

@@ -61,7 +61,7 @@ def measure(recipe: Recipe, device: Device) -> Iterator[Timing]:
         for seed, (name, meta) in enumerate(recipe.metas.items()):
             arguments[name] = _random(meta, seed, recipe.index_bound())
         yield Timing("forward", _microseconds(lambda: function(**arguments)), moved)
-        if op.gradient:
+        if op.gradient or recipe.subject.op.composite:
             result = function(**arguments)
             grads = [
                 _random(Meta(each.shape, each.dtype), 100 + i, 1) if is_float(each) else None

@@ -8,11 +8,17 @@ from ...runtime.plan import Device
 from .faults import blamed_on
 from .planning import plans
 from .recipes import Recipe
+from .tensors import is_float
 
 
 def bytes_moved(recipe: Recipe, device: Device, *, differentiate: bool) -> int:
     """Every tensor that the kernels read or write, once for each kernel. Scratch is left out."""
     function = recipe.subject.function
+    if recipe.subject.op.composite:  # Its own tensors, and a gradient as large as each.
+        outputs = vars(function)["op"].infer_meta(**recipe.arguments(data=False))
+        metas = [*recipe.metas.values(), *filter(None, outputs)]
+        metas += filter(is_float, metas.copy() if differentiate else ())
+        return sum(math.prod(each.shape) * each.dtype.itemsize for each in metas)
     total = 0
     with blamed_on("plan", vars(function)["op"]):
         arguments = recipe.arguments(data=False)

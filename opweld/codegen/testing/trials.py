@@ -66,15 +66,30 @@ class Trial:
             results = runner(self.operands(op, known), [], self.attributes, self.state)
         return _present(op.outputs._fields, results)
 
+    def exact_gradients(self, inputs: Tensors, outputs: Tensors, grads: Tensors) -> Tensors:
+        """The gradient of each input in `needs`, in float64."""
+        gradient = self.op.gradient
+        assert gradient is not None
+        known = {**inputs, **outputs, **grads}
+        known |= self.reference(gradient.op, known, np.float64)
+        return {
+            name: known.get(gradient.sources[name], np.zeros(inputs[name].shape))
+            for name in self.needs
+        }
+
+    def takes_grad(self, output: str) -> bool:
+        gradient = self.op.gradient
+        return gradient is not None and f"{output}_grad" in gradient.op.inputs
+
     def output_grads(self, outputs: Tensors) -> Iterator[Tensors]:
         """Random gradients, laid out like the first input: of every output, then of each alone."""
-        if not (self.op.gradient and self.needs):
+        if not self.needs:
             return
         layout = layout_of(next(iter(self.inputs.values())))
         grads = {
             f"{name}_grad": tensor(each.shape, each.dtype, seed=_GRADIENT_SEED + i, layout=layout)
             for i, (name, each) in enumerate(outputs.items())
-            if f"{name}_grad" in self.op.gradient.op.inputs and is_float(each)
+            if self.takes_grad(name) and is_float(each)
         }
         if grads:
             yield grads
