@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import platform
 from collections.abc import Iterator
 from importlib import import_module
+from types import ModuleType
 
 from rich.console import Console
 from rich.table import Table
@@ -40,6 +42,7 @@ def _findings() -> Iterator[_Finding]:
     for name, module, advice in (
         ("NumPy", "numpy", "pip install numpy"),
         ("PyTorch", "torch", 'pip install ".[torch]"'),
+        ("JAX", "jax", 'pip install ".[jax]"'),
         ("CuPy", "cupy", extra),
     ):
         try:
@@ -64,12 +67,24 @@ def _findings() -> Iterator[_Finding]:
     on_gpu = compiles and "cupy" in found and any(each >= MIN_CAPABILITY for _, each in cards)
     if "torch" in found:
         backends.append("PyTorch (CPU)")
+    if "jax" in found:
+        backends.append("JAX (CPU)")
     if on_gpu:
         backends.append("CuPy (GPU)")
         if "torch" in found and found["torch"].cuda.is_available():
             backends.append("PyTorch (GPU)")
+        if "jax" in found and _jax_has_cuda(found["jax"]):
+            backends.append("JAX (GPU)")
     yield "Kernel cache", str(cache.folder()), ""
     yield "Backends", ", ".join(backends), ""
+
+
+def _jax_has_cuda(jax: ModuleType) -> bool:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    try:
+        return bool(jax.devices("cuda"))
+    except RuntimeError:
+        return False
 
 
 def _driver() -> tuple[int, list[tuple[str, int]]]:

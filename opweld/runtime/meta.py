@@ -10,7 +10,7 @@ import ml_dtypes  # noqa: F401  (Importing it teaches NumPy the name "bfloat16".
 import numpy as np
 
 Array = TypeVar("Array")
-"""The caller's kind of array: a NumPy or CuPy `ndarray`, or a torch `Tensor`."""
+"""The caller's kind of array: a NumPy or CuPy `ndarray`, a torch `Tensor`, or a `jax.Array`."""
 
 DTypeLike: TypeAlias = Any
 """A dtype's name, or any framework's object for it."""

@@ -10,7 +10,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from . import adapters, planner
+from . import adapters
 from .abi import Struct
 from .adapters import Adapter
 from .meta import Meta
@@ -125,7 +125,7 @@ class Op:
         addresses = adapter.describe(tensors, key)
         runner = self._plans.get(signature := tuple(key))
         if runner is None:
-            runner = planner.runner(self, adapter, tensors, attributes, draws, wanted)
+            runner = adapter.runner(self, tensors, attributes, draws, wanted)
             with self._planning:
                 if len(self._plans) >= MAX_PLANS:
                     del self._plans[next(iter(self._plans))]

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 _WORD = 2**64
 
 GeneratorLike: TypeAlias = Any
-"""A `Generator`, a `RandomState`, or for torch tensors a `torch.Generator`."""
+"""A `Generator`, a `RandomState`, a `torch.Generator` for torch tensors, or a key for JAX."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
+from .. import planner
 from ..meta import Meta
 from ..plan import Operand
 from ..random import DeviceState, Generator, RandomState, default_generator
@@ -39,6 +40,17 @@ class Adapter:
         This runs on every call and checks nothing: what is wrong must only give a new key.
         """
         raise NotImplementedError
+
+    def runner(
+        self,
+        op: Op,
+        tensors: Sequence[Any],
+        attributes: Sequence[Any],
+        draws: bool,
+        wanted: tuple[bool, ...],
+    ) -> planner.Runner:
+        """Check a call whose key is new, and give what runs every call that has that key."""
+        return planner.runner(op, self, tensors, attributes, draws, wanted)
 
     # Gradients
 

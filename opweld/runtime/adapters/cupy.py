@@ -6,24 +6,37 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cupy
 
+from .. import dlpack
 from ..meta import Meta
 from ..plan import VECTOR_BYTES, Operand
-from .base import Adapter, foreign_key
+from ..planner import Runner
+from . import is_other
+from .borrowing import BorrowingAdapter
+
+if TYPE_CHECKING:
+    from ..op import Op
 
 
-class CupyAdapter(Adapter):
+class CupyAdapter(BorrowingAdapter):
     array_type = cupy.ndarray
     array_name = "a CuPy array"
+    device_types = dlpack.CUDA_DEVICES
+    place = "CUDA"
 
     def __init__(self) -> None:
         self.address = attrgetter("data.ptr")
         self.current_device = cupy.cuda.runtime.getDevice
 
+    def from_dlpack(self, array: Any) -> Any:
+        """CuPy has the owner make the current stream wait for the array's pending work."""
+        return cupy.from_dlpack(array)
+
     def device(self, tensor: Any) -> int:
+        tensor = self.view(tensor)
         if any(each % tensor.itemsize for each in (tensor.data.ptr, *tensor.strides)):
             raise TypeError("its address or strides are not whole elements")
         # An empty array's memory is on no device.
@@ -44,10 +57,36 @@ class CupyAdapter(Adapter):
                     data.ptr % VECTOR_BYTES,
                 )
             else:
-                key.append(foreign_key(each))
+                addresses += self.describe_other(each, key)
         return addresses
 
+    def runner(
+        self,
+        op: Op,
+        tensors: Sequence[Any],
+        attributes: Sequence[Any],
+        draws: bool,
+        wanted: tuple[bool, ...],
+    ) -> Runner:
+        launch = super().runner(op, tensors, attributes, draws, wanted)
+        if not any(map(is_other, tensors)):
+            return launch
+        device = self.device(next(filter(is_other, tensors)))
+
+        def launch_and_wait(
+            tensors: Sequence[Any], _: list[int], attributes: Sequence[Any], state: Any
+        ) -> list[Any]:
+            with self.on_device(device):
+                views = [*map(self.view, tensors)]
+                outputs = launch(views, self.describe(views, []), attributes, state)
+                # DLPack cannot make the owner's stream wait, and the owner may reuse the memory.
+                cupy.cuda.get_current_stream().synchronize()
+            return outputs
+
+        return launch_and_wait
+
     def operand(self, tensor: Any) -> Operand:
+        tensor = self.view(tensor)
         strides = tuple(stride // tensor.itemsize for stride in tensor.strides)
         return Operand(tensor.shape, tensor.dtype, strides, tensor.data.ptr % VECTOR_BYTES)
 

@@ -1,0 +1,114 @@
+"""Launch a staged call's kernels on XLA's stream, in buffers that XLA allocates."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
+
+from .. import dlpack, gpu, planner
+from ..meta import Meta
+from ..plan import VECTOR_BYTES, Operand, contiguous_strides
+from ..random import DeviceState
+from .base import Adapter
+from .jax_staged import Staged, from_memory
+
+COMMAND_BUFFERS = "OPWELD_JAX_COMMAND_BUFFERS"
+"""Set to 1, it lets XLA record the launches in its CUDA graphs."""
+
+
+class _Running(threading.local):
+    """What XLA lent to this thread's callback."""
+
+    results: Iterator[int]
+    stream: int
+
+
+class _Buffers(Adapter):
+    """To a `KernelRunner`, an array is an address, and to allocate is to take XLA's next result."""
+
+    def __init__(self) -> None:
+        self.running = _Running()
+        self.address = int
+        self.current_device = lambda: gpu._cupy().cuda.runtime.getDevice()
+
+    def allocator(
+        self, meta: Meta, device: int, zeroed: bool = False, strides: tuple[int, ...] | None = None
+    ) -> Callable[[], int]:
+        return lambda: next(self.running.results)
+
+    def on_device(self, device: int) -> AbstractContextManager[Any]:
+        return gpu._cupy().cuda.Device(device)
+
+    def stream(self, device: int) -> Any:
+        return gpu.borrow_stream(self.running.stream)
+
+
+_BUFFERS = _Buffers()
+
+
+def launch(staged: Staged, *operands: Any) -> Sequence[Any]:
+    op, attributes = staged.op, staged.attributes
+    devices = local_devices()
+    card = gpu.describe_device(devices[0])
+    inputs = {name: _operand(staged.checked.inputs[name], order) for name, order in staged.orders}
+    call, plan, copies = planner.plan_for(
+        op, inputs, attributes, staged.draws, staged.checked, card
+    )
+    for name in plan.omit:
+        if name in staged.results:
+            raise staged.left_out(name)
+    if not plan.launches:
+        return [jnp.zeros(meta.shape, meta.dtype) for meta in staged.result_metas]
+    arrays = list(operands)
+    for i, (name, order) in enumerate(staged.orders):
+        if name in copies:
+            arrays[i] = jnp.broadcast_to(from_memory(arrays[i], order), copies[name])
+    # Loaded now, and on every device, since JAX reuses a lowering for any of them. A load inside
+    # the callback could wait for a collective that waits for another device's callback.
+    runners = {
+        index: gpu.KernelRunner(op, _BUFFERS, index, call, plan)
+        for index in devices
+        if gpu.describe_device(index).capability == card.capability
+    }
+
+    def callback(context: Any, results: Sequence[Any], *buffers: Any) -> None:
+        index = results[0].__dlpack_device__()[1]
+        if index not in runners:
+            raise RuntimeError(
+                f"{op.name}: was planned for {card.name}, and cannot run on cuda:{index}. "
+                "Show JAX one kind of card, with CUDA_VISIBLE_DEVICES"
+            )
+        # Not `__cuda_array_interface__`, which has no name for bfloat16.
+        addresses = [*map(dlpack.address, buffers)]
+        if any(address % VECTOR_BYTES for address in addresses):
+            raise RuntimeError(f"{op.name}: XLA passed an input that is not aligned to 16 bytes")
+        state = DeviceState(addresses.pop(), None) if staged.draws else None
+        _BUFFERS.running.results = map(dlpack.address, results)
+        _BUFFERS.running.stream = context.stream
+        runners[index]((), addresses, attributes, state)
+
+    scratch = [Meta((plan.scratch_bytes,), np.uint8)] if plan.scratch_bytes else []
+    results = buffer_callback(
+        callback,
+        [*staged.result_metas, *scratch],
+        command_buffer_compatible=os.environ.get(COMMAND_BUFFERS) == "1",
+    )(*arrays)
+    return results[: len(staged.results)]
+
+
+def local_devices() -> list[int]:
+    """CUDA's indices of the GPUs that this process's JAX runs on."""
+    return [device.local_hardware_id for device in jax.local_devices(backend="cuda")]
+
+
+def _operand(meta: Meta, order: tuple[int, ...]) -> Operand:
+    layout = tuple(axis - meta.ndim for axis in order)
+    return Operand(meta.shape, meta.dtype, contiguous_strides(meta.shape, layout))
