@@ -98,7 +98,7 @@ def test_signature(case):
         (
             lambda: opweld.skip_layernorm([1.0]),
             TypeError,
-            "`x` must be an array of NumPy, CuPy, PyTorch or JAX, or one that supports DLPack",
+            "a torch tensor, a JAX array or an array that supports DLPack, got list",
         ),
         (lambda: opweld.skip_layernorm(None, X), TypeError, "`x` must be a tensor"),
         (lambda: opweld.skip_layernorm(np.ma.array(X)), TypeError, "`x`: a masked array"),

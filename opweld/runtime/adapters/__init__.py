@@ -31,8 +31,8 @@ def find(op: str, name: str, tensor: object) -> Adapter:
         return BY_TYPE[kind]
     if not dlpack.speaks(tensor):
         raise TypeError(
-            f"{op}: `{name}` must be an array of NumPy, CuPy, PyTorch or JAX, or one that "
-            f"supports DLPack, got {kind.__name__}"
+            f"{op}: `{name}` must be a NumPy array, a CuPy array, a torch tensor, a JAX array or "
+            f"an array that supports DLPack, got {kind.__name__}"
         )
     # Not remembered, since arrays of one type may lie on either side.
     device = dlpack.device_type(tensor)
