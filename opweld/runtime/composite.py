@@ -81,6 +81,7 @@ class Composite(Op):
         arrays = self.primitives_for(tensors)
         attributes, draws = self.check_attributes(*attributes)
         groups = self._groups_of(arrays, attributes)
+        given, tensors = tensors, arrays.adapter.views(self, self.inputs, tensors)
         verdict = self.check(arrays, tensors, attributes)
         arguments = dict(
             zip((*self.inputs, *self.attributes), (*tensors, *attributes), strict=True)
@@ -95,6 +96,7 @@ class Composite(Op):
         if self._function is None:
             self._function = resolve(self.name, self.package, self.body)
         results = self._by_name(self._function(**arguments))
+        arrays.adapter.release(given)
         if not verdict.held:
             for name in self.outputs._fields:
                 self._hold(arrays, name, results.get(name), verdict.outputs.get(name))

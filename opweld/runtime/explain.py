@@ -96,6 +96,7 @@ def _explain_composite(
     op: Composite, tensors: Sequence[Any], attributes: Sequence[Any], is_raw: bool, tracks: bool
 ) -> Explanation:
     arrays = op.primitives_for(tensors)
+    tensors = arrays.adapter.views(op, op.inputs, tensors)
     op.check(arrays, tensors, attributes)
     if is_raw:
         tensors = [None if each is None else arrays.detach(each) for each in tensors]

@@ -90,6 +90,7 @@ def _record(
             f"{op.name}: opweld.vjp cannot record {arrays.adapter.array_name}; "
             "use its framework's own differentiation"
         )
+    given, tensors = tensors, arrays.adapter.views(op, op.inputs, tensors)
     op.check(arrays, tensors, op.check_attributes(*attributes)[0])
     recording = Recording(arrays)
     inputs = {
@@ -98,6 +99,7 @@ def _record(
         if each is not None
     }
     results = op.evaluate([inputs.get(name) for name in op.inputs], attributes, generator)
+    arrays.adapter.release(given)
     outputs = {
         name: (each.node, arrays.meta(each.array), arrays.place(each.array))
         for name, each in zip(op.outputs._fields, results, strict=True)
@@ -105,6 +107,8 @@ def _record(
     }
 
     def backward(grads: Mapping[str, Any], needs: Sequence[str]) -> dict[str, Any]:
+        lent, names = [*grads.values()], [f"{name}_grad" for name in grads]
+        grads = dict(zip(grads, arrays.adapter.views(op, names, lent), strict=True))
         for name, grad in grads.items():
             _, meta, place = outputs[name]
             if not arrays.owns(grad):
@@ -118,6 +122,7 @@ def _record(
                 )
             Checker(op.name).like(f"{name}_grad", arrays.meta(grad), name, meta)
         found = recording.gradients([(outputs[k][0], v) for k, v in grads.items()], needs)
+        arrays.adapter.release([*given, *lent])
         return {
             name: found[each.node] if each.node in found else arrays.zeros(each.shape, each.array)
             for name, each in inputs.items()

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import opweld
-from support import backends, cases
+from support import backends, blocks, cases
 
 
 class Other:
@@ -66,6 +66,26 @@ def test_a_result_can_be_passed_on_beside_other_arrays(torch_backend, native):
     np.testing.assert_allclose(native.host(got), want, rtol=1e-5)
     assert opweld.raw.fused_swiglu(x, x).out.shape == (8, 8)
     assert opweld.explain(opweld.fused_swiglu, x, x).backend == ("numpy", "cuda")[native.on_gpu]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_composites(torch_backend, native, dtype):
+    op = opweld.fused_attention
+    given = blocks.attention_arguments(dtype, cached=True) | {"generator": blocks.STATE}
+    grads = [np.sin(each) for each in op(**given)]
+    want = blocks.differentiate(native, op, given, grads)
+    others = {
+        name: Other(each) if isinstance(each, torch.Tensor) else each
+        for name, each in torch_backend.arrays(given).items()
+    }
+    got = native.differentiate(op, others, [Other(torch_backend.array(each)) for each in grads])
+    cases.assert_identical(got, want)
+    for function in (op, opweld.raw.fused_attention):
+        outputs = function(**others | {"x": native.array(given["x"])})
+        cases.assert_identical(([*map(native.host, outputs)], {}), (want[0], {}))
+    assert opweld.explain(op, **others).backend == "composite"
+    with pytest.raises(TypeError, match=r"^fused_attention: `ln_bias`: it must be in"):
+        op(**others | {"ln_bias": Elsewhere(8)})
 
 
 def test_each_shape_and_dtype_is_checked():

@@ -52,6 +52,15 @@ class Adapter:
         """Check a call whose key is new, and give what runs every call that has that key."""
         return planner.runner(op, self, tensors, attributes, draws, wanted)
 
+    # Other libraries' arrays
+
+    def views(self, op: Op, names: Sequence[str], tensors: Sequence[Any]) -> Sequence[Any]:
+        """The tensors, with those that are taken through DLPack as the framework's own kind."""
+        return tensors
+
+    def release(self, tensors: Sequence[Any]) -> None:
+        """Wait until the owners of any that are taken through DLPack may write to them again."""
+
     # Gradients
 
     def tracks_gradient(self, tensors: Sequence[Any]) -> bool:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import dlpack
 from ..meta import Meta
 from . import is_other
 from .base import Adapter, foreign_key
+
+if TYPE_CHECKING:
+    from ..op import Op
 
 
 class BorrowingAdapter(Adapter):
@@ -39,6 +42,15 @@ class BorrowingAdapter(Adapter):
             return self.from_dlpack(tensor)
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise TypeError(f"it cannot be read through DLPack: {error}") from error
+
+    def views(self, op: Op, names: Sequence[str], tensors: Sequence[Any]) -> Sequence[Any]:
+        found = []
+        for name, each in zip(names, tensors, strict=True):
+            try:
+                found.append(self.view(each))
+            except TypeError as error:
+                raise TypeError(f"{op.name}: `{name}`: {error}") from None
+        return found
 
     def describe_other(self, value: object, key: list[Any]) -> Sequence[int]:
         """`describe`, for an input that is not of `array_type`."""

@@ -71,19 +71,22 @@ class CupyAdapter(BorrowingAdapter):
         launch = super().runner(op, tensors, attributes, draws, wanted)
         if not any(map(is_other, tensors)):
             return launch
-        device = self.device(next(filter(is_other, tensors)))
 
         def launch_and_wait(
             tensors: Sequence[Any], _: list[int], attributes: Sequence[Any], state: Any
         ) -> list[Any]:
-            with self.on_device(device):
-                views = [*map(self.view, tensors)]
-                outputs = launch(views, self.describe(views, []), attributes, state)
-                # DLPack cannot make the owner's stream wait, and the owner may reuse the memory.
-                cupy.cuda.get_current_stream().synchronize()
+            views = self.views(op, op.inputs, tensors)
+            outputs = launch(views, self.describe(views, []), attributes, state)
+            self.release(tensors)
             return outputs
 
         return launch_and_wait
+
+    def release(self, tensors: Sequence[Any]) -> None:
+        """DLPack cannot make the owner's stream wait, so the host does."""
+        if (other := next(filter(is_other, tensors), None)) is not None:
+            with self.on_device(self.device(other)):
+                cupy.cuda.get_current_stream().synchronize()
 
     def operand(self, tensor: Any) -> Operand:
         tensor = self.view(tensor)

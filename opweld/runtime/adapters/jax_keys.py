@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -48,6 +49,28 @@ def words_of(generator: Any) -> Any:
 
 def state_of(words: NDArray[Any]) -> RandomState:
     return RandomState(*np.ascontiguousarray(words, "<u4").view("<u8").tolist())
+
+
+@partial(jax.jit, static_argnums=1)
+def multiply_add(state: Any, multiplier: int, step: Any) -> Any:
+    """Each of the seed and the offset times `multiplier`, plus `step`, modulo 2**64.
+
+    `step` is its low and its high half. JAX has no 64-bit integers unless the user enables them.
+    """
+    low, high = state[0::2], state[1::2]
+    by_high, by_low = map(np.uint32, divmod(multiplier, 2**32))
+    new_low = low * by_low + step[0]
+    carry = (new_low < step[0]).astype(np.uint32)
+    new_high = _high_half(low, by_low) + low * by_high + high * by_low + step[1] + carry
+    return jnp.stack([new_low, new_high], 1).ravel()
+
+
+def _high_half(a: Any, b: Any) -> Any:
+    """Of the product of two 32-bit numbers."""
+    (a_high, a_low), (b_high, b_low) = ((each >> 16, each & 0xFFFF) for each in (a, b))
+    first = a_high * b_low + (a_low * b_low >> 16)
+    second = a_low * b_high + (first & 0xFFFF)
+    return a_high * b_high + (first >> 16) + (second >> 16)
 
 
 @jax.jit

@@ -69,7 +69,7 @@ def varying_alike(values: Sequence[Any]) -> list[Any]:
     """Under `shard_map`, mark each array as differing over every axis that any of them does."""
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return list(values)
-    varying = [None if isinstance(each, Meta | None) else _varying(each) for each in values]
+    varying = [None if isinstance(each, Meta | None) else varying_axes(each) for each in values]
     union = frozenset().union(*filter(None, varying))
     return [
         each if axes in (None, union) else jax.lax.pcast(each, tuple(union - axes), to="varying")
@@ -77,7 +77,7 @@ def varying_alike(values: Sequence[Any]) -> list[Any]:
     ]
 
 
-def _varying(array: Any) -> Any:
+def varying_axes(array: Any) -> Any:
     return jax.typeof(array).manual_axis_type.varying
 
 

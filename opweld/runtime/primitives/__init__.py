@@ -25,7 +25,7 @@ def find(op: str, name: str, tensor: object) -> Primitives:
     adapter = adapters.find(op, name, tensor)
     module = f"{__name__}.{type(adapter).__module__.rpartition('.')[2]}"
     try:
-        _BY_TYPE[type(tensor)] = import_module(module).PRIMITIVES
+        found = import_module(module).PRIMITIVES
     except ModuleNotFoundError as error:
         if error.name != module:
             raise
@@ -33,4 +33,6 @@ def find(op: str, name: str, tensor: object) -> Primitives:
             f"{op}: `{name}` is a {type(tensor).__name__}, which a composite op cannot take: "
             "opweld has no matrix product for its framework"
         ) from None
-    return _BY_TYPE[type(tensor)]
+    if not adapters.is_other(tensor):  # Such a type's arrays may lie on either side.
+        _BY_TYPE[type(tensor)] = found
+    return found
