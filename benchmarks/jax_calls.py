@@ -114,7 +114,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.jax_calls", description=__doc__)
     parser.parse_args()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the card.
-    if not torch.cuda.is_available() or jax.default_backend() != "gpu":
+    if not torch.cuda.is_available() or jax.default_backend() == "cpu":
         parser.exit(
             1, "the benchmark needs a GPU that PyTorch and JAX can use; see `opweld doctor`\n"
         )

@@ -141,7 +141,7 @@ def test_vmap_scan_and_checkpoint(jax_backend):
         ("attention", {"attn_dropout_rate": 0, "pre_layer_norm": True}, True, True),
     ],
 )
-def test_two_devices_agree_with_one(name, more, check_vma, inside):
+def test_two_devices_agree_with_one(on_cpu, name, more, check_vma, inside):
     """What is replicated is dropped as one device drops it. `inside` differentiates a shard."""
     op, given = CALLS[name]
     arrays, options = partition(given | more)
@@ -163,7 +163,7 @@ def test_two_devices_agree_with_one(name, more, check_vma, inside):
 
 
 @pytest.mark.parametrize("name", ["feedforward", "attention"])
-def test_each_rank_drops_its_own_share_differently(name):
+def test_each_rank_drops_its_own_share_differently(on_cpu, name):
     """Both ranks hold the same weights, so only their masks can tell their gradients apart."""
     op, given = CALLS[name]
     arrays, options = partition(
@@ -224,7 +224,7 @@ def test_an_eager_call_raw_and_explain(on_cpu):
         ({"ln2_bias": np.ones(12)}, TypeError, "`ln2_bias` must be a JAX array, like `x`"),
     ],
 )
-def test_bad_calls(change, error, message):
+def test_bad_calls(on_cpu, change, error, message):
     op, given = CALLS["feedforward"]
 
     @partial(jax.shard_map, mesh=two_devices(), in_specs=(P(), P("ranks")), out_specs=P("ranks"))

@@ -15,7 +15,7 @@ from emulator import Array, Emulated
 from jax.experimental.buffer_callback import buffer_callback
 
 import opweld
-from opweld.runtime import gpu, nvrtc
+from opweld.runtime import dlpack, gpu, nvrtc
 from opweld.runtime.adapters import jax_gpu, jax_primitive
 from support import backends, cases, planning
 from support.jax_backend import assert_close, assert_same, running_on
@@ -107,6 +107,21 @@ def test_kernels_run_on_xlas_buffers(emulated, card, name, shape, dtype):
     case, executed = cases.BY_NAME[name], card.stream.executed
     cases.check(emulated, case, case.arguments(shape, dtype))
     assert card.stream.executed > executed
+
+
+def test_the_addresses_of_xlas_own_buffers():
+    """On a GPU they are of the same class, and export themselves by the same code."""
+    pairs = []
+
+    def callback(context, result, *operands):
+        for each in (result, *operands):
+            pairs.append((dlpack.address(each), np.asarray(each).ctypes.data))
+
+    with running_on("cpu"):
+        arrays = [jnp.ones(5, dtype) for dtype in ("bool", "bfloat16", "uint32")]
+        buffer_callback(callback, opweld.Meta((3,), "uint8"))(*arrays).block_until_ready()
+    assert len(pairs) == 4
+    assert all(got == want for got, want in pairs)
 
 
 def test_the_key_is_read_from_device_memory(emulated):

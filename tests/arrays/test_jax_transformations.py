@@ -127,7 +127,7 @@ def test_only_what_is_needed_is_written(on_cpu):
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("check_vma", [True, False])
-def test_shard_map_sums_a_shared_weights_gradient(kind, check_vma):
+def test_shard_map_sums_a_shared_weights_gradient(on_cpu, kind, check_vma):
     def halves(x, scale, keys):
         return jnp.concatenate([layer(x[2 * i : 2 * i + 2], scale, keys[i]) for i in range(2)])
 
@@ -146,7 +146,7 @@ def test_shard_map_sums_a_shared_weights_gradient(kind, check_vma):
     assert_close(sharded(*placed), want[0])
 
 
-def test_a_key_that_differs_by_device_makes_the_result_differ():
+def test_a_key_that_differs_by_device_makes_the_result_differ(on_cpu):
     def call(out_specs):
         body = jax.shard_map(
             lambda x, keys: opweld.fused_dropout_add(x, x, generator=keys[0]),
@@ -162,7 +162,7 @@ def test_a_key_that_differs_by_device_makes_the_result_differ():
         call(P())
 
 
-def test_sharded_arrays_outside_shard_map():
+def test_sharded_arrays_outside_shard_map(on_cpu):
     arguments = normal(4, 16), normal(16), keys(1)[0]
     step = with_gradients(layer)
 

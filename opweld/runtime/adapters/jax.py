@@ -103,9 +103,9 @@ class JaxAdapter(Adapter):
     def device(self, tensor: Any) -> int | None:
         traced = isinstance(tensor, jax.core.Tracer)
         place = get_default_device() if traced else tensor.addressable_shards[0].device
-        if place.platform not in ("cpu", "gpu"):
+        if place.platform not in ("cpu", "gpu", "cuda"):
             raise TypeError(f"expected an array on a CPU or a GPU, got one on {place}")
-        return place.local_hardware_id if place.platform == "gpu" else None
+        return None if place.platform == "cpu" else place.local_hardware_id
 
     def operand(self, tensor: Any) -> Operand:
         return Operand(tensor.shape, np.dtype(tensor.dtype), contiguous_strides(tensor.shape))
