@@ -38,10 +38,11 @@ class TorchPrimitives(EagerPrimitives):
         return tensor.detach()
 
     def epilogues(self, tensors: Sequence[Any]) -> Collection[str]:
-        # `_addmm_activation` has no gradient, and on a CPU its GELU is not the tanh form.
         if _is_transformed(tensors) or _needs_gradient(tensors):
-            return ()
-        return ("relu", "gelu_tanh") if _first(tensors).is_cuda else ("relu",)
+            return ()  # `_addmm_activation` has no gradient.
+        # Its GELU is the exact one on a CPU, and cuBLASLt does not say how accurate its tanh is.
+        x = _first(tensors)
+        return ("relu", "gelu_tanh") if x.is_cuda and x.itemsize == 2 else ("relu",)
 
     def linear(self, x: Any, weight: Any, bias: Any, activation: str) -> Any:
         rows, width = self.rows(x), weight.shape[1]
