@@ -13,9 +13,11 @@ import torch
 
 import opweld
 
-from . import measure, report, timing, workloads
+from . import blocks, measure, report, timing, workloads
 
-SECTIONS = ("rows", "formulas", "widths", "host")
+MODULES = {"blocks": blocks}
+"""The sections that have a module of their own, with `measure(peers)` and `markdown(rows)`."""
+SECTIONS = ("rows", "formulas", "widths", "host", *MODULES)
 
 
 def main() -> None:
@@ -39,6 +41,8 @@ def main() -> None:
         results = _run(options.only, () if options.no_peers else measure.PEERS)
     results["machine"]["versions"] |= liger
     table = report.markdown(results)
+    for section, module in MODULES.items():
+        table += f"\n{module.markdown(results[section])}\n" if results[section] else ""
     (options.out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
     (options.out / "results.md").write_text(table, "utf-8")
     report.draw_chart(results, options.out / "results.png")
@@ -69,6 +73,8 @@ def _run(sections: list[str], peers: tuple[str, ...]) -> dict[str, Any]:
             if sys.stderr.isatty():
                 print(f"\r{section}: {done} of {len(jobs)}", end="", file=sys.stderr)
             results[section].append(measure.measure(workload, shape, against, bandwidth))
+    for section, module in MODULES.items():
+        results[section] = module.measure(peers) if section in sections else []
     return results
 
 

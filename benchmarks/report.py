@@ -39,18 +39,18 @@ def markdown(results: Results) -> str:
         ("formulas", "Kernels generated from a formula:"),
     ):
         if rows := results[section]:
-            parts += [title, _table(head, (_cells(row, peers) for row in rows))]
+            parts += [title, table(head, (_cells(row, peers) for row in rows))]
         if rows and peers:
             means = [
                 statistics.geometric_mean(speedup(row, peers, i) for row in rows) for i in (0, 1)
             ]
-            parts.append(f"Geometric mean over the fastest peer: {_pair(means, '.2f')}.")
+            parts.append(f"Geometric mean over the fastest peer: {pair(means, '.2f')}.")
     if by_op := _by_op(results["widths"]):
         body = (
-            [str(across[0]["shape"][-1]), *(_pair(share(row, i) for i in (0, 1)) for row in across)]
+            [str(across[0]["shape"][-1]), *(pair(share(row, i) for i in (0, 1)) for row in across)]
             for across in zip(*by_op.values(), strict=True)
         )
-        parts += ["Share of the floor by width, %:", _table(["Width", *by_op], body)]
+        parts += ["Share of the floor by width, %:", table(["Width", *by_op], body)]
     if host := results["host"]:
         times = ", ".join(f"{name} {time:.1f}" for name, time in host.items())
         parts.append(f"Host time of `skip_layernorm` on 8 x 128, µs: {times}.")
@@ -107,21 +107,21 @@ def _cells(row: Row, peers: Sequence[str]) -> list[str]:
     cells = [
         row["op"],
         _shape(row),
-        _pair(row["floor"]),
-        _pair(row["opweld"]),
-        _pair(share(row, i) for i in (0, 1)),
+        pair(row["floor"]),
+        pair(row["opweld"]),
+        pair(share(row, i) for i in (0, 1)),
     ]
-    cells += [_pair(row[peer]) if peer in row else "" for peer in peers]
-    return [*cells, _pair((speedup(row, peers, i) for i in (0, 1)), ".2f")] if peers else cells
+    cells += [pair(row[peer]) if peer in row else "" for peer in peers]
+    return [*cells, pair((speedup(row, peers, i) for i in (0, 1)), ".2f")] if peers else cells
 
 
 def _shape(row: Row) -> str:
     return " x ".join(map(str, row["shape"]))
 
 
-def _pair(values: Iterable[float], form: str = ".0f") -> str:
+def pair(values: Iterable[float], form: str = ".0f") -> str:
     return " / ".join(format(value, form) for value in values)
 
 
-def _table(head: list[str], body: Iterable[list[str]]) -> str:
+def table(head: list[str], body: Iterable[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (head, ["---"] * len(head), *body))

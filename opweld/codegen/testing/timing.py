@@ -48,7 +48,7 @@ def copy_bytes_per_microsecond() -> float:
     return (
         2
         * _COPY_BYTES
-        / _microseconds(lambda: kernel((blocks,), (_COPY_THREADS,), (source, target)))
+        / microseconds(lambda: kernel((blocks,), (_COPY_THREADS,), (source, target)))
     )
 
 
@@ -60,7 +60,7 @@ def measure(recipe: Recipe, device: Device) -> Iterator[Timing]:
         arguments = recipe.arguments(data=False)
         for seed, (name, meta) in enumerate(recipe.metas.items()):
             arguments[name] = _random(meta, seed, recipe.index_bound())
-        yield Timing("forward", _microseconds(lambda: function(**arguments)), moved)
+        yield Timing("forward", microseconds(lambda: function(**arguments)), moved)
         if op.gradient or recipe.subject.op.composite:
             result = function(**arguments)
             grads = [
@@ -68,7 +68,7 @@ def measure(recipe: Recipe, device: Device) -> Iterator[Timing]:
                 for i, each in enumerate(result if isinstance(result, tuple) else [result])
             ]
             del result
-            both = _microseconds(lambda: vjp(function, **arguments)[1](*grads))
+            both = microseconds(lambda: vjp(function, **arguments)[1](*grads))
             yield Timing(
                 "forward + backward", both, bytes_moved(recipe, device, differentiate=True)
             )
@@ -84,7 +84,7 @@ def _random(meta: Meta, seed: int, below: int) -> Any:
     return array
 
 
-def _microseconds(call: Callable[[], object]) -> float:
+def microseconds(call: Callable[[], object]) -> float:
     """The median time of one call."""
     cupy.cuda.Device().synchronize()
     with cupy.cuda.Stream(non_blocking=True) as stream:
