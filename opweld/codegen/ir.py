@@ -87,13 +87,22 @@ class Tensor:
 
     @property
     def shape_text(self) -> str:
-        if not self.dims and self.dtype.name in get_args(AttributeKind):
-            return "[()]"  # `bool[]` is a list of flags.
-        return f"[{', '.join(map(str, self.dims))}]"
+        return self._spell("")
 
     @property
     def type_text(self) -> str:
-        return f"{self.dtype}{self.shape_text}"
+        return self._spell(str(self.dtype))
+
+    def _spell(self, dtype: str) -> str:
+        if not self.dims and self.dtype.name in get_args(AttributeKind):
+            return f"{dtype}[()]"  # `bool[]` is a list of flags.
+        match self.dims:
+            case [Dim(Expr(tree=ast.IfExp(test, ast.Tuple(a), ast.Tuple(b))), True, False)] if (
+                a and b and not isinstance(test, ast.IfExp)
+            ):
+                first, second = (f"{dtype}{ast.unparse(ast.List(each))}" for each in (a, b))
+                return f"{first} if {ast.unparse(test)} else {second}"
+        return f"{dtype}[{', '.join(map(str, self.dims))}]"
 
 
 @dataclass(frozen=True)

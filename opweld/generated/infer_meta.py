@@ -854,7 +854,7 @@ def fused_gemm_epilogue(
         _check.require(y.ndim == 2, "y.ndim == 2", y=y)
         K = _check.bind("K", x.shape[0] if trans_x else C, "x", x)
         N = _check.bind("N", y.shape[0] if trans_y else y.shape[1], "y", y)
-        _check.shape("y", y, "[*(N, K) if trans_y else (K, N)]", (N, K) if trans_y else (K, N))
+        _check.shape("y", y, "[N, K] if trans_y else [K, N]", (N, K) if trans_y else (K, N))
         if bias is not None:
             _check.shape("bias", bias, "[N]", (N,))
         return _outputs.FusedGemmEpilogueOutputs(
@@ -1059,7 +1059,7 @@ def fused_attention(
         _check.shape(
             "qkv_weight",
             qkv_weight,
-            "[*(E, 3 * H * D) if transpose_qkv_wb else (3, H, D, E)]",
+            "[E, 3 * H * D] if transpose_qkv_wb else [3, H, D, E]",
             (E, 3 * H * D) if transpose_qkv_wb else (3, H, D, E),
         )
         _check.shape("linear_weight", linear_weight, "[H * D, E]", (H * D, E))
@@ -1075,7 +1075,7 @@ def fused_attention(
             _check.shape(
                 "qkv_bias",
                 qkv_bias,
-                "[*(3 * H * D,) if transpose_qkv_wb else (3, H, D)]",
+                "[3 * H * D] if transpose_qkv_wb else [3, H, D]",
                 (3 * H * D,) if transpose_qkv_wb else (3, H, D),
             )
         if linear_bias is not None:

@@ -1068,14 +1068,14 @@ def fused_gemm_epilogue(
 
     Args:
         x: T[*B, C].
-        y: T[*(N, K) if trans_y else (K, N)].
+        y: T[N, K] if trans_y else T[K, N].
         bias: T[N], optional.
         trans_x: bool = false.
         trans_y: bool = false.
         activation: enum(none, relu, gelu, gelu_tanh, silu) = none. `gelu` is the exact form.
 
     Returns:
-        out: T[*(C, N) if trans_x else (*B, N)].
+        out: T[C, N] if trans_x else T[*B, N].
 
     Where:
         T in (float16, bfloat16, float32, float64)
@@ -1224,7 +1224,7 @@ def fused_attention(
 
     Args:
         x: T[B, L, E].
-        qkv_weight: T[*(E, 3 * H * D) if transpose_qkv_wb else (3, H, D, E)].
+        qkv_weight: T[E, 3 * H * D] if transpose_qkv_wb else T[3, H, D, E].
         linear_weight: T[H * D, E].
         pre_layer_norm: bool = false.
         pre_ln_scale: W[E], optional.
@@ -1232,7 +1232,7 @@ def fused_attention(
         ln_scale: W[E], optional.
         ln_bias: W[E], optional.
         pre_ln_epsilon: float = 1e-05.
-        qkv_bias: T[*(3 * H * D,) if transpose_qkv_wb else (3, H, D)], optional.
+        qkv_bias: T[3 * H * D] if transpose_qkv_wb else T[3, H, D], optional.
         linear_bias: T[E], optional.
         cache_kv: T[2, B, H, C, D], optional. The keys and values of earlier tokens. It may be
             empty.

@@ -291,6 +291,8 @@ def test_a_call_imports_no_generator_and_no_other_framework():
     code = (
         "import sys, opweld; assert 'numpy' not in sys.modules; import numpy as np;"
         "opweld.vjp(opweld.skip_layernorm, np.ones(4))[1](np.ones(4));"
+        "import opweld.primitives; assert opweld.primitives.linear; w = np.eye(2);"
+        "opweld.vjp(opweld.fused_feedforward, w, w, w)[1](w);"
         "print({'yaml', 'jinja2', 'typer', 'torch', 'cupy', 'jax', 'cuda', 'opweld.codegen'}"
         " & {*sys.modules})"
     )

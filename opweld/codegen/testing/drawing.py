@@ -104,6 +104,8 @@ def _random_recipe(subject: Subject, rng: random.Random, named: list[int]) -> Re
         shapes += [values[name]] * variadic
     for each in op.attributes:
         options = attribute_values(each) + named * (each.kind == "int" and not each.is_list)
+        if op.composite and each.kind == "float" and not each.is_list:
+            options.append(0.0)  # A body is apt to branch on it.
         values[each.name] = options[0] if rng.random() < 0.3 else rng.choice(options)
     plain = rng.random() < 0.4  # Fast paths want every input contiguous at once.
     return Recipe(

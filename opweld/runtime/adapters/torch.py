@@ -108,7 +108,7 @@ class TorchAdapter(Adapter):
 
     def advance(self, op: Op, generator: Any, tensors: Sequence[Any]) -> RandomState | DeviceState:
         # A forward op inside a backward pass is being recomputed.
-        if op.gradient and torch._C._current_graph_task_id() != -1:
+        if not op.gradient_of and torch._C._current_graph_task_id() != -1:
             raise RuntimeError(
                 f"{op.name}: checkpointing does not rewind `generator`, so the mask would differ "
                 "from the first run's. Leave `generator` out, or pass an opweld.RandomState"
