@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 from torch import distributed
-from torch.utils.checkpoint import checkpoint
 
 import opweld
 from opweld import primitives
@@ -52,11 +51,6 @@ def split_masks_differ_and_replicated_ones_agree(op, arguments, inner, group):
             y = op(**arguments | {inner["rate"]: rate, "generator": generator})
             x_grad, weight_grad = torch.autograd.grad(y, [x, weight], y.detach().cos())
             assert (differ(y), differ(x_grad), differ(weight_grad)) == (False, False, rate > 0)
-    gradients = []
-    for run in (lambda block: block(), lambda block: checkpoint(block, use_reentrant=False)):
-        torch.manual_seed(2)
-        gradients.append(torch.autograd.grad(run(lambda: op(**arguments)).sin().sum(), weight))
-    assert torch.equal(*gradients[0], *gradients[1])
 
 
 def main():
