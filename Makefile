@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # With an NVIDIA driver, the GPU extra that suits it. Without, NVRTC alone, to compile the kernels.
 DRIVER_CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
 CUDA_EXTRA := $(if $(DRIVER_CUDA),$(if $(filter 12,$(DRIVER_CUDA)),cuda12,cuda13))
-CUDA_SOURCES = $(shell find opweld examples \( -name '*.cu' -o -name '*.cuh' \) -not -path '*/generated/*' -not -path '*/build/*')
+CUDA_SOURCES = $(shell find opweld examples tests \( -name '*.cu' -o -name '*.cuh' \) -not -path '*/generated/*' -not -path '*/build/*')
 
 .PHONY: run test lint bench
 

@@ -55,6 +55,7 @@ ops:
     saves: [query, key, value, attn_mask, out, row_max, row_sum]
     grads: [query, key, value, attn_mask]
     kernel:
+      hopper: kernels.attention.hopper.backward
       flash: kernels.attention.flash.backward
       math: kernels.attention.math.backward
     reference: kernels.attention.reference.backward

@@ -287,7 +287,7 @@ ops:
       scale: float = null
       enable_gqa: bool = false
       causal_align: enum(top_left, bottom_right) = top_left
-      backend: enum(auto, flash, math) = auto
+      backend: enum(auto, hopper, flash, math) = auto
       deterministic: bool = false
     output:
       out: T[*B, L, Dv]
@@ -317,6 +317,7 @@ ops:
       - not (enable_gqa and has_heads) or K[-1] == Q[-1] or Q[-1] % K[-1] == 0
     random: dropout_p > 0
     kernel:
+      hopper: kernels.attention.hopper.forward
       flash: kernels.attention.flash.forward
       math: kernels.attention.math.forward
     reference: kernels.attention.reference.forward

@@ -3,14 +3,26 @@
 compute-sanitizer --tool memcheck --error-exitcode 1 python tests/sanitize.py
 """
 
+import itertools
+
 import cupy
 import numpy as np
 
 import opweld
+from support import attention
 from support.cases import CASES
 
 # Within a warp, through an outbox, across warps, split or streamed; and one that is misaligned.
 SHAPES = [(9, 5), (35, 131), (7, 1024), (11, 2051), (2, 16383), (3, 50003)]
+
+
+ATTENTION = [
+    {"heads": (1, 3), "L": 150, "S": 300, "D": 128},
+    {"L": 380, "S": 131, "D": 40, "is_causal": True, "causal_align": "bottom_right"},
+    {"L": 130, "S": 259, "D": 64, "dropout_p": 0.1, "mask": ("bool", (2, 1, 1, 259))},
+    {"L": 70, "S": 90, "D": 64, "deterministic": True, "mask": ("float16", (70, 90))},
+    {"heads": (1, 4), "key_heads": (1, 2), "enable_gqa": True, "L": 1, "S": 1100, "D": 128},
+]
 
 
 def on_gpu(array, misaligned):
@@ -28,8 +40,14 @@ def main():
             }
             _, pullback = opweld.vjp(case.op, **arguments | arrays)
             pullback(*(on_gpu(grad, misaligned) for grad in case.output_grads(shape, "float16")))
+    backends = ["hopper"] * (cupy.cuda.Device().compute_capability == "90") + ["flash", "math"]
+    for backend, options in itertools.product(backends, ATTENTION):
+        arguments = attention.arguments(**options, backend=backend)
+        arrays = {k: on_gpu(v, 0) for k, v in arguments.items() if isinstance(v, np.ndarray)}
+        _, pullback = opweld.vjp(attention.OP, **arguments | arrays)
+        pullback(on_gpu(attention.output_grad(arguments), 0))
     cupy.cuda.Device().synchronize()
-    print(f"ran {len(CASES)} ops on {len(SHAPES) + 1} shapes")
+    print(f"ran {len(CASES)} row ops on {len(SHAPES) + 1} shapes, and attention on {backends}")
 
 
 if __name__ == "__main__":

@@ -415,7 +415,7 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     causal_align: Literal["top_left", "bottom_right"] = "top_left",
-    backend: Literal["auto", "flash", "math"] = "auto",
+    backend: Literal["auto", "hopper", "flash", "math"] = "auto",
     deterministic: bool = False,
     generator: GeneratorLike | None = None,
 ) -> Array:
@@ -440,8 +440,8 @@ def scaled_dot_product_attention(
             `value`.
         causal_align: enum(top_left, bottom_right) = top_left. The corner of the scores that
             the causal diagonal meets, when L is not S.
-        backend: enum(auto, flash, math) = auto. The GPU kernel. One that cannot serve the
-            call raises and says why.
+        backend: enum(auto, hopper, flash, math) = auto. The GPU kernel. One that cannot serve
+            the call raises and says why.
         deterministic: bool = false. Make the gradients repeat bit for bit. The output always
             does.
         generator: The source of randomness. By default, the framework's own.

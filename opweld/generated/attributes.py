@@ -223,7 +223,7 @@ def scaled_dot_product_attention(
         "scaled_dot_product_attention",
         "backend",
         backend,
-        {"auto": "auto", "flash": "flash", "math": "math"},
+        {"auto": "auto", "hopper": "hopper", "flash": "flash", "math": "math"},
     )
     deterministic = _cast.to_bool("scaled_dot_product_attention", "deterministic", deterministic)
     if not (0 <= dropout_p <= 1):

@@ -653,7 +653,7 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     causal_align: Literal["top_left", "bottom_right"] = "top_left",
-    backend: Literal["auto", "flash", "math"] = "auto",
+    backend: Literal["auto", "hopper", "flash", "math"] = "auto",
     deterministic: bool = False,
     generator: GeneratorLike | None = None,
 ) -> _outputs.ScaledDotProductAttentionOutputs[Meta]:
@@ -754,7 +754,7 @@ def scaled_dot_product_attention_grad(
     scale: float | None = None,
     enable_gqa: bool = False,
     causal_align: Literal["top_left", "bottom_right"] = "top_left",
-    backend: Literal["auto", "flash", "math"] = "auto",
+    backend: Literal["auto", "hopper", "flash", "math"] = "auto",
     deterministic: bool = False,
     generator: GeneratorLike | None = None,
 ) -> _outputs.ScaledDotProductAttentionGradOutputs[Meta]:

@@ -677,7 +677,11 @@ scaled_dot_product_attention_grad = Op(
     check_attributes=_attributes.scaled_dot_product_attention,
     infer_meta=_infer_meta.scaled_dot_product_attention_grad,
     struct=_params.scaled_dot_product_attention_grad,
-    kernel={"flash": "kernels.attention.flash.backward", "math": "kernels.attention.math.backward"},
+    kernel={
+        "hopper": "kernels.attention.hopper.backward",
+        "flash": "kernels.attention.flash.backward",
+        "math": "kernels.attention.math.backward",
+    },
     reference="kernels.attention.reference.backward",
     gradient_of={
         "query_grad": ("query",),
@@ -726,7 +730,11 @@ scaled_dot_product_attention = Op(
     check_attributes=_attributes.scaled_dot_product_attention,
     infer_meta=_infer_meta.scaled_dot_product_attention,
     struct=_params.scaled_dot_product_attention,
-    kernel={"flash": "kernels.attention.flash.forward", "math": "kernels.attention.math.forward"},
+    kernel={
+        "hopper": "kernels.attention.hopper.forward",
+        "flash": "kernels.attention.flash.forward",
+        "math": "kernels.attention.math.forward",
+    },
     reference="kernels.attention.reference.forward",
     gradient=Gradient(
         op=scaled_dot_product_attention_grad,

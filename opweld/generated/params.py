@@ -454,7 +454,7 @@ scaled_dot_product_attention_grad = Struct(
         Constant("is_causal", "is_causal", (False, True)),
         Constant("enable_gqa", "enable_gqa", (False, True)),
         Constant("causal_align", "causal_align", ("top_left", "bottom_right")),
-        Constant("backend", "backend", ("auto", "flash", "math")),
+        Constant("backend", "backend", ("auto", "hopper", "flash", "math")),
         Constant("deterministic", "deterministic", (False, True)),
     ),
 )
@@ -488,7 +488,7 @@ scaled_dot_product_attention = Struct(
         Constant("is_causal", "is_causal", (False, True)),
         Constant("enable_gqa", "enable_gqa", (False, True)),
         Constant("causal_align", "causal_align", ("top_left", "bottom_right")),
-        Constant("backend", "backend", ("auto", "flash", "math")),
+        Constant("backend", "backend", ("auto", "hopper", "flash", "math")),
         Constant("deterministic", "deterministic", (False, True)),
     ),
 )

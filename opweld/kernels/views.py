@@ -23,7 +23,10 @@ def row_view(
         stride if size != 1 else 0
         for size, stride in zip(operand.shape, operand.strides, strict=True)
     ]
-    leading, trailing = _merge(shape[:axis], strides[:axis]), _merge(shape[axis:], strides[axis:])
+    leading, trailing = (
+        merge_axes(shape[:axis], strides[:axis]),
+        merge_axes(shape[axis:], strides[axis:]),
+    )
     if len(leading) > MAX_ROW_AXES or len(trailing) > 1:
         return None
     width, column_stride = trailing[0] if trailing else (1, 1)
@@ -46,7 +49,7 @@ def weight_view(operand: Operand, vector: int, ragged: bool) -> View:
 
 def scalar_view(operand: Operand) -> View | None:
     """An input with one value for each row."""
-    leading = _merge(operand.shape, operand.strides)
+    leading = merge_axes(operand.shape, operand.strides)
     return (
         View("strided", leading, 1, flat=len(leading) <= 1)
         if len(leading) <= MAX_ROW_AXES
@@ -67,7 +70,7 @@ def _access(operand: Operand, column_stride: int, drifts: list[int], vector: int
     return "shifted" if granule >= 4 else "strided"  # Shifting works on whole words.
 
 
-def _merge(sizes: Sequence[int], strides: Sequence[int]) -> _Axes:
+def merge_axes(sizes: Sequence[int], strides: Sequence[int]) -> _Axes:
     """Drop the axes of size 1, and join neighbours that one stride can walk."""
     axes: list[tuple[int, int]] = []
     for size, stride in zip(sizes, strides, strict=True):

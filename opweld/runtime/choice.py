@@ -12,6 +12,10 @@ from .plan import Plan, Unsupported
 _More = TypeVar("_More")
 
 
+class RefusalError(ValueError):
+    """A valid call that the kernels asked for cannot serve."""
+
+
 def choose(
     op: str,
     kernels: Mapping[str, str],
@@ -39,7 +43,7 @@ def choose(
             chosen = chosen or (name, plan, more)
     if chosen is None:
         why = "; ".join(_refusal(name, reasons[name]) for name in candidates)
-        raise ValueError(f"{op}: {why}")
+        raise RefusalError(f"{op}: {why}")
     name, plan, more = chosen
     others = (f"`{each}` was passed over: {why}" for each, why in reasons.items() if each != name)
     return replace(plan, notes=(*plan.notes, *others)), more
@@ -48,7 +52,7 @@ def choose(
 def check_on_cpu(op: str, kernels: Mapping[str, str], backend: str) -> None:
     """The reference stands in for the last kernel, which is the most general."""
     if backend not in (AUTO, list(kernels)[-1]):
-        raise ValueError(f"{op}: {_refusal(backend, 'the inputs are in host memory')}")
+        raise RefusalError(f"{op}: {_refusal(backend, 'the inputs are in host memory')}")
 
 
 def _refusal(name: str, reason: str) -> str:

@@ -77,6 +77,8 @@ class Launch(NamedTuple):
     shared_bytes: int = 0
     blocks_per_multiprocessor: int = 1
     """Caps the registers so that this many blocks fit."""
+    takes_maps: bool = False
+    """The function takes the descriptors of the plan's `tensor_maps` as a struct, last."""
 
 
 class TensorMap(NamedTuple):
@@ -112,11 +114,13 @@ class Plan:
     arguments: Arguments = field(default_factory=dict)
     """If there are any, each function takes them as a struct, after the op's own."""
     tensor_maps: Mapping[str, TensorMap] = field(default_factory=dict)
-    """If there are any, each function takes their descriptors as a struct, last."""
     specific: bool = False
     """Compile for this architecture alone, as `sm_90a`."""
     defers: str = ""
     """Why `auto` should take a later kernel, if one serves."""
+    rounds_operands: bool = False
+    """It rounds values on the way to the inputs' dtype, as tensor cores need. `opweld test` then
+    allows for that."""
 
 
 class Unsupported(NamedTuple):

@@ -52,11 +52,12 @@ def unit_of(params: Struct, generated: Path, call: Call, plan: Plan) -> Unit:
         parameters["maps"] = "TensorMaps"
     signature = ", ".join(f"const __grid_constant__ {b} {a}" for a, b in parameters.items())
     for launch in {launch.function: launch for launch in plan.launches}.values():
+        call_with = list(parameters)[: None if launch.takes_maps else 1 + bool(plan.arguments)]
         lines += [
             'extern "C" __global__ void',
             f"__launch_bounds__({launch.threads}, {launch.blocks_per_multiprocessor})",
             f"{entry_point(launch.function)}({signature}) {{",
-            f"  {launch.function}({', '.join(parameters)});",
+            f"  {launch.function}({', '.join(call_with)});",
             "}",
         ]
     folders = (plan.source.parent, generated / "include", *_INCLUDE_FOLDERS)

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from emulator import Array, Emulated
 from jax.experimental.buffer_callback import buffer_callback
 
 import opweld
+from emulator import Array, Emulated
 from opweld.runtime import dlpack, gpu, nvrtc
 from opweld.runtime.adapters import jax_gpu, jax_primitive
 from support import backends, cases, planning

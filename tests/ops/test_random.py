@@ -35,6 +35,11 @@ def mask_of(backend, x=None, rate=0.5, **more):
     )
 
 
+def test_seven_rounds_against_their_published_vector():
+    counter, key, _ = KNOWN_ANSWERS[2]
+    assert philox4x32(counter, key, 7).tolist() == [0x4DFCCABA, 0x190A87F0, 0xC47362BA, 0xB6B5242A]
+
+
 @pytest.mark.parametrize(("counter", "key", "want"), KNOWN_ANSWERS)
 def test_philox_against_its_published_vectors(counter, key, want):
     assert philox4x32(counter, key).tolist() == want

@@ -76,7 +76,7 @@ def _plain_results(given, dy, dtype=None):
 
 
 def run(backend, given, dy=None, arrange=None):
-    """The output and the gradients, on the host. `arrange` may lay the backend's arrays out anew."""
+    """The output and the gradients, on the host. `arrange` may lay the arrays out anew."""
     dy = output_grad(given) if dy is None else dy
     arrays = backend.arrays(given | {"out_grad": dy})
     arrays = arrange(arrays) if arrange else arrays

@@ -11,6 +11,7 @@ from typing import Literal, TypeVar
 
 import numpy as np
 
+from ...runtime.choice import RefusalError
 from ...runtime.op import Op
 from ...runtime.plan import Device
 from ..diagnostics import count, quoted
@@ -149,6 +150,24 @@ def _check_references(trial: Trial) -> set[str]:
 def _check_kernels(trial: Trial, kernels: Kernels) -> Kernels:
     if kernels == "skipped":
         return kernels
+    reached = [_check_kernel(each, kernels) for each in _on_each_kernel(trial)]
+    return kernels if kernels in reached else "absent"
+
+
+def _on_each_kernel(trial: Trial) -> list[Trial]:
+    """The call on each of the op's named kernels that serves it, or else as it is."""
+
+    def serves(named: Trial) -> bool:
+        try:
+            _plans(named, named.reference(named.op, named.inputs))
+        except Fault as fault:
+            return not isinstance(fault.__cause__, RefusalError)
+        return True
+
+    return list(filter(serves, map(trial.on_kernel, trial.kernel_names))) or [trial]
+
+
+def _check_kernel(trial: Trial, kernels: Kernels) -> Kernels:
     plans = _plans(trial, trial.reference(trial.op, trial.inputs))
     if plans is None:
         return "absent"
@@ -158,7 +177,7 @@ def _check_kernels(trial: Trial, kernels: Kernels) -> Kernels:
     elif kernels == "run" and isinstance(trial, CompositeTrial):
         trial.hold_gpu_results()
     elif kernels == "run":
-        _run_kernels(trial)
+        _run_kernels(trial, {each.op for each in plans if each.plan.rounds_operands})
     return kernels
 
 
@@ -195,16 +214,16 @@ def _compile_ahead(recipes: list[Recipe]) -> None:
     """Use every core. A fault is left for the call that has it to report."""
     plans = []
     with suppress(Fault):
-        for trial in map(_trial, recipes):
+        for trial in (each for recipe in recipes for each in _on_each_kernel(_trial(recipe))):
             plans += _plans(trial, trial.reference(trial.op, trial.inputs)) or []
     any(compiling.compile_all(compiling.distinct(plans)))
 
 
-def _run_kernels(trial: Trial) -> None:
+def _run_kernels(trial: Trial, rounding: set[Op]) -> None:
     from .device import run_kernel
 
     def checked(op: Op, known: Tensors) -> Callable[[tuple[bool, ...]], Tensors]:
-        oracle = Oracle(trial, op, known)
+        oracle = Oracle(trial, op, known, op in rounding)
 
         def run(wanted: tuple[bool, ...]) -> Tensors:
             results = run_kernel(trial, op, known, wanted)

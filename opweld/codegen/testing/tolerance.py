@@ -6,7 +6,8 @@ against it. An element may be off by the sum of:
 - one unit in its dtype's last place;
 - 16 units of the arithmetic (float32, or float64), at the size of the tensor's largest value;
 - 8 times the error of the reference itself in float32, on inputs that are off by a rounding.
-  That measures cancellation and kinks where they happen, and nowhere else.
+  That measures cancellation and kinks where they happen, and nowhere else;
+- if its plan says `rounds_operands`, 4 units of the coarsest input, at that same size.
 """
 
 from __future__ import annotations
@@ -26,12 +27,13 @@ from .trials import Tensors, Trial
 _ARITHMETIC_UNITS = 16
 _PLAIN_ERRORS = 8
 _PROBES = 6
+_ROUNDED_UNITS = 4
 _SHORT_ROW = 8
 _SINGLE, _DOUBLE = (float(np.finfo(each).eps) for each in (np.float32, np.float64))
 
 
 class Oracle:
-    def __init__(self, trial: Trial, op: Op, known: Tensors) -> None:
+    def __init__(self, trial: Trial, op: Op, known: Tensors, rounds_operands: bool = False) -> None:
         self._op = op
         self._exact = trial.reference(op, known, np.float64)
         read = [each for each in trial.operands(op, known) if isinstance(each, np.ndarray)]
@@ -41,6 +43,8 @@ class Oracle:
         # multiplication and an addition. The results then do not show how large the terms were.
         short = all(each.shape[-1:] <= (_SHORT_ROW,) for each in floats[-1:])
         self._terms = _largest(floats) if short else 0
+        coarsest = max((float(ml_dtypes.finfo(each.dtype).eps) for each in floats), default=0)
+        self._rounding = _ROUNDED_UNITS * coarsest * rounds_operands
         self._plain_error = {name: np.zeros(each.shape) for name, each in self._exact.items()}
         rng = np.random.default_rng(0)
         for _ in range(_PROBES):
@@ -90,7 +94,7 @@ class Oracle:
         return np.asarray(
             float(limits.eps) * np.abs(exact)
             + float(limits.smallest_subnormal)
-            + _ARITHMETIC_UNITS * unit * max(_largest([exact]), self._terms)
+            + (_ARITHMETIC_UNITS * unit + self._rounding) * max(_largest([exact]), self._terms)
             + _PLAIN_ERRORS * plain_error * (unit / _SINGLE)
         )
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from ...runtime import planner
+from ...runtime.abi import AUTO, BACKEND
 from ...runtime.adapters.numpy import ADAPTER
 from ...runtime.binding import bind
 from ...runtime.cpu import ReferenceRunner
@@ -33,7 +35,8 @@ class Trial:
         state = generator if isinstance(generator, RandomState) else STATE
         self.state = state if draws else None
         self.inputs: Tensors = _present(self.op.inputs, tensors)
-        _, checked = planner.check(self.op, ADAPTER, tensors, self.attributes, self.op.everything)
+        on_cpu = self._attributes_with(AUTO)
+        _, checked = planner.check(self.op, ADAPTER, tensors, on_cpu, self.op.everything)
         self.metas = {name: ADAPTER.meta(each) for name, each in self.inputs.items()}
         """What InferMeta says of every tensor, the gradient op's too."""
         self.metas |= checked.outputs
@@ -43,6 +46,24 @@ class Trial:
             self.needs = [name for name in gradient.sources if is_float(self.inputs.get(name))]
             for name in self.needs:
                 self.metas[gradient.sources[name]] = self.metas[name]
+
+    @property
+    def kernel_names(self) -> list[str]:
+        """The op's named kernels, if the call leaves the choice among them open."""
+        is_open = self.attributes == self._attributes_with(AUTO)
+        return list(self.op.kernel) if is_open and not isinstance(self.op.kernel, str) else []
+
+    def on_kernel(self, name: str) -> Trial:
+        other = copy.copy(self)
+        other.arguments = self.arguments | {BACKEND: name}
+        other.attributes = self._attributes_with(name)
+        return other
+
+    def _attributes_with(self, backend: str) -> tuple[Any, ...]:
+        if isinstance(self.op.kernel, str):
+            return self.attributes
+        pairs = zip(self.op.attributes, self.attributes, strict=True)
+        return tuple(backend if name == BACKEND else value for name, value in pairs)
 
     def operands(self, op: Op, known: Tensors) -> list[Any]:
         """The inputs of `op`, with a `Meta` for each whose data it was not promised."""

@@ -12,7 +12,7 @@ struct ScaledDotProductAttentionParams {
 
   struct Choices {
     enum class causal_align { kTopLeft, kBottomRight };
-    enum class backend { kAuto, kFlash, kMath };
+    enum class backend { kAuto, kHopper, kFlash, kMath };
   };
   static constexpr bool is_causal = Variant::is_causal;
   static constexpr bool enable_gqa = Variant::enable_gqa;

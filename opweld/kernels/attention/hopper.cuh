@@ -1,0 +1,148 @@
+// What the Hopper kernels share. Their blocks are persistent, one to a multiprocessor. The first
+// warpgroup takes jobs and loads their tiles, and gives its registers to the others, which compute.
+// Those learn what to do from notes that come with the tiles.
+#pragma once
+
+#include "masking.cuh"
+#include "opweld/pipeline.cuh"
+
+namespace opweld::attention {
+
+// A tile that stays in shared memory while others stream past it.
+struct alignas(16) Job {
+  Word head;
+  int tile;  // -1 ends the block.
+  int has_visits;
+};
+
+// One of those that stream.
+struct alignas(8) Visit {
+  Word head;
+  int bits;
+
+  Visit() = default;
+  Visit(Word head, Step step, bool last)
+      : head(head), bits(step.tile << 2 | step.changed << 1 | last) {}
+
+  int tile() const { return bits >> 2; }
+  bool changed() const { return bits & 2; }
+  bool last() const { return bits & 1; }
+};
+
+// A note is the same in every lane, but the assembler must be shown that.
+template <class T>
+T uniform(T value) {
+  return __shfl_sync(kWholeWarp, value, 0);
+}
+
+inline Job uniform(Job job) {
+  return {uniform(job.head), uniform(job.tile), uniform(job.has_visits)};
+}
+
+inline Visit uniform(Visit visit) {
+  visit.head = uniform(visit.head);
+  visit.bits = uniform(visit.bits);
+  return visit;
+}
+
+template <class Params, class Arguments>
+void open_queue(const Params& p, const Arguments& a) {
+  *scratch<Word>(p, a.queue_offset) = a.blocks;
+}
+
+// Calls f(work) on each of this block's jobs. Equal jobs are dealt out, and others are queued for.
+template <class Params, class Arguments, class F>
+void each_job(const Params& p, const Arguments& a, F f) {
+  for (Word index = blockIdx.x; index < Word(a.jobs);) {
+    f(scheduled(a.schedule, index));
+    if constexpr (Config<Params>::kQueues) {
+      index = uniform(lane_index() == 0 ? atomicAdd(scratch<Word>(p, a.queue_offset), 1) : 0);
+    } else {
+      index += gridDim.x;
+    }
+  }
+}
+
+// Where a head's matrix is in a tensor map. An axis that broadcasts stays at 0.
+template <class Layout>
+RowIn row_in(const TensorMap& map, const Layout& layout, Word head, int row) {
+  const auto& axes = layout.axes;
+  const Word outer = axes.inner.quotient(head);
+  const Vec<Word, 3> index = {axes.inner.remainder(head), axes.middle.remainder(outer),
+                              axes.middle.quotient(outer)};
+  return {map, row, generate<3>([&](int i) { return axes.moving >> i & 1 ? int(index[i]) : 0; })};
+}
+
+// Fills tiles of keys or values, as a whole warp. Where the mask hides some of their rows from
+// every query, it waits for the tiles itself, and zeroes those rows before it passes the tiles on.
+template <class Params, class Arguments>
+class KeyLoader {
+ public:
+  KeyLoader(const Params& p, const Arguments& a, Barrier& landed) : p_(p), a_(a), landed_(landed) {}
+
+  // `start(barrier)` starts the loads.
+  template <class Start, class... Tiles>
+  void load(Barrier& full, Word head, Step step, Start start, Tiles... tiles) {
+    const bool cleans = kPadded<Params> && step.changed;
+    Barrier& barrier = cleans ? landed_ : full;
+    if (lane_index() == 0) {
+      barrier.expect((Tiles::kBytes + ...));
+      start(barrier);
+    }
+    if (cleans) {
+      const MaskFor<Params> mask(p_, a_, head);
+      const int first = step.tile * kKeys + lane_index();
+      Word padding = 0;
+      unroll<kKeys / kWarpSize>([&](int i) {
+        padding |= hides(mask(0, min(first + i * kWarpSize, int(a_.keys) - 1))) << i;
+      });
+      landed_.wait(cleaned_++);
+#pragma unroll 1
+      for (; padding; padding &= padding - 1) {
+        (zero_row(tiles, (__ffs(padding) - 1) * kWarpSize + lane_index()), ...);
+      }
+      publish_to_async();
+      full.arrive();
+    }
+  }
+
+ private:
+  static constexpr int kKeys = Config<Params>::kKeys;
+
+  template <class Tile>
+  static void zero_row(Tile tile, int row) {
+    unroll<Tile::kPanels * kPanelColumns / kChunkColumns>([&](int chunk) {
+      asm volatile("st.shared.v4.u32 [%0], {0, 0, 0, 0};"
+                   :
+                   : "r"(tile.at(row, 0).step(0, chunk * kChunkColumns))
+                   : "memory");
+    });
+  }
+
+  const Params& p_;
+  const Arguments& a_;
+  Barrier& landed_;
+  Word cleaned_ = 0;
+};
+
+// Runs `load(warp)` in the first warpgroup, and `compute(warp)` in the kGroups others.
+template <int kGroups, int kLoaderRegisters, class Init, class Load, class Compute>
+void specialize(Init init, Load load, Compute compute) {
+  constexpr int kAtLaunch = 512 / (kGroups + 1) / 8 * 8;
+  constexpr int kRegisters = (kAtLaunch * (kGroups + 1) - kLoaderRegisters) / kGroups / 8 * 8;
+  if (threadIdx.x == 0) {
+    init();
+    publish_to_async();
+  }
+  __syncthreads();
+  const int warp = warp_index();
+  if (warp < kGroupWarps) {
+    give_up_registers<kLoaderRegisters>();
+    load(warp);
+  } else {
+    take_registers<kRegisters>();
+    compute(warp - kGroupWarps);
+  }
+}
+
+}  // namespace opweld::attention

@@ -1,0 +1,290 @@
+// Attention's backward on Hopper.
+//
+// A job is 128 keys and values, 64 for each of two computing warpgroups, against tiles of 64
+// queries, or of 128 at a head size up to 64. The scores are worked out transposed, so that the
+// weights P and their gradient dS are already left operands in registers:
+//
+//   dV += P^T dO
+//   dK += dS^T Q
+//   dQ += dS K      through shared memory, as it sums over both warpgroups' keys
+//
+// Each warpgroup makes 64 x 64 of dQ, and each warp adds its band to float32 sums in global memory
+// with one bulk reduction, while dK is being multiplied.
+#include "hopper.cuh"
+#include "math_gradients.cuh"
+#include "prepare.cuh"
+
+namespace opweld::attention {
+
+// Where a computing warp's band of dQ lies in its tile, and in the tile's sums.
+template <class C>
+struct QueryBand {
+  static constexpr int kWarps = 2 * kGroupWarps;
+  static constexpr int kVectors = kBandRows * kPanelColumns / 4;
+  static_assert(C::kQueries * C::kDepth == kWarps * kBandRows * kPanelColumns);
+
+  static int row(Word warp) { return warp * kBandRows % C::kQueries; }
+  static int column(Word warp) { return warp * kBandRows / C::kQueries * kPanelColumns; }
+};
+
+template <class Params, class Arguments, class Maps>
+class HopperBackward {
+  using C = Config<Params>;
+  using T = Element<Params>;
+  using Part = QueryBand<C>;
+
+  static constexpr int kWarps = Part::kWarps;
+  static constexpr int kBlocks = C::kQueries / 16;
+
+  using QueryTile = SharedTile<C::kQueries, C::kDepth>;
+  using KeyTile = SharedTile<C::kKeys, C::kDepth>;
+  using ScoreTile = SharedTile<C::kKeys, C::kQueries>;
+  using GradTile = SharedTile<kBandRows, C::kDepth>;
+  using Facts = RowFacts<C::kQueries>;
+  using Scores = Vec<Band<C::kQueries>, 1>;
+
+  static constexpr int kOutletBytes = Part::kVectors * kVectorBytes;
+  static constexpr int kQueriesOffset = C::kJobStages * 2 * KeyTile::kBytes;
+  static constexpr int kScoresOffset = kQueriesOffset + C::kStages * 2 * QueryTile::kBytes;
+  static constexpr int kOutletOffset = kScoresOffset + ScoreTile::kBytes;
+  static constexpr int kRingsOffset = kOutletOffset + kWarps * kOutletBytes;
+
+  struct Rings {
+    Facts facts[C::kStages];
+    Ring<C::kJobStages, Job> keys;
+    Ring<C::kStages, Visit> queries;
+    Barrier landed;
+    Barrier score_grads_read;
+  };
+  static_assert(kRingsOffset + sizeof(Rings) <= C::kSharedBytes);
+
+  // The tiles of queries that see a tile of keys, in every head that shares those keys.
+  class Visits {
+   public:
+    Visits(const Params& p, const Arguments& a, Work work) : p_(p), a_(a), work_(work) {}
+
+    bool next(Word& head, Step& step) {
+      while (!walk_.has(step = walk_.next())) {
+        if (++member_ >= int(a_.key_readers.members)) {
+          return false;
+        }
+        walk_ = walk();
+      }
+      head = head_;
+      return true;
+    }
+
+   private:
+    TileWalk<Params> walk() {
+      head_ = reader(a_.key_readers, work_.head, member_);
+      const int first = first_query_of<Params>(a_, work_.rank * C::kKeys);
+      const int end = first < int(a_.queries) ? a_.query_tiles.value : 0;
+      return TileWalk<Params>::down(p_, a_, head_, work_.rank, first / C::kQueries, end);
+    }
+
+    const Params& p_;
+    const Arguments& a_;
+    const Work work_;
+    int member_ = 0;
+    Word head_;
+    TileWalk<Params> walk_ = walk();
+  };
+
+ public:
+  HopperBackward(const Params& p, const Arguments& a, const Maps& maps)
+      : p_(p), a_(a), maps_(maps) {}
+
+  void init() const {
+    prefetch(maps_.key);
+    prefetch(maps_.value);
+    prefetch(maps_.query);
+    prefetch(maps_.out_grad);
+    rings_.keys.init(kWarps);
+    rings_.queries.init(kWarps);
+    rings_.landed.init(1);
+    rings_.score_grads_read.init(kWarps);
+  }
+
+  void load() {
+    KeyLoader loader(p_, a_, rings_.landed);
+    each_job(p_, a_, [&](Work work) {
+      Visits visits(p_, a_, work);
+      Word head = reader(a_.key_readers, work.head, 0);
+      Step step;
+      bool more = visits.next(head, step);
+      Barrier& full = rings_.keys.claim(job_turn_, {head, work.rank, more});
+      if (more) {
+        const auto start = [&](Barrier& barrier) {
+          start_load(keys(), row_in(maps_.key, a_.key, head, work.rank * C::kKeys), barrier);
+          start_load(values(), row_in(maps_.value, a_.value, head, work.rank * C::kKeys), barrier);
+        };
+        loader.load(full, head, {work.rank, step.changed}, start, keys(), values());
+      } else {
+        full.arrive();
+      }
+      ++job_turn_;
+      while (more) {
+        Visit visit(head, step, false);
+        more = visits.next(head, step);
+        visit.bits |= !more;
+        load_queries(visit);
+      }
+    });
+    rings_.keys.claim(job_turn_, {0, -1, false}).arrive();
+  }
+
+  void compute(int warp) {
+    const Outlet outlet(start_ + kOutletOffset + warp * kOutletBytes);
+    const DropoutFor<Params> dropout(p_, a_);
+    for (Job job; (job = uniform(rings_.keys.await(job_turn_))).tile >= 0;) {
+      Band<C::kDepth> key_grads = {};
+      Band<C::kDepth> value_grads = {};
+      for (bool more = job.has_visits; more; ++turn_) {
+        const Visit visit = uniform(rings_.queries.await(turn_));
+        add_visit(visit, job.tile * C::kKeys, warp, dropout, outlet, key_grads, value_grads);
+        more = !visit.last();
+      }
+      rings_.keys.release(job_turn_++);
+      const auto store = [&](const TensorMap& map, const auto& layout, const auto& grads) {
+        outlet.store<GradTile>(
+            row_in(map, layout, job.head, job.tile * C::kKeys + warp * kBandRows),
+            [&](GradTile tile) { store_band<T>(tile, 0, 0, grads); });
+      };
+      const float gain = dropout_gain<float>(p_);
+      if constexpr (kPresent<decltype(p_.value_grad)>) {
+        store(maps_.value_grad, a_.value_grad, value_grads * gain);
+      }
+      if constexpr (kPresent<decltype(p_.key_grad)>) {
+        store(maps_.key_grad, a_.key_grad, key_grads * (gain * float(a_.scale)));
+      }
+    }
+    outlet.drain();
+  }
+
+ private:
+  KeyTile keys() const { return {start_ + job_turn_ % C::kJobStages * 2 * KeyTile::kBytes}; }
+  KeyTile values() const { return {keys().end()}; }
+  QueryTile queries() const {
+    return {start_ + kQueriesOffset + turn_ % C::kStages * 2 * QueryTile::kBytes};
+  }
+  QueryTile out_grads() const { return {queries().end()}; }
+  ScoreTile score_grads() const { return {start_ + kScoresOffset}; }
+  Facts& facts() const { return rings_.facts[turn_ % C::kStages]; }
+
+  void load_queries(Visit visit) {
+    Barrier& full = rings_.queries.claim(turn_, visit);
+    if (lane_index() == 0) {
+      const int query = visit.tile() * C::kQueries;
+      full.expect(2 * QueryTile::kBytes + sizeof(Facts));
+      start_load(queries(), row_in(maps_.query, a_.query, visit.head, query), full);
+      start_load(out_grads(), row_in(maps_.out_grad, a_.out_grad, visit.head, query), full);
+      start_load(&facts(), row_facts(p_, a_, visit.head, visit.tile()), full);
+    }
+    ++turn_;
+  }
+
+  void add_visit(Visit visit, int first_key, int warp, const DropoutFor<Params>& dropout,
+                 const Outlet& outlet, Band<C::kDepth>& key_grads, Band<C::kDepth>& value_grads) {
+    constexpr Depth kAlong = Depth::kAlongRows;
+    constexpr Depth kDown = Depth::kDownColumns;
+    const int group_row = warp / kGroupWarps * kGroupRows;
+    const int query = visit.tile() * C::kQueries;
+    const int key = first_key + warp * kBandRows;
+    const auto row_of = [](int, int i) { return lane_column() + column_of(i); };
+
+    Scores scores, grads;
+    start_product<T, round_up(C::kWidth, 16)>(scores[0], in_tile<kAlong>(keys(), group_row),
+                                              in_tile<kAlong>(queries()));
+    start_product<T, round_up(C::kValueWidth, 16)>(grads[0], in_tile<kAlong>(values(), group_row),
+                                                   in_tile<kAlong>(out_grads()));
+    const Masking masking(p_, a_, visit.head);
+    const bool large = facts().has_large_row();
+    Vec<KeepBits<kBlocks>, 1> keep = {
+        dropout.template keep_bits<kBlocks, true>(visit.head, query, key)};
+    if constexpr (Params::kRandom) {
+      rings_.queries.settle(turn_, keep[0].words);
+    }
+    await_products<1>(scores);
+    masking.apply_transposed(scores, query, key, visit.changed(),
+                             masking.meets_edge(query, key, kBandRows));
+    facts().rebuild(scores, pending_scale<Params>(a_), large, row_of);
+    rings_.queries.settle(turn_, scores);
+    await_products<0>(grads);
+
+    facts().template differentiate<Params::kRandom>(grads, scores, keep, row_of);
+    auto weights = round_band<T>(scores[0]);
+    auto rounded_grads = round_band<T>(grads[0]);
+    pin(rounded_grads);
+    start_adding<T>(value_grads, weights, in_tile<kDown>(out_grads()));
+
+    if constexpr (C::kSumsQueries) {
+      rings_.score_grads_read.wait(turn_ + 1);
+      const auto write = block_writer(score_grads(), warp * kBandRows, 0);
+      unroll<kBlocks>([&](int block) { write(0, 16 * block, rounded_grads[block]); });
+      publish_to_async();
+      sync_at(1, kWarps * kWarpSize);
+      Band<kPanelColumns> query_grads;
+      start_product<T, C::kKeys>(query_grads, in_tile<kDown>(score_grads(), Part::row(warp)),
+                                 in_tile<kDown>(keys(), Part::column(warp)));
+      start_adding<T>(key_grads, rounded_grads, in_tile<kDown>(queries()));
+      await_products<1>(query_grads);
+      rings_.score_grads_read.arrive();
+      outlet.add(query_sums(p_, a_, visit.head, visit.tile()) + warp * Part::kVectors, query_grads);
+    } else {
+      start_adding<T>(key_grads, rounded_grads, in_tile<kDown>(queries()));
+    }
+    await_products<0>(key_grads, value_grads);
+    rings_.queries.release(turn_);
+  }
+
+  const Params& p_;
+  const Arguments& a_;
+  const Maps& maps_;
+  const Word start_ = shared_address(dynamic_shared());
+  Rings& rings_ = *dynamic_shared<Rings>(kRingsOffset);
+  Word job_turn_ = 0;
+  Word turn_ = 0;
+};
+
+}  // namespace opweld::attention
+
+template <class Params, class Arguments, class Maps>
+void key_gradients(const Params& p, const Arguments& a, const Maps& maps) {
+  opweld::attention::HopperBackward block(p, a, maps);
+  opweld::attention::specialize<2, 24>([&] { block.init(); },
+                                       [&](int warp) {
+                                         if (warp == 0) {
+                                           block.load();
+                                         }
+                                       },
+                                       [&](int warp) { block.compute(warp); });
+}
+
+// A block of eight warps for each tile of queries.
+template <class Params, class Arguments>
+void round_query_sums(const Params& p, const Arguments& a) {
+  using namespace opweld;
+  using namespace opweld::attention;
+  using C = Config<Params>;
+  using Part = QueryBand<C>;
+  const Word head = a.query_tiles.quotient(blockIdx.x);
+  const int query_tile = a.query_tiles.remainder(blockIdx.x);
+  const int warp = warp_index();
+  const auto* sums = reinterpret_cast<const float*>(query_sums(p, a, head, query_tile) +
+                                                    warp * Part::kVectors + lane_index());
+  Band<kPanelColumns> grads;
+  unroll<kLength<decltype(grads)> / 4>([&](int v) {
+    const auto four = unpack(load_aligned<4, Reuse::kOnce>(sums + 4 * v * kWarpSize));
+    unroll<4>([&](int i) { grads[4 * v + i] = four[i]; });
+  });
+  const SharedTile<C::kQueries, C::kDepth> tile = {shared_address(dynamic_shared())};
+  store_band<Element<Params>>(tile, Part::row(warp), Part::column(warp),
+                              grads * (dropout_gain<float>(p) * float(a.scale)));
+  store_query_grads<Part::kWarps * kWarpSize>(p, a, tile, head, query_tile);
+}
+
+using opweld::attention::mask_gradient;
+using opweld::attention::open_queue;
+using opweld::attention::prepare;
+using opweld::attention::row_deltas;
+using opweld::attention::survey;

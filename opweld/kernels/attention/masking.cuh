@@ -1,0 +1,259 @@
+// Which scores count: the ends of the keys, the causal diagonal, and the mask.
+//
+// A hidden score is replaced by -inf and never computed with, so a NaN there goes no further. A
+// first kernel surveys the mask, a byte for each tile. The others then skip the tiles that it hides
+// wholly, and read it only in those where it does something.
+#pragma once
+
+#include "problem.cuh"
+
+namespace opweld::attention {
+
+template <class Params>
+constexpr bool kMasked = kPresent<decltype(Params::attn_mask)>;
+
+// A key that the mask hides from every query may hold anything, so it is read as zeros.
+template <class Params>
+constexpr bool kPadded = kMasked<Params> && !Config<Params>::kMaskHasRows;
+
+template <class M>
+bool hides(M value) {
+  if constexpr (kSame<M, bool>) {
+    return !value;
+  } else {
+    return widen(value) == -infinity();
+  }
+}
+
+// score * scale + mask, with one rounding, or -inf.
+template <class Acc, class M>
+Acc masked(Acc score, Acc scale, M value) {
+  if constexpr (kSame<M, bool>) {
+    return value ? score * scale : -infinity();
+  } else {
+    return hides(value) ? -infinity() : fma(score, scale, Acc(widen(value)));
+  }
+}
+
+// One head's mask.
+template <class Params>
+class Mask {
+ public:
+  template <class Arguments>
+  Mask(const Params& p, const Arguments& a, Word head)
+      : matrix_(matrix(p.attn_mask, a.attn_mask, head)) {}
+
+  using Value = typename decltype(Params::attn_mask)::Element;
+
+  // A constant `further` costs no arithmetic on addresses. What is not `inside` is not read.
+  Value operator()(int query, int key, int further = 0, bool inside = true) const {
+    const Value* row = Config<Params>::kMaskHasRows ? &matrix_(query) : matrix_.data;
+    const Index stride = Config<Params>::kMaskIsDense ? 1 : matrix_.column_stride;
+    return inside ? (row + key * stride)[further * stride] : Value{};
+  }
+
+ private:
+  Matrix<const Value> matrix_;
+};
+
+struct NoMask {
+  template <class Params, class Arguments>
+  NoMask(const Params&, const Arguments&, Word) {}
+
+  bool operator()(int, int, int = 0, bool = true) const { return true; }
+};
+
+template <class Params>
+using MaskFor = Choose<kMasked<Params>, Mask<Params>, NoMask>;
+
+// The first query that sees `key`, and one past the last key that `query` sees.
+template <class Params, class Arguments>
+int first_query_of(const Arguments& a, int key) {
+  return key >= int(a.keys) ? a.queries : Params::is_causal ? max(key - int(a.diagonal), 0) : 0;
+}
+
+template <class Params, class Arguments>
+int key_end_of(const Arguments& a, int query) {
+  return Params::is_causal ? min(max(query + int(a.diagonal) + 1, 0), int(a.keys)) : a.keys;
+}
+
+// The survey
+
+constexpr unsigned char kShowsSome = 1;
+constexpr unsigned char kChangesSome = 2;
+constexpr int kSurveyThreads = 256;
+
+// One block for each tile of each distinct matrix of the mask.
+template <class Params, class Arguments>
+void survey(const Params& p, const Arguments& a) {
+  using C = Config<Params>;
+  constexpr int kRows = C::kMaskHasRows ? C::kQueries : 1;
+  const Word band = a.survey.across.quotient(blockIdx.x);
+  const int first_key = a.survey.across.remainder(blockIdx.x) * C::kKeys;
+  const int first_query = a.survey.down.remainder(band) * C::kQueries;
+  const Mask mask(p, a, a.survey.first.row_offset(a.survey.down.quotient(band)));
+  bool shows = false;
+  bool changes = false;
+#pragma unroll 8
+  for (int i = threadIdx.x; i < kRows * C::kKeys; i += kSurveyThreads) {
+    const auto value = mask(min(first_query + i / C::kKeys, int(a.queries) - 1),
+                            min(first_key + i % C::kKeys, int(a.keys) - 1));
+    shows |= !hides(value);
+    changes |= masked(0.0f, 1.0f, value) != 0;
+  }
+  shows = __syncthreads_or(shows);
+  changes = __syncthreads_or(changes);
+  if (threadIdx.x == 0) {
+    scratch<unsigned char>(p, a.survey.offset)[blockIdx.x] =
+        shows * kShowsSome | changes * kChangesSome;
+  }
+}
+
+struct Step {
+  int tile;
+  bool changed;  // By the mask.
+};
+
+// The tiles in [begin, end) of one row or column of tiles that the mask does not hide. A whole warp
+// walks together, and reads the survey 32 tiles at a time.
+template <class Params>
+class TileWalk {
+ public:
+  template <class Arguments>
+  static TileWalk across(const Params& p, const Arguments& a, Word head, int query_tile, int begin,
+                         int end) {
+    return {p, a, head, query_tile, 0, false, begin, end};
+  }
+
+  template <class Arguments>
+  static TileWalk down(const Params& p, const Arguments& a, Word head, int key_tile, int begin,
+                       int end) {
+    return {p, a, head, 0, key_tile, true, begin, end};
+  }
+
+  bool has(Step step) const { return step.tile < end_; }
+
+  Step next() {
+    if constexpr (kMasked<Params>) {
+      while (!showing_) {
+        if (next_ >= end_) {
+          return {end_, false};
+        }
+        const int tile = next_ + lane_index();
+        const unsigned char flags = tile < end_ ? flags_[Index(tile) * stride_] : 0;
+        showing_ = __ballot_sync(kWholeWarp, flags & kShowsSome);
+        changing_ = __ballot_sync(kWholeWarp, flags & kChangesSome);
+        next_ += kWarpSize;
+      }
+      const int lane = __ffs(showing_) - 1;
+      showing_ &= showing_ - 1;
+      return {next_ - kWarpSize + lane, bool(changing_ >> lane & 1)};
+    } else {
+      return {next_++, false};
+    }
+  }
+
+ private:
+  template <class Arguments>
+  TileWalk(const Params& p, const Arguments& a, Word head, int query_tile, int key_tile, bool down,
+           int begin, int end)
+      : next_(begin), end_(end) {
+    if constexpr (kMasked<Params>) {
+      const int pitch = Config<Params>::kMaskHasRows ? a.survey.across.value : 0;
+      flags_ = scratch<unsigned char>(p, a.survey.offset) + a.survey.head.row_offset(head) +
+               Index(query_tile) * pitch + key_tile;
+      stride_ = down ? pitch : 1;
+    }
+  }
+
+  const unsigned char* flags_;
+  int stride_;
+  int next_;
+  int end_;
+  Word showing_ = 0;
+  Word changing_ = 0;
+};
+
+// Masks the bands that the tensor cores give, for one head.
+//
+// Scores stay unscaled, so that one multiply-add scales them and subtracts their maximum. Only an
+// additive mask, or a scale that is not positive, has them scaled here: Config::kScalesFirst.
+template <class Params, class Arguments>
+class Masking {
+ public:
+  Masking(const Params& p, const Arguments& a, Word head) : a_(a), mask_(p, a, head) {}
+
+  // Whether the tile at (query, key) crosses the end of the keys or the diagonal.
+  bool meets_edge(int query, int key, int keys = Config<Params>::kKeys) const {
+    return key + keys > key_end_of<Params>(a_, query);
+  }
+
+  // The passes of a copy of keys or values, from `key` on, whose rows some query may see.
+  template <class Copy>
+  Word visible_passes(int key, bool changed) const {
+    Word passes = Copy::passes_within(int(a_.keys) - key);
+    if (kPadded<Params> && changed) {
+      unroll<Copy::kPasses>([&](int pass) {
+        passes &= ~(Word(hides(mask_(0, min(key + Copy::row(pass), int(a_.keys) - 1)))) << pass);
+      });
+    }
+    return passes;
+  }
+
+  // Bands whose rows are the queries `query(band, half)`, and whose columns are keys from `key` on.
+  template <class Bands, class Query>
+  void apply(Bands& scores, Query query, int key, bool changed, bool edge) const {
+    const int first = key + lane_column();
+    const int keys_left = int(a_.keys) - first;
+    Vec<decltype(mask_(0, 0)), 2> pair;  // A mask with no rows is read once for each column.
+    apply_mask(scores, changed, [&](int b, int i) {
+      if (Config<Params>::kMaskHasRows || (b == 0 && half_of(i) == 0)) {
+        const int row = min(query(b, half_of(i)), int(a_.queries) - 1);
+        pair[i % 2] = mask_(row, first, column_of(i), column_of(i) < keys_left);
+      }
+      return pair[i % 2];
+    });
+    if (edge) {
+      hide(scores, [&](int b, int i) {
+        return column_of(i) >= key_end_of<Params>(a_, query(b, half_of(i))) - first;
+      });
+    }
+  }
+
+  // Bands whose rows are the keys from `key` on, and whose columns are the queries from `query` on.
+  template <class Bands>
+  void apply_transposed(Bands& scores, int query, int key, bool changed, bool edge) const {
+    const int first = query + lane_column();
+    const auto key_of = [&](int b, int i) { return key + b * kBandRows + lane_row(half_of(i)); };
+    apply_mask(scores, changed, [&](int b, int i) {
+      return mask_(min(first + column_of(i), int(a_.queries) - 1),
+                   min(key_of(b, i), int(a_.keys) - 1));
+    });
+    if (edge) {
+      hide(scores, [&](int b, int i) {
+        return column_of(i) < first_query_of<Params>(a_, key_of(b, i)) - first;
+      });
+    }
+  }
+
+ private:
+  template <class Bands, class Read>
+  void apply_mask(Bands& scores, bool changed, Read read) const {
+    const float scale = Config<Params>::kScalesFirst ? float(a_.scale) : 1;
+    if (kMasked<Params> && changed) {
+      each(scores, [&](float& score, int b, int i) { score = masked(score, scale, read(b, i)); });
+    } else if (Config<Params>::kScalesFirst) {
+      each(scores, [&](float& score, int, int) { score = __fmul_rn(score, scale); });
+    }
+  }
+
+  template <class Bands, class Hidden>
+  static void hide(Bands& scores, Hidden hidden) {
+    each(scores, [&](float& score, int b, int i) { score = hidden(b, i) ? -infinity() : score; });
+  }
+
+  const Arguments& a_;
+  MaskFor<Params> mask_;
+};
+
+}  // namespace opweld::attention

@@ -1,0 +1,83 @@
+// How a backward on the tensor cores begins and ends, with a block for each tile of queries.
+#pragma once
+
+#include "softmax.cuh"
+
+namespace opweld::attention {
+
+constexpr int kPrepareThreads = 256;
+
+template <class Params, class Arguments>
+auto* row_facts(const Params& p, const Arguments& a, Word head, int query_tile) {
+  using Facts = RowFacts<Config<Params>::kQueries>;
+  return scratch<Facts>(p, a.facts_offset) + head * a.query_tiles.value + query_tile;
+}
+
+// A tile of the queries' gradient, as float32 sums in the order that its kernel holds them.
+template <class Params, class Arguments>
+float4* query_sums(const Params& p, const Arguments& a, Word head, int query_tile) {
+  constexpr int kVectors = Config<Params>::kQueries * Config<Params>::kDepth / 4;
+  return scratch<float4>(p, a.sums_offset) + (head * a.query_tiles.value + query_tile) * kVectors;
+}
+
+// Works out the tile's RowFacts, and zeroes its sums.
+template <class Params, class Arguments>
+void prepare(const Params& p, const Arguments& a) {
+  using C = Config<Params>;
+  using Copy = TileCopy<kPrepareThreads, C::kQueries>;
+  const Word head = a.query_tiles.quotient(blockIdx.x);
+  const int query_tile = a.query_tiles.remainder(blockIdx.x);
+  const int first = query_tile * C::kQueries;
+  const int count = int(a.queries) - first;
+  const auto out = matrix(p.out, a.out, head).rows_from(first);
+  const auto out_grad = matrix(p.out_grad, a.out_grad, head).rows_from(first);
+  auto deltas = generate<Copy::kPasses>([&](int pass) {
+    const int row = min(Copy::row(pass), count - 1);
+    float sum = 0;
+    unroll<ceil_div(C::kValueWidth, kPanelColumns)>([&](int panel) {
+      const int column = panel * kPanelColumns + Copy::column();
+      const auto load = [&](auto rows) {
+        const auto* chunk = rows(row, min(column, C::kValueWidth - kChunkColumns), 0);
+        return unpack(load_aligned<kChunkColumns, Reuse::kOften>(chunk));
+      };
+      const float part = fold<Sum>(load(out) * load(out_grad));
+      sum += column < C::kValueWidth ? part : 0;
+    });
+    return sum;
+  });
+  if constexpr (C::kSumsQueries) {
+    float4* const sums = query_sums(p, a, head, query_tile) + threadIdx.x;
+    unroll<C::kQueries * C::kDepth / 4 / kPrepareThreads>(
+        [&](int i) { sums[i * kPrepareThreads] = {}; });
+  }
+  deltas = reduce_in_warp<Sum, 8>(deltas);
+  // Of the eight threads that share some rows, each finishes one.
+  static_assert(Copy::kPasses <= 8);
+  const int pass = threadIdx.x % 8;
+  if (pass < Copy::kPasses) {
+    float delta = 0;
+    unroll<Copy::kPasses>([&](int i) { delta = i == pass ? deltas[i] : delta; });
+    const int row = Copy::row(pass);
+    auto* const facts = row_facts(p, a, head, query_tile);
+    if (row < count) {
+      facts->set(row, matrix(p.row_max, a.row_max, head)(first + row),
+                 matrix(p.row_sum, a.row_sum, head)(first + row),
+                 Params::kRandom ? delta * float(1 - p.dropout_p) : delta);
+    } else {
+      facts->set(row, 0, 0, 0);
+    }
+  }
+}
+
+// Stores a tile of the queries' gradient, once the block's kThreads threads have filled it.
+template <int kThreads, class Params, class Arguments, class Tile>
+void store_query_grads(const Params& p, const Arguments& a, Tile tile, Word head, int query_tile) {
+  using Copy = TileCopy<kThreads, Tile::kRows>;
+  const int query = query_tile * Tile::kRows;
+  __syncthreads();
+  Copy::template store<Config<Params>::kWidth>(
+      tile, Copy::passes_within(int(a.queries) - query),
+      matrix(p.query_grad, a.query_grad, head).rows_from(query));
+}
+
+}  // namespace opweld::attention

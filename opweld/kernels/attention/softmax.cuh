@@ -1,0 +1,186 @@
+// The softmax of tensor-core bands: online in the forward, and rebuilt in the backward.
+//
+// A weight is 2^(score * factor - shift), a multiply-add and an exponential. The shift is a rounded
+// product, and its error goes into the exponent. That is under 2^-15 while the shift is below
+// kLargestShift. Beyond, as with a mask of -1e9, a slower branch subtracts the maximum first.
+#pragma once
+
+#include "dropout.cuh"
+
+namespace opweld::attention {
+
+constexpr float kLargestShift = 512;
+
+// What is left to multiply a score by once it is masked.
+template <class Params, class Arguments>
+float pending_scale(const Arguments& a) {
+  return Config<Params>::kScalesFirst ? 1 : float(a.scale);
+}
+
+// What turns a row's sum of weighted values into its output. A row that saw nothing gives zeros.
+template <class Acc>
+Acc normalizer(Acc row_sum, Acc gain) {
+  return row_sum == 0 ? 0 : gain / row_sum;
+}
+
+// The softmax so far of a lane's two rows in each band.
+//
+// Weights are taken against a base that trails the row's maximum by up to kHeadroom powers of two.
+// It seldom has to move, so most tiles rescale nothing and exchange nothing between lanes.
+template <int kBands>
+class OnlineSoftmax {
+ public:
+  using Rows = Vec<Vec<float, 2>, kBands>;
+
+  explicit OnlineSoftmax(float scale) : scale_(scale), factor_(scale * kLog2E) {}
+
+  // Turns scores into weights. If the base moves, it first calls `rescale` with what the results so
+  // far must be multiplied by.
+  template <int N, class Rescale>
+  void advance(Vec<Vec<float, N>, kBands>& scores, Rescale rescale) {
+    bool moves = large_;
+    unroll<kBands>([&](int b) {
+      max_[b] = fold_rows<Max>(scores[b], max_[b]);
+      unroll<2>([&](int half) { moves |= (max_[b][half] - base_[b][half]) * factor_ > kHeadroom; });
+    });
+    Rows shift;
+    if (__any_sync(kWholeWarp, moves)) {
+      rescale(catch_up());
+      shift = finite_base() * factor_;
+      bool large = false;
+      unroll<2 * kBands>([&](int i) { large |= fabsf(shift[i / 2][i % 2]) > kLargestShift; });
+      large_ = __any_sync(kWholeWarp, large);
+      if (large_) {
+        each(scores, [&](float& score, int b, int i) { score -= finite_base()[b][half_of(i)]; });
+        shift = {};
+      }
+    } else {
+      shift = finite_base() * factor_;
+    }
+    each(scores, [&](float& score, int b, int i) {
+      score = approximate_exp2(fmaf(score, factor_, -shift[b][half_of(i)]));
+    });
+    unroll<kBands>([&](int b) { sum_[b] = fold_rows<Sum>(scores[b], sum_[b]); });
+  }
+
+  // Completes `row_max` and `row_sum`. Gives a last factor for the results.
+  Rows finish() {
+    const Rows decay = catch_up();
+    unroll<kBands>([&](int b) { sum_[b] = reduce_in_warp<Sum, 4>(sum_[b]); });
+    return decay;
+  }
+
+  // As `finish`, but the factor gives the outputs themselves.
+  Rows normalize(float gain) {
+    const Rows decay = finish();
+    return generate<kBands>(
+        [&](int b) { return decay[b] * map(normalizer<float>, sum_[b], gain); });
+  }
+
+  Vec<float, 2> row_max(int band) const { return base_[band] * scale_; }
+  Vec<float, 2> row_sum(int band) const { return sum_[band]; }
+
+ private:
+  static constexpr float kHeadroom = 6;
+
+  Rows finite_base() const {
+    return map([](Vec<float, 2> base) { return where(base == -infinity(), 0.0f, base); }, base_);
+  }
+
+  // Moves the base up to the maximum.
+  Rows catch_up() {
+    const Rows before = base_;
+    unroll<kBands>([&](int b) { base_[b] = reduce_in_warp<Max, 4>(max_[b]); });
+    const Rows decay = map([](Vec<float, 2> exponents) { return map(approximate_exp2, exponents); },
+                           (before - finite_base()) * factor_);
+    sum_ = sum_ * decay;
+    return decay;
+  }
+
+  // Two chains for each row, so that no instruction waits for the one before.
+  template <class Op, int N>
+  static Vec<float, 2> fold_rows(const Vec<float, N>& band, Vec<float, 2> start) {
+    Vec<float, 4> chains = generate<4>([&](int i) { return band[i]; });
+    unroll<N - 4>([&](int i) { chains[i % 4] = Op::combine(chains[i % 4], band[i + 4]); });
+    return generate<2>([&](int half) {
+      return Op::combine(Op::combine(chains[2 * half], start[half]), chains[2 * half + 1]);
+    });
+  }
+
+  float scale_;
+  float factor_;
+  Rows base_ = generate<kBands>([](int) { return Vec<float, 2>{-infinity(), -infinity()}; });
+  Rows max_ = base_;  // This lane's share, as is the sum.
+  Rows sum_ = {};
+  bool large_ = false;
+};
+
+template <class Bands, class Rows>
+void scale_rows(Bands& bands, const Rows& factors) {
+  each(bands, [&](float& value, int b, int i) { value *= factors[b][half_of(i)]; });
+}
+
+template <class Params, class Acc>
+void store_statistics(const Params& p, Index flat, Acc row_max, Acc row_sum) {
+  if constexpr (kPresent<decltype(p.row_max)>) {
+    p.row_max.data[flat] = row_max;
+  }
+  if constexpr (kPresent<decltype(p.row_sum)>) {
+    p.row_sum.data[flat] = row_sum;
+  }
+}
+
+// What the backward needs to know of a tile of queries.
+template <int kQueries>
+struct alignas(16) RowFacts {
+  float base[kQueries];   // The row's maximum if that is too large to go into the shift, else 0.
+  float shift[kQueries];  // +inf for a row that sees nothing or does not exist.
+  float delta[kQueries];  // The sum of out * out_grad, over the dropout's gain.
+
+  void set(int row, float row_max, float row_sum, float row_delta) {
+    const bool large = row_sum != 0 && fabsf(row_max * kLog2E) > kLargestShift;
+    base[row] = large ? row_max : 0;
+    shift[row] = row_sum == 0 ? infinity() : fmaf(large ? 0 : row_max, kLog2E, log2f(row_sum));
+    delta[row] = row_delta;
+  }
+
+  // A whole warp asks.
+  bool has_large_row() const {
+    bool large = false;
+    unroll<kQueries / kWarpSize>([&](int i) { large |= base[i * kWarpSize + lane_index()] != 0; });
+    return __any_sync(kWholeWarp, large);
+  }
+
+  // Turns masked scores into the forward's softmax. `row(band, i)` is an element's query.
+  template <class Bands, class Row>
+  void rebuild(Bands& scores, float scale, bool large, Row row) const {
+    if (large) {
+      const float unscale = 1 / scale;
+      each(scores, [&](float& score, int b, int i) {
+        const float below = __fmul_rn(score, scale) - base[row(b, i)];
+        // Another kernel may have rounded the maximum differently.
+        score = (below > 0 && base[row(b, i)] != 0 ? 0 : below) * unscale;
+      });
+    }
+    const float factor = scale * kLog2E;
+    each(scores, [&](float& score, int b, int i) {
+      score = approximate_exp2(fmaf(score, factor, -shift[row(b, i)]));
+    });
+  }
+
+  // Drops some weights, and turns their gradient into the scores', short of the dropout's gain.
+  template <bool kDrops, class Bands, class Keep, class Row>
+  void differentiate(Bands& grads, Bands& weights, const Keep& keep, Row row) const {
+    each(grads, [&](float& grad, int b, int i) {
+      const float weight = weights[b][i];
+      if constexpr (kDrops) {
+        weights[b][i] = keep[b][i] ? weight : 0;
+        grad = fmaf(weights[b][i], grad, -weight * delta[row(b, i)]);
+      } else {
+        grad = weight * (grad - delta[row(b, i)]);
+      }
+    });
+  }
+};
+
+}  // namespace opweld::attention

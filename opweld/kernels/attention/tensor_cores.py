@@ -1,0 +1,118 @@
+"""What the plans of the tensor-core backends share."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from ...runtime.arguments import Axes, Divisor
+from ...runtime.plan import VECTOR_BYTES, Launch, NeedsCopy, Unsupported
+from ...runtime.rules import cdiv
+from ..views import merge_axes
+from . import math as math_backend
+from .problem import Problem
+
+PANEL_COLUMNS = 64
+CHUNK = 8
+"""Elements in a 16-byte access."""
+
+_TILED = ("query", "key", "value", "out", "out_grad")
+_MAX_WIDTH = 256
+_HELPER_THREADS = 256
+_MAX_ROW_STRIDE = 2**30
+
+
+def refusal(problem: Problem, max_width: int = _MAX_WIDTH) -> Unsupported | None:
+    """Why no layout of these inputs would do."""
+    if problem.dtype.name not in ("float16", "bfloat16"):
+        return Unsupported(f"it takes float16 and bfloat16, not {problem.dtype}")
+    for width in (problem.width, problem.value_width):
+        if width % CHUNK or not 0 < width <= max_width:
+            return Unsupported(
+                f"it takes head sizes that are multiples of {CHUNK} up to {max_width}, not {width}"
+            )
+    if problem.is_empty:
+        return None
+    if problem.readers(problem.own_steps("query"))["members"] > 1:
+        return Unsupported("`query` is broadcast")
+    if problem.readers(problem.own_steps("key")) != problem.readers(problem.own_steps("value")):
+        return Unsupported("`key` and `value` are broadcast along different axes")
+    return None
+
+
+def obstacle(
+    problem: Problem, suits: Callable[[str], bool] = lambda name: True
+) -> NeedsCopy | Unsupported | None:
+    """An input is copied first unless its rows can be read 16 bytes at a time, and it `suits`."""
+
+    def is_aligned(name: str) -> bool:
+        operand = problem.operand(name)
+        *outer, column = operand.strides
+        return 0 in operand.shape or (
+            column == 1
+            and operand.misalignment % VECTOR_BYTES == 0
+            and all(stride % CHUNK == 0 for stride in outer)
+            and suits(name)
+            and abs(outer[-1]) < _MAX_ROW_STRIDE
+        )
+
+    if problem.heads.shape and problem.heads.shape[-1] * _MAX_WIDTH >= _MAX_ROW_STRIDE:
+        return Unsupported("it takes fewer than 2^22 heads along the last leading axis")
+    return problem.obstacle(
+        name for name in _TILED if name in problem.call.inputs and not is_aligned(name)
+    )
+
+
+def tile_bytes(rows: int, columns: int) -> int:
+    """The size of an `opweld::SharedTile`."""
+    return rows * cdiv(columns, PANEL_COLUMNS) * PANEL_COLUMNS * 2
+
+
+def survey(problem: Problem, arguments: dict[str, Any], queries: int, keys: int) -> list[Launch]:
+    """The launch that surveys a mask in tiles of this size. It adds its own `arguments`."""
+    if problem.mask is None:
+        return []
+    across = cdiv(problem.seen_keys, keys)
+    down = cdiv(problem.queries, queries) if problem.mask_has_rows else 1
+    strides = problem.head_strides("attn_mask")
+    distinct = [
+        size if step else 1 for size, step in zip(problem.heads.sizes, strides, strict=True)
+    ]
+    *steps, tiles = itertools.accumulate([down * across, *distinct[::-1]], lambda a, b: a * b)
+    steps = [step * bool(stride) for step, stride in zip(steps[::-1], strides, strict=True)]
+    arguments["survey"] = {
+        "offset": problem.reserve(tiles),
+        "across": Divisor(across),
+        "down": Divisor(down),
+        "first": problem.readers(strides)["first"],
+        "head": Axes(merge_axes(problem.heads.sizes, steps)),
+    }
+    return [Launch("survey", tiles, _HELPER_THREADS)] if tiles else []
+
+
+def prepare(
+    problem: Problem, arguments: dict[str, Any], queries: int, summed_width: int, keys: int
+) -> list[Launch]:
+    """The launches that open a backward in tiles of this size. They add their own `arguments`.
+
+    `summed_width` is that of the float32 sums of the queries' gradient, or 0 if there are none.
+    """
+    tiles = problem.heads.count * cdiv(problem.queries, queries)
+    arguments["query_tiles"] = Divisor(cdiv(problem.queries, queries))
+    arguments["facts_offset"] = problem.reserve(tiles * facts_bytes(queries))
+    arguments["sums_offset"] = problem.reserve(tiles * queries * summed_width * 4)
+    arguments["key_readers"] = readers = problem.readers(problem.own_steps("key"))
+    # The float32 sums are as large as the queries and out_grad together.
+    reread = 2 * readers["members"] * problem.queries
+    matrices = problem.heads.count // readers["members"]
+    arguments["schedule"] = problem.schedule(matrices, cdiv(problem.keys, keys), reread)
+    launches = math_backend.mask_gradient(problem, arguments)
+    if launches:
+        launches.insert(0, math_backend.row_deltas(problem, arguments))
+    return [*launches, Launch("prepare", tiles, _HELPER_THREADS)]
+
+
+def facts_bytes(queries: int) -> int:
+    """The size of a `RowFacts`."""
+    return 3 * 4 * queries
