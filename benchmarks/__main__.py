@@ -13,9 +13,9 @@ import torch
 
 import opweld
 
-from . import blocks, measure, report, timing, workloads
+from . import attention, blocks, measure, report, timing, workloads
 
-MODULES = {"blocks": blocks}
+MODULES = {"attention": attention, "blocks": blocks}
 """The sections that have a module of their own, with `measure(peers)` and `markdown(rows)`."""
 SECTIONS = ("rows", "formulas", "widths", "host", *MODULES)
 
