@@ -1,8 +1,10 @@
 """What each rank runs for test_tensor_parallel.py: `two_ranks.py RANK STORE`."""
 
 import datetime
+import gc
 import itertools
 import sys
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -53,10 +55,7 @@ def split_masks_differ_and_replicated_ones_agree(op, arguments, inner, group):
             assert (differ(y), differ(x_grad), differ(weight_grad)) == (False, False, rate > 0)
 
 
-def main():
-    limit = datetime.timedelta(seconds=120)
-    distributed.init_process_group("gloo", sys.argv[2], limit, SIZE, RANK)
-    group = distributed.group.WORLD
+def check_everything(group):
     arguments = TORCH.arrays(blocks.feedforward_arguments())
     x = arguments["x"]
     assert (primitives.group_rank(x, group), primitives.group_size(x, group)) == (RANK, SIZE)
@@ -84,7 +83,17 @@ def main():
     split_masks_differ_and_replicated_ones_agree(
         ATTENTION, blocks.attention_arguments(), inner, group
     )
+
+
+def main():
+    limit = datetime.timedelta(seconds=120)
+    distributed.init_process_group("gloo", sys.argv[2], limit, SIZE, RANK)
+    group = weakref.ref(distributed.group.WORLD)
+    check_everything(group())
     distributed.destroy_process_group()
+    # A group that lives on keeps Gloo's threads, and one of them can abort Python as it exits.
+    gc.collect()
+    assert group() is None
     print("passed")
 
 
