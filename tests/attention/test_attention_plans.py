@@ -126,3 +126,10 @@ def test_the_assembler_has_no_complaint(device, options):
     """It would warn of wgmma that it has serialised, or of a register limit that it ignores."""
     for each in plans(device, **options):
         assert nvrtc.compile_unit(each.unit)[1] == ""
+
+
+@needs_nvrtc
+def test_every_function_is_inlined():
+    """From sm_100 on, one passed by its address is called, and its arrays leave the registers."""
+    for each in plans(planning.ARCHITECTURES["sm_120"], D=16):
+        assert ".func" not in nvrtc.compile_to_ptx(each.unit)

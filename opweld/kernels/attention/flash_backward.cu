@@ -131,7 +131,8 @@ class FlashBackward {
         if constexpr (C::kSumsQueries) {
           QueryGrads query_grads = {};
           add_query_grads(query_grads);
-          each_vector(query_grads, query_sums(p_, a_, head.index, step.tile), add_atomically);
+          each_vector(query_grads, query_sums(p_, a_, head.index, step.tile),
+                      [](float4* sums, const float* terms) { add_atomically(sums, terms); });
         }
         step = next;
       }

@@ -187,7 +187,7 @@ class HopperForward {
     const auto round_weights = [&] {
       weights = round_band<T>(scores[0]);
       if constexpr (Params::kRandom) {
-        weights = map(drop, weights, keep);
+        unroll<kBlocks>([&](int block) { weights[block] = drop(weights[block], keep[block]); });
       }
     };
 

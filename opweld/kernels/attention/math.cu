@@ -37,7 +37,7 @@ void forward(const Params& p, const Arguments& a) {
     add_to_slabs<Depth::kAlongRows>(head, out, weights, head.values(), key, piece.column);
   }
   row_sum = reduce_in_warp<Sum, kSquareLanes>(row_sum);
-  const auto factors = map(normalizer<Acc>, row_sum, dropout_gain<Acc>(p));
+  const auto factors = normalizer(row_sum, dropout_gain<Acc>(p));
   unroll<kSlabs>([&](int slab) {
     store_square(matrix(p.out, a.out, piece.matrix), piece.row, piece.column + slab * kSquare,
                  a.queries, a.value_width, out[slab] * factors);

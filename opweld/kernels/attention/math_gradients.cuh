@@ -62,7 +62,7 @@ class MathGradientHead : public MathHead<Params, Arguments> {
     unroll<4>([&](int i) {
       const Acc row_max = matrix(p_.row_max, a_.row_max, index_)(clamped(query, i));
       const Acc row_sum = matrix(p_.row_sum, a_.row_sum, index_)(clamped(query, i));
-      const Acc factor = normalizer<Acc>(row_sum, 1);
+      const Acc factor = normalizer(row_sum, Acc(1));
       unroll<4>([&](int j) {
         const Acc below = square[i][j] - (row_sum == 0 ? 0 : row_max);
         // Another kernel may have rounded the maximum differently.

@@ -18,9 +18,9 @@ float pending_scale(const Arguments& a) {
 }
 
 // What turns a row's sum of weighted values into its output. A row that saw nothing gives zeros.
-template <class Acc>
-Acc normalizer(Acc row_sum, Acc gain) {
-  return row_sum == 0 ? 0 : gain / row_sum;
+template <class Sums, class Acc>
+Sums normalizer(const Sums& row_sum, Acc gain) {
+  return where(row_sum == 0, Acc(0), gain / row_sum);
 }
 
 // The softmax so far of a lane's two rows in each band.
@@ -73,8 +73,7 @@ class OnlineSoftmax {
   // As `finish`, but the factor gives the outputs themselves.
   Rows normalize(float gain) {
     const Rows decay = finish();
-    return generate<kBands>(
-        [&](int b) { return decay[b] * map(normalizer<float>, sum_[b], gain); });
+    return generate<kBands>([&](int b) { return decay[b] * normalizer(sum_[b], gain); });
   }
 
   Vec<float, 2> row_max(int band) const { return base_[band] * scale_; }
@@ -91,8 +90,8 @@ class OnlineSoftmax {
   Rows catch_up() {
     const Rows before = base_;
     unroll<kBands>([&](int b) { base_[b] = reduce_in_warp<Max, 4>(max_[b]); });
-    const Rows decay = map([](Vec<float, 2> exponents) { return map(approximate_exp2, exponents); },
-                           (before - finite_base()) * factor_);
+    Rows decay = (before - finite_base()) * factor_;
+    each(decay, [](float& value, int, int) { value = approximate_exp2(value); });
     sum_ = sum_ * decay;
     return decay;
   }
