@@ -16,6 +16,7 @@ _NAMES = {
     "RandomState": "runtime.random",
     "explain": "runtime.explain",
     "manual_seed": "runtime.random",
+    "register_with_torch": "runtime.integrations",
     "shard": "kernels.sharding",
     "vjp": "runtime.vjp",
 }
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from .kernels import primitives as primitives
     from .kernels.sharding import shard as shard
     from .runtime.explain import explain as explain
+    from .runtime.integrations import register_with_torch as register_with_torch
     from .runtime.meta import Meta as Meta
     from .runtime.random import Generator as Generator
     from .runtime.random import RandomState as RandomState

@@ -23,6 +23,8 @@ def to_bool(op: str, name: str, value: object) -> bool:
 
 def to_int(op: str, name: str, value: Any) -> int:
     if type(value) is not int:
+        if type(value).__name__ == "SymInt":  # torch's, while tracing. `int()` would freeze it.
+            return value
         if isinstance(value, bool) or not isinstance(value, numbers.Integral):
             raise _wrong_type(op, name, "an int", value)
         value = int(value)

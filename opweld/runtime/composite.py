@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from sys import modules
 from typing import Any
 
 from . import planner, primitives
@@ -58,7 +59,10 @@ class Composite(Op):
     def call(
         self, tensors: tuple[Any, ...], attributes: tuple[Any, ...], generator: Any = None
     ) -> Any:
-        return self.result(self.evaluate(tensors, attributes, generator))
+        if "torch._dynamo" in modules and modules["torch.compiler"].is_dynamo_compiling():
+            return super().call(tensors, attributes, generator)
+        arrays = self.primitives_for(tensors)
+        return self.result(arrays.evaluate(self, tensors, attributes, generator))
 
     def raw(
         self,
@@ -67,6 +71,8 @@ class Composite(Op):
         generator: Any = None,
         needs: Sequence[str] | None = None,
     ) -> Any:
+        if "torch._dynamo" in modules and modules["torch.compiler"].is_dynamo_compiling():
+            return super().raw(tensors, attributes, generator, needs)
         arrays = self.primitives_for(tensors)
         detached = [arrays.detach(each) if arrays.owns(each) else each for each in tensors]
         return self.outputs(*self.evaluate(detached, attributes, generator))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from operator import itemgetter
 from pathlib import Path
+from sys import modules
 from typing import Any
 
 from . import adapters
@@ -67,6 +68,10 @@ class Op:
         saves = self.gradient.saves if self.gradient else ()
         self.kept = tuple(name in saves or name not in self.intermediate for name in names)
         """The outputs that a differentiated call writes."""
+        self.undecided = tuple(
+            name for name in names if name in self.optional and name not in self.gradient_of
+        )
+        """The outputs whose presence only the body knows."""
         self._anchor = next(
             (
                 i
@@ -92,10 +97,17 @@ class Op:
         self, tensors: tuple[Any, ...], attributes: tuple[Any, ...], generator: Any = None
     ) -> Any:
         """The public function."""
-        adapter = adapters.BY_TYPE.get(type(tensors[self._anchor])) or self.adapter_for(tensors)
-        if adapter.tracks_gradient(tensors):
-            return self.result(adapter.differentiate(self, tensors, attributes, generator))
-        return self.result(self.run(adapter, tensors, attributes, generator, self.public)[0])
+        # First, and by an import statement: Dynamo can trace that even on a process's first call.
+        if "torch._dynamo" in modules and modules["torch.compiler"].is_dynamo_compiling():
+            from .adapters.torch_dynamo import record
+
+            return record(self, tensors, attributes, generator)
+        first = tensors[self._anchor]
+        adapter = adapters.BY_TYPE.get(type(first)) or self.adapter_for(tensors)
+        if handler := adapter.handler(first, tensors):
+            return self.result(handler(self, tensors, attributes, generator))
+        outputs = self.run(adapter, tensors, attributes, generator, self.public)[0]
+        return self.result(outputs) if self._only_output is None else outputs[self._only_output]
 
     def raw(
         self,
@@ -105,6 +117,10 @@ class Op:
         needs: Sequence[str] | None = None,
     ) -> Any:
         """The function in `raw`."""
+        if "torch._dynamo" in modules and modules["torch.compiler"].is_dynamo_compiling():
+            from .adapters.torch_dynamo import raw
+
+            return raw(self, tensors, attributes, generator, needs)
         adapter = self.adapter_for(tensors)
         tensors = self.without_unread_data(adapter, tensors)
         return self.outputs(

@@ -103,10 +103,14 @@ def check(
 
 
 def infer(
-    op: Op, metas: Sequence[Meta | None], attributes: Sequence[Any], wanted: Sequence[bool]
+    op: Op,
+    metas: Sequence[Meta | None],
+    attributes: Sequence[Any],
+    wanted: Sequence[bool],
+    scope: Scope | None = None,
 ) -> Checked:
     arguments = dict(zip((*op.inputs, *op.attributes), (*metas, *attributes), strict=True))
-    with Scope() as scope:
+    with scope or Scope() as scope:
         inferred = op.infer_meta(**arguments)
     outputs = {
         name: meta

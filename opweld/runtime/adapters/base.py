@@ -16,6 +16,9 @@ from ..random import DeviceState, Generator, RandomState, default_generator
 if TYPE_CHECKING:
     from ..op import Op
 
+Handler = Callable[["Op", Sequence[Any], Sequence[Any], Any], Sequence[Any]]
+"""Takes an op, its tensors, its attributes and a generator; gives every output."""
+
 
 class Adapter:
     """A framework implements the part for the CPU, the part for the GPU, or both."""
@@ -51,6 +54,10 @@ class Adapter:
     ) -> planner.Runner:
         """Check a call whose key is new, and give what runs every call that has that key."""
         return planner.runner(op, self, tensors, attributes, draws, wanted)
+
+    def handler(self, first: Any, tensors: Sequence[Any]) -> Handler | None:
+        """What runs a call that the framework has to see, or None to run it directly."""
+        return self.differentiate if self.tracks_gradient(tensors) else None
 
     # Other libraries' arrays
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache, partial
@@ -12,31 +11,38 @@ import ml_dtypes
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch._C import (
+    _any_requires_grad,
+    _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling
 
 from ..gpu import borrow_stream
 from ..meta import Meta, as_dtype
 from ..plan import VECTOR_BYTES, Operand, contiguous_strides
 from ..random import DeviceState, Generator, RandomState
-from .base import Adapter, foreign_key
+from . import torch_autocast, torch_dispatch
+from .base import Adapter, Handler, foreign_key
 from .torch_autograd import function_for
+from .torch_random import TensorState, draw, from_tensor
 
 if TYPE_CHECKING:
     from ..op import Op
 
-_WORDS_PER_DRAW = 4
-"""torch counts a CUDA generator's offset in 32-bit words, and opweld in Philox draws."""
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 _meta = lru_cache(maxsize=1024)(Meta)
-_advancing = threading.Lock()
 
 
 class TorchAdapter(Adapter):
     array_type = Tensor
     array_name = "a torch tensor"
-    generator_types = (*Adapter.generator_types, torch.Generator)
+    generator_types = (*Adapter.generator_types, torch.Generator, TensorState)
 
     def __init__(self) -> None:
         self.address = Tensor.data_ptr
@@ -47,8 +53,8 @@ class TorchAdapter(Adapter):
         return _meta(tensor.shape, tensor.dtype)
 
     def device(self, tensor: Any) -> int | None:
-        if _is_traced():
-            raise TypeError("`torch.jit.trace` and `make_fx` would record the result as a constant")
+        if _is_tracing() or torch_dispatch.is_recorded():
+            raise TypeError("this tracer would record the result as a constant; use `torch.export`")
         if tensor.layout != torch.strided or tensor.is_nested:
             raise TypeError("sparse and nested tensors are not supported")
         if tensor.device.type not in ("cpu", "cuda"):
@@ -62,7 +68,7 @@ class TorchAdapter(Adapter):
 
     def describe(self, tensors: Sequence[Any], key: list[Any]) -> list[int]:
         addresses: list[int] = []
-        if _is_traced():
+        if _is_tracing() or (_len_torch_dispatch_stack() and torch_dispatch.is_recorded()):
             key.append(object())  # No plan has this key, so the planner refuses the call.
             return addresses
         try:
@@ -85,37 +91,64 @@ class TorchAdapter(Adapter):
             key.append(object())
         return addresses
 
+    def handler(self, first: Any, tensors: Sequence[Any]) -> Handler | None:
+        if (
+            _is_any_autocast_enabled()
+            or _len_torch_dispatch_stack()
+            or _are_functorch_transforms_active()
+            or _is_torch_function_mode_enabled()  # The only sign of `make_fx(pre_dispatch=True)`.
+            or type(first) not in _PLAIN
+            or first.is_meta
+        ):
+            return self._in_context
+        # `tracks_gradient`, in line: this is on the path of every call.
+        if (_any_requires_grad(*tensors) and is_grad_enabled()) or forward_ad._current_level >= 0:
+            return self.differentiate
+        return None
+
+    def _in_context(
+        self, op: Op, tensors: Sequence[Any], attributes: Sequence[Any], generator: Any
+    ) -> Sequence[Any]:
+        """A call under autocast, a tracer, a transform or a mode. Autocast alone stays eager."""
+        tensors = torch_autocast.cast(op, tensors)
+        if torch_dispatch.is_needed(tensors):
+            return torch_dispatch.call(op, self, tensors, attributes, generator)
+        if self.tracks_gradient(tensors):
+            return self.differentiate(op, tensors, attributes, generator)
+        return op.run(self, tensors, attributes, generator, op.public)[0]
+
     def tracks_gradient(self, tensors: Sequence[Any]) -> bool:
-        if is_dynamo_compiling():
-            return True  # `differentiate` then leaves the compiled graph.
-        if torch.is_grad_enabled():
-            for each in tensors:
-                if isinstance(each, Tensor) and each.requires_grad:
-                    return True
         # Under forward-mode AD, autograd must see the call, to refuse a tangent and not drop it.
-        return bool(forward_ad._current_level >= 0)
+        return (
+            _any_requires_grad(*tensors) and is_grad_enabled()
+        ) or forward_ad._current_level >= 0
 
     def differentiate(
         self, op: Op, tensors: Sequence[Any], attributes: Sequence[Any], generator: Any
     ) -> Sequence[Any]:
-        if is_dynamo_compiling():  # It cannot trace a launch, and would mistrace a reference.
-            return torch.compiler.disable(self.differentiate)(op, tensors, attributes, generator)
         outputs: Sequence[Any] = function_for(op).apply((self, attributes, generator), *tensors)
         return outputs
 
     def default_state(self, tensors: Sequence[Any]) -> RandomState | DeviceState:
-        return _draw(None, _device_of(tensors))
+        return draw(None, _device_of(tensors))
 
     def advance(self, op: Op, generator: Any, tensors: Sequence[Any]) -> RandomState | DeviceState:
+        if isinstance(generator, TensorState):
+            return from_tensor(generator.words)
         # A forward op inside a backward pass is being recomputed.
         if not op.gradient_of and torch._C._current_graph_task_id() != -1:
             raise RuntimeError(
                 f"{op.name}: checkpointing does not rewind `generator`, so the mask would differ "
                 "from the first run's. Leave `generator` out, or pass an opweld.RandomState"
             )
-        if isinstance(generator, Generator):
-            return generator.advance()
-        return _draw(generator, _device_of(tensors))
+        device = _device_of(tensors)
+        on_host = isinstance(generator, Generator) or generator.device.type == "cpu"
+        if on_host and device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                f"{op.name}: a CUDA graph cannot advance `generator`, so each replay would repeat "
+                "one mask. Leave `generator` out, or pass an opweld.RandomState"
+            )
+        return generator.advance() if isinstance(generator, Generator) else draw(generator, device)
 
     def to_numpy(self, tensor: Any) -> NDArray[Any]:
         if tensor.dtype == torch.bfloat16:
@@ -150,12 +183,6 @@ class TorchAdapter(Adapter):
         return borrow_stream(torch._C._cuda_getCurrentRawStream(device))
 
 
-def _is_traced() -> bool:
-    if torch._C._len_torch_dispatch_stack():
-        return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
-    return torch._C._is_tracing()
-
-
 def _has_memory(tensor: Tensor) -> bool:
     try:
         return tensor.data_ptr() != 0
@@ -165,25 +192,6 @@ def _has_memory(tensor: Tensor) -> bool:
 
 def _device_of(tensors: Sequence[Any]) -> torch.device:
     return next(each.device for each in tensors if isinstance(each, Tensor))
-
-
-def _draw(generator: torch.Generator | None, device: torch.device) -> RandomState | DeviceState:
-    """Take one call's state from a torch generator, or from the device's default one."""
-    source = generator.device if generator else device
-    if source.type == "cpu":
-        seed, offset = (
-            torch.empty(2, dtype=torch.int64, device="cpu").random_(generator=generator).tolist()
-        )
-        return RandomState(seed, offset)
-    if torch.cuda.is_current_stream_capturing():
-        # Only torch's own kernels can read a generator during capture.
-        state = torch.empty(2, dtype=torch.int64, device=device).random_(generator=generator)
-        return DeviceState(state.data_ptr(), state)
-    generator = generator or torch.cuda.default_generators[device.index]
-    with _advancing:
-        offset = generator.get_offset()
-        generator.set_offset(offset + _WORDS_PER_DRAW)
-    return RandomState(generator.initial_seed(), offset // _WORDS_PER_DRAW)
 
 
 ADAPTER = TorchAdapter()

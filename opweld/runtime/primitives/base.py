@@ -10,6 +10,7 @@ from ..meta import Meta, Size
 from ..random import DeviceState, RandomState
 
 if TYPE_CHECKING:
+    from ..composite import Composite
     from ..op import Op
 
 _WORD = 2**64
@@ -32,6 +33,12 @@ class Primitives:
     adapter: Adapter
     product_name: str
     """What runs a matrix product, for `explain`."""
+
+    def evaluate(
+        self, op: Composite, tensors: Sequence[Any], attributes: Sequence[Any], generator: Any
+    ) -> list[Any]:
+        """A call to the public function. Override it to apply the framework's own casts."""
+        return op.evaluate(tensors, attributes, generator)
 
     # Checking a call
 

@@ -8,18 +8,31 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, distributed
 
+from ..adapters import torch_autocast, torch_dispatch
 from ..adapters.torch import ADAPTER
+from ..adapters.torch_random import TensorState
 from ..meta import Size
 from . import torch_groups
+from .base import MULTIPLIER, increment
 from .eager import EagerPrimitives
 
 if TYPE_CHECKING:
+    from ..composite import Composite
     from ..op import Op
 
 
 class TorchPrimitives(EagerPrimitives):
     adapter = ADAPTER
     product_name = "torch.addmm"
+
+    def evaluate(
+        self, op: Composite, tensors: Sequence[Any], attributes: Sequence[Any], generator: Any
+    ) -> list[Any]:
+        if not torch._C._is_any_autocast_enabled():
+            return op.evaluate(tensors, attributes, generator)
+        tensors = torch_autocast.cast(op, tensors)
+        with torch._C._DisableAutocast():  # The declaration now decides every dtype.
+            return op.evaluate(tensors, attributes, generator)
 
     def dtype_name(self, tensor: Any) -> str:
         return str(tensor.dtype).removeprefix("torch.")
@@ -78,6 +91,11 @@ class TorchPrimitives(EagerPrimitives):
                 f"{op}: `{name}` must be a torch.distributed process group that this rank is in, "
                 f"or None; got {type(group).__name__}"
             )
+        if torch.compiler.is_exporting():
+            raise NotImplementedError(
+                f"{op}: `{name}` must be None under torch.export, which would drop the "
+                "collectives of the gradient"
+            )
 
     def rank(self, group: Any) -> int:
         return distributed.get_rank(group)
@@ -94,11 +112,19 @@ class TorchPrimitives(EagerPrimitives):
     def random_state(
         self, op: Op, generator: Any, tensors: Sequence[Any], groups: Sequence[Any]
     ) -> Any:
+        if isinstance(generator, TensorState) or torch_dispatch.is_needed(tensors):
+            return torch_dispatch.random_state(op, self.adapter, tensors, generator)
         state = super().random_state(op, generator, tensors, groups)
         if groups and not _is_transformed(tensors):
             for group in groups:
                 torch_groups.check_seeded_alike(op.name, state, group, _first(tensors).device)
         return state
+
+    def fold(self, state: Any, index: int, group: Any) -> Any:
+        if not isinstance(state, TensorState):
+            return super().fold(state, index, group)
+        step = increment(index, None if group is None else self.rank(group))
+        return TensorState(state.words * MULTIPLIER + step)
 
     def empty(self, shape: tuple[int, ...], like: Any) -> Any:
         return like.new_empty(shape)
@@ -165,6 +191,7 @@ def _is_transformed(tensors: Sequence[Any]) -> bool:
     """Whether anything but plain autograd is at work, which only torch's own functions suit."""
     return (
         torch.compiler.is_compiling()
+        or torch_dispatch.is_recorded()
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
         or torch._C._is_any_autocast_enabled()

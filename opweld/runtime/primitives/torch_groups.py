@@ -8,6 +8,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, distributed
 
+from ..adapters.torch_dispatch import is_abstract, is_needed
 from ..random import RandomState
 
 _seeded_alike: WeakSet[Any] = WeakSet()
@@ -19,6 +20,10 @@ class AllReduce(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Any) -> Tensor:
         ctx.group = group
+        if is_needed([x]) and is_abstract([x]):  # A graph holds no collective that works in place.
+            collectives = torch.ops._c10d_functional
+            pending = collectives.all_reduce(x.contiguous(), "sum", group.group_name)
+            return collectives.wait_tensor(pending)
         total = x.clone(memory_format=torch.contiguous_format)
         distributed.all_reduce(total, group=group)
         return total
