@@ -17,20 +17,23 @@ _NAMES = {
     "explain": "runtime.explain",
     "manual_seed": "runtime.random",
     "register_with_torch": "runtime.integrations",
+    "register_with_transformers": "nn",
     "shard": "kernels.sharding",
     "vjp": "runtime.vjp",
 }
 _ALIASED_MODULES = {"primitives": ".kernels.primitives", "testing": ".codegen.testing"}
 _GENERATED_MODULES = ("infer_meta", "raw")
-_SUBPACKAGES = ("codegen", "generated", "kernels", "runtime")
+_SUBPACKAGES = ("codegen", "generated", "kernels", "nn", "runtime")
 
 if TYPE_CHECKING:
+    from . import nn as nn
     from .codegen import testing as testing
     from .generated import infer_meta as infer_meta
     from .generated import raw as raw
     from .generated.api import *  # noqa: F403
     from .kernels import primitives as primitives
     from .kernels.sharding import shard as shard
+    from .nn import register_with_transformers as register_with_transformers
     from .runtime.explain import explain as explain
     from .runtime.integrations import register_with_torch as register_with_torch
     from .runtime.meta import Meta as Meta

@@ -1,0 +1,37 @@
+"""PyTorch modules over the built-in ops. They load on first use, as they import torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from . import functional
+
+__all__ = [
+    "FusedBiasDropoutResidualLayerNorm",
+    "FusedFeedForward",
+    "FusedMultiHeadAttention",
+    "FusedTransformerEncoderLayer",
+    "functional",
+]
+
+
+def register_with_transformers() -> None:
+    """Let Hugging Face models take `attn_implementation="opweld"`."""
+    from .huggingface import register
+
+    register()
+
+
+if TYPE_CHECKING:
+    from .blocks import FusedBiasDropoutResidualLayerNorm, FusedFeedForward, FusedMultiHeadAttention
+    from .encoder import FusedTransformerEncoderLayer
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = ".encoder" if name == "FusedTransformerEncoderLayer" else ".blocks"
+        globals()[name] = getattr(import_module(module, __name__), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return __all__
