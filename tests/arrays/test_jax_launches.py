@@ -17,7 +17,7 @@ import opweld
 from emulator import Array, Emulated
 from opweld.runtime import dlpack, gpu, nvrtc
 from opweld.runtime.adapters import jax_gpu, jax_primitive
-from support import backends, cases, planning
+from support import attention, backends, cases, planning
 from support.jax_backend import assert_close, assert_same, running_on
 
 STREAM = 0x5EED
@@ -107,6 +107,11 @@ def test_kernels_run_on_xlas_buffers(emulated, card, name, shape, dtype):
     case, executed = cases.BY_NAME[name], card.stream.executed
     cases.check(emulated, case, case.arguments(shape, dtype))
     assert card.stream.executed > executed
+
+
+def test_layouts_and_tensor_maps(emulated):
+    """The output and its gradient reach the gradient's kernels with their heads inside rows."""
+    attention.check(emulated, attention.arguments((1, 2), L=5, S=9, D=64, backend="hopper"))
 
 
 def test_the_addresses_of_xlas_own_buffers():

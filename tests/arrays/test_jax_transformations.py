@@ -11,6 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import opweld
+from opweld.runtime.adapters import jax_cpu, jax_primitive
 from support.jax_backend import PLATFORMS, assert_close, assert_same, running_on, two_devices
 
 
@@ -107,6 +108,18 @@ def test_recomputing_draws_the_same_mask(platform):
     assert_same(pullback(jnp.ones_like(y))[0] != 0, y != 0)
 
 
+def test_one_trace_serves_gradients_of_different_inputs(on_cpu):
+    x, scale, dy = (np.asarray(normal(*shape, seed=i)) for i, shape in enumerate([(7,)] * 3))
+    want = opweld.vjp(opweld.skip_layernorm, x, scale=scale)[1](dy)
+
+    def loss(x, scale):
+        return (opweld.skip_layernorm(x, None, scale) * dy).sum()
+
+    for argnum in (0, 1, 0):
+        got = jax.jit(jax.grad(loss, argnum))(x, scale)
+        assert_close(got, want[("x", "scale")[argnum]])
+
+
 def _results_of_calls(function, *arguments):
     """How many buffers each call of an op writes, in the compiled program."""
     text = jax.jit(function).lower(*arguments).compile().as_text()
@@ -123,6 +136,20 @@ def test_only_what_is_needed_is_written(on_cpu):
     assert _results_of_calls(jax.grad(loss, 1), *arguments) == [1, 3]
     recomputed = jax.grad(partial(loss, body=jax.checkpoint(layer)), 1)
     assert _results_of_calls(recomputed, *arguments) == [1, 1, 3]
+    mapped = jax.vmap(jax.grad(loss, 1), (0, None))
+    assert _results_of_calls(mapped, normal(2, 4, 16), normal(16)) == [1, 3]
+
+
+def test_an_eager_gradient_computes_only_what_is_asked_for(on_cpu, monkeypatch):
+    def run(call, *operands):
+        written.append(list(call.results))
+        return jax_cpu.run(call, *operands)
+
+    written = []
+    monkeypatch.setitem(jax_primitive.BODIES, "cpu", run)
+    q, mask = normal(3, 9), normal(3, 3)
+    jax.grad(lambda v: opweld.scaled_dot_product_attention(q, q, v, mask).sum())(q)
+    assert written[-1] == ["value_grad"]
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])

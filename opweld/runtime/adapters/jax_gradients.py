@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 from jax.custom_derivatives import SymbolicZero
 
+from ..dtype_names import FLOAT_NAMES
 from ..meta import Meta
 from .jax_primitive import stage
 
@@ -48,8 +49,12 @@ def _forward(
             arrays[name] = each
         elif each is not None:
             metas[name] = Meta(each.shape, each.dtype)
+    # Not just the `perturbed` inputs: JAX 0.10 keeps one trace of this rule for each set of them,
+    # but only the last one's static fields. Gradients that nothing reads are dropped later.
     needs = tuple(
-        name for name, each in zip(op.inputs, primals, strict=True) if each and each.perturbed
+        name
+        for name, each in zip(op.inputs, tensors, strict=True)
+        if each is not None and each.dtype.name in FLOAT_NAMES
     )
     shown = [each if public else None for each, public in zip(outputs, op.public, strict=True)]
     return shown, _Saved(arrays, state, tuple(metas.items()), needs)
@@ -84,8 +89,8 @@ def _backward(
 _call.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
-# Outside `jit`, `shard_map` refuses a rule that takes symbolic zeros.
-@partial(jax.jit, static_argnums=(0, 2, 3), inline=True)
+# Outside `jit`, unread gradients would be computed, and `shard_map` refuses symbolic zeros.
+@partial(jax.jit, static_argnums=(0, 2, 3))
 def _traced(
     op: Op, tensors: Sequence[Any], attributes: Sequence[Any], spelling: str, state: Any
 ) -> list[Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -146,17 +147,20 @@ def _refuse_derivative(primals: object, tangents: object, *, call: Staged) -> An
 
 
 def _drop_unused(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
-    """Write no intermediates if none is read, as in the first pass under `jax.checkpoint`."""
+    """Write no gradient that is not read, and no intermediates if none is."""
     if not any(used):
         return [False] * len(equation.invars), None
     call = equation.params["call"]
-    public = [name not in call.op.intermediate for name in call.results]
-    if not all(public) and all(shown for shown, read in zip(public, used, strict=True) if read):
-        equation = equation.replace(
-            outvars=[each for each, kept in zip(equation.outvars, public, strict=True) if kept],
-            params={"call": _shared(replace(call, wanted=call.op.public))},
-        )
-    return [True] * len(equation.invars), equation
+    op, read = call.op, set(compress(call.results, used))
+    if op.gradient_of:
+        wanted = tuple(name in read for name in op.outputs._fields)
+    else:  # Under `jax.checkpoint`, the first pass reads none.
+        wanted = op.public if read.isdisjoint(op.intermediate) else call.wanted
+    smaller = _shared(replace(call, wanted=wanted))
+    outvars = compress(equation.outvars, (name in smaller.results for name in call.results))
+    return [True] * len(equation.invars), equation.replace(
+        outvars=list(outvars), params={"call": smaller}
+    )
 
 
 _primitive.def_impl(partial(xla.apply_primitive, _primitive))
