@@ -16,10 +16,16 @@ from .functional import scaled_dot_product_attention
 NAME = "opweld"
 
 _UNSUPPORTED = {"softcap": "capped scores", "s_aux": "attention sinks"}
+_PROPERTIES = """
+    _base device dtype grad is_cuda is_leaf is_mkldnn is_nested is_quantized is_sparse layout ndim
+    requires_grad shape
+"""
+_METHODS = "_is_view dim is_conj is_neg size storage_offset stride untyped_storage"
 _DESCRIBING = {
-    *(getattr(Tensor, name).__get__ for name in ("device", "dtype", "ndim", "requires_grad")),
-    *(Tensor.shape.__get__, Tensor.dim, Tensor.size),  # type: ignore[attr-defined]
+    *(getattr(Tensor, name).__get__ for name in _PROPERTIES.split()),
+    *(getattr(Tensor, name) for name in _METHODS.split()),
 }
+"""What a model or `torch.compile` may ask of a mask without reading it."""
 
 
 def register() -> None:

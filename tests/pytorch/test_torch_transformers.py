@@ -119,13 +119,14 @@ def test_a_model_that_computes_with_its_mask_sees_the_whole_one():
     assert_same(*(each(**inputs).logits for each in models), exact=False)
 
 
-@pytest.mark.parametrize("how", ["checkpointed", "compiled"])
+@pytest.mark.parametrize("how", ["checkpointed", "compiled", "one layer compiled"])
 def test_training(how):
     (ours, theirs), inputs = llama(use_cache=False), batch()
     if how == "checkpointed":
         ours.gradient_checkpointing_enable()
     else:
-        ours.compile(backend="aot_eager", fullgraph=True)
+        part = ours if how == "compiled" else ours.model.layers[0]
+        part.compile(backend="aot_eager", fullgraph=True)
     for each in (ours, theirs):
         each.train()(**inputs).logits.square().mean().backward()
     grads = ([p.grad for p in each.parameters()] for each in (ours, theirs))
