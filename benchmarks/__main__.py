@@ -31,7 +31,8 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.exit(1, "the benchmark needs a GPU that PyTorch can use; see `opweld doctor`\n")
     try:
-        liger = {} if options.no_peers else {"Liger": metadata.version("liger-kernel")}
+        needs_liger = not options.no_peers and not set(options.only) <= MODULES.keys()
+        liger = {"Liger": metadata.version("liger-kernel")} if needs_liger else {}
     except metadata.PackageNotFoundError:
         parser.exit(1, 'Liger is missing: pip install ".[bench]", or pass --no-peers\n')
     options.out.mkdir(parents=True, exist_ok=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -88,6 +89,7 @@ def measure(
         rows.append(
             {"shape": shape, "case": workload.case, "auto": auto, "errors": errors, "times": times}
         )
+        print(shape, workload.case, times, file=sys.stderr, flush=True)
     return rows
 
 
@@ -110,7 +112,7 @@ def markdown(rows: Sequence[Any]) -> str:
 def _our_backends(device: str) -> list[str]:
     if device == "cpu":
         return ["auto"]
-    return ["hopper"] * (torch.cuda.get_device_capability() == (9, 0)) + ["flash"]
+    return ["flash"] + ["hopper"] * (torch.cuda.get_device_capability() == (9, 0))
 
 
 def _step(function: Callable[..., Tensor], tensors: list[Tensor], dy: Tensor) -> list[Tensor]:

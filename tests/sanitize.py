@@ -22,6 +22,8 @@ ATTENTION = [
     {"L": 130, "S": 259, "D": 64, "dropout_p": 0.1, "mask": ("bool", (2, 1, 1, 259))},
     {"L": 70, "S": 90, "D": 64, "deterministic": True, "mask": ("float16", (70, 90))},
     {"heads": (1, 4), "key_heads": (1, 2), "enable_gqa": True, "L": 1, "S": 1100, "D": 128},
+    {"heads": (8, 12), "L": 260, "S": 600, "is_causal": True, "mask": ("bool", (8, 1, 1, 600))},
+    {"heads": (4,), "key_heads": (1,), "L": 300, "S": 140, "D": 24},
 ]
 
 
@@ -40,7 +42,7 @@ def main():
             }
             _, pullback = opweld.vjp(case.op, **arguments | arrays)
             pullback(*(on_gpu(grad, misaligned) for grad in case.output_grads(shape, "float16")))
-    backends = ["hopper"] * (cupy.cuda.Device().compute_capability == "90") + ["flash", "math"]
+    backends = ["math", "flash"] + ["hopper"] * (cupy.cuda.Device().compute_capability == "90")
     for backend, options in itertools.product(backends, ATTENTION):
         arguments = attention.arguments(**options, backend=backend)
         arrays = {k: on_gpu(v, 0) for k, v in arguments.items() if isinstance(v, np.ndarray)}

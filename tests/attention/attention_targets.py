@@ -10,7 +10,7 @@ from opweld.codegen.testing.compiling import has_compiler
 from support import attention, backends
 from support.planning import H100
 
-NAMES = ["hopper", "flash", "math"]
+NAMES = ["math", "flash", "hopper"]
 EMULATED = [f"emulated:{name}" for name in NAMES]
 REAL = [f"{array}:{name}" for array in backends.GPU_NAMES for name in NAMES]
 KERNELS = [*EMULATED, *REAL]

@@ -237,10 +237,10 @@ def test_a_deterministic_gradient_repeats(where):
 def test_offsets_past_32_bits(where):
     name = target_of(where).name
     q = torch.randn(2**19 + 1, 1, 64, 64, dtype=torch.float16, device="cuda", requires_grad=True)
-    out = OP(q, q.detach(), q.detach(), backend=name)
+    out = OP(q, q, q, backend=name)
     (grad,) = torch.autograd.grad(out, q, q.detach())
     last = q[-1:].detach().clone().requires_grad_()
-    alone = OP(last, last.detach(), last.detach(), backend=name)
+    alone = OP(last, last, last, backend=name)
     assert torch.equal(out[-1:], alone)
     assert torch.equal(grad[-1:], torch.autograd.grad(alone, last, last.detach())[0])
 

@@ -4,7 +4,9 @@ import inspect
 
 import numpy as np
 import pytest
+import torch
 from attention_targets import needs_nvrtc
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import opweld
 from emulator import Emulated
@@ -49,6 +51,31 @@ def test_signature():
 def test_a_wrong_call_names_its_cause(options, error, words):
     with pytest.raises(error, match=words):
         OP(**arguments(**options))
+
+
+@pytest.mark.parametrize("bias", [causal_upper_left, causal_lower_right])
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_causal_bias_of_pytorch_is_not_read_as_a_mask(bias, device):
+    query, key, mask = (
+        torch.ones(2, 5, 8, device=device),
+        torch.ones(2, 7, 8, device=device),
+        bias(5, 7),
+    )
+    OP(query, key, key, torch.zeros(mask.shape, device=device))
+    with pytest.raises(TypeError, match="`attn_mask`: a CausalBias holds no mask; pass `is_causal"):
+        OP(query, key, key, mask)
+
+
+def test_a_gradient_with_too_many_axes_to_index_is_refused():
+    with pytest.raises(ValueError, match="broadcast cuts the leading axes"):
+        plans(heads=(2, 2, 2, 4), key_heads=(2, 1, 2, 2), enable_gqa=True)
+
+
+@pytest.mark.parametrize("backend", ["hopper", "flash"])
+def test_one_key_head_still_fills_the_gpu_in_the_backward(backend):
+    _, backward = plans(heads=(1, 32), key_heads=(1, 1), L=2048, D=128, backend=backend)
+    (main,) = (each for each in backward.plan.launches if each.function == "key_gradients")
+    assert main.blocks >= H100.multiprocessors
 
 
 def test_the_reference_stands_in_for_the_last_kernel():

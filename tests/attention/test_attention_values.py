@@ -35,6 +35,10 @@ CALLS = {
         | {"mask": ("float32", (140, 140))},
     ),
     "decoding": ("flash", {**GROUPED, "L": 3, "S": 700, **CAUSAL}),
+    "one key head": (
+        "hopper",
+        {"heads": (1, 6), "key_heads": (1, 1), "L": 180, "S": 140, "D": 24, "Dv": 40},
+    ),
     "no scale": ("", {"scale": 0.0}),
     "mostly dropped": ("", {"dropout_p": 0.8}),
     "shared keys": ("", {"heads": (3, 2), "key_heads": (1, 2)}),
@@ -87,6 +91,31 @@ def test_odd_head_sizes_and_inputs_that_broadcast_every_way(where):
     given = attention.arguments((1, 3), 20, 70, 131, "float64", Dv=5, key_heads=(2, 1))
     given["value"] = given["value"][:1]
     target_of(where).check(given)
+
+
+@pytest.mark.parametrize("where", parameters(["torch-cuda:flash", "torch-cuda:hopper"]))
+@pytest.mark.parametrize("D", [64, 128])
+def test_more_jobs_than_multiprocessors(where, D):
+    options = {"is_causal": True, "dropout_p": 0.1, "mask": ("bool", (8, 1, 1, 400))}
+    target_of(where).check(attention.arguments((8, 12), 400, 400, D, **options))
+
+
+def test_tiles_of_keys_that_lie_beyond_every_query(kernel):
+    given = attention.arguments((1,), 40, 300, is_causal=True, mask=("bool", (300,)))
+    given["key"][:, 40:], given["value"][:, 40:] = np.nan, np.nan
+    results = kernel.run(given)
+    assert np.isfinite(results["query"]).all()
+    assert not results["key"][:, 40:].any()
+    assert not results["value"][:, 40:].any()
+
+
+@needs_nvrtc
+@pytest.mark.slow
+def test_the_survey_is_not_read_beyond_the_keys_that_are_seen():
+    """So many keys that such a read would leave the scratch memory, which the emulator reports."""
+    options = {"is_causal": True, "mask": ("bool", (240_000,)), "deterministic": True}
+    given = attention.arguments((1,), 40, 240_000, 8, backend="flash", **options)
+    attention.check(Emulated(H100), given)
 
 
 def test_the_reference_in_many_pieces():

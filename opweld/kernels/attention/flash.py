@@ -115,15 +115,15 @@ def backward(call: Call) -> Plan | NeedsCopy | Unsupported:
     arguments = problem.arguments()
     launches = [
         *tensor_cores.survey(problem, arguments, tiling.queries, tiling.keys),
-        *tensor_cores.prepare(problem, arguments, tiling.queries, depth * sums, tiling.keys),
+        *tensor_cores.prepare(problem, arguments, tiling.queries, depth * sums),
     ]
-    members = arguments["key_readers"]["members"]
-    matrices, key_tiles = problem.heads.count // members, cdiv(problem.keys, tiling.keys)
     heads, query_tiles = problem.heads.count, cdiv(problem.queries, tiling.queries)
     arguments["query_schedule"] = problem.schedule(heads, query_tiles, problem.seen_keys)
     notes = [str(tiling)]
+    adding: list[Launch] = []
     if for_keys:
-        launches.append(Launch("key_gradients", matrices * key_tiles, threads, shared_bytes))
+        jobs, adding = tensor_cores.key_jobs(problem, arguments, tiling.keys, depth)
+        launches += [Launch("key_gradients", jobs, threads, shared_bytes), *adding]
     if sums:
         staged = tile_bytes(tiling.queries, depth)
         launches.append(Launch("round_query_sums", heads * query_tiles, threads, staged))
@@ -134,7 +134,7 @@ def backward(call: Call) -> Plan | NeedsCopy | Unsupported:
         _BACKWARD,
         tuple(launches),
         declarations=problem.declarations(
-            **tiling.constants(problem), kDepth=depth, kSumsQueries=sums
+            **tiling.constants(problem), kDepth=depth, kSumsQueries=sums, kSplits=bool(adding)
         ),
         scratch_bytes=problem.scratch_bytes,
         arguments=arguments,

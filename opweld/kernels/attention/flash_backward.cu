@@ -13,6 +13,7 @@
 //
 // Atomic sums have no fixed order. For a gradient that repeats bit for bit, `query_gradient` walks
 // over the keys instead, at the price of rebuilding dS.
+#include "key_shares.cuh"
 #include "masking.cuh"
 #include "math_gradients.cuh"
 #include "prepare.cuh"
@@ -92,15 +93,13 @@ class FlashBackward {
  public:
   FlashBackward(const Params& p, const Arguments& a) : p_(p), a_(a), dropout_(p, a) {}
 
-  void key_gradients(Word key_matrix, int key_tile) const {
+  void key_gradients(Word share, int key_tile) const {
     const int key = key_tile * C::kKeys;
-    const int first_tile = first_query_of<Params>(a_, key) / C::kQueries;
     const bool for_keys = warp_ >= C::kWarps / 2;
     typename KeyPart::Bands grads = {};
-    for (int member = 0; member < int(a_.key_readers.members); ++member) {
-      const Head head(p_, a_, reader(a_.key_readers, key_matrix, member));
-      auto walk =
-          TileWalk<Params>::down(p_, a_, head.index, key_tile, first_tile, a_.query_tiles.value);
+    for (int member = 0; member < int(a_.shares.members); ++member) {
+      const Head head(p_, a_, head_in_share<Params>(a_, share, member));
+      auto walk = TileWalk<Params>::down(p_, a_, head.index, key_tile);
       Step step = walk.next();
       if (!walk.has(step)) {
         continue;
@@ -138,19 +137,13 @@ class FlashBackward {
       }
       __syncthreads();
     }
-    const float gain = dropout_gain<float>(p_);
-    KeyPart::template store<T>(for_keys ? keys() : values(), warp_, grads,
-                               for_keys ? gain * float(a_.scale) : gain);
-    __syncthreads();
-    const Word head = reader(a_.key_readers, key_matrix, 0);
-    const Word passes = KeyCopy::passes_within(int(p_.sizes.S.value) - key);
-    if constexpr (kPresent<decltype(p_.key_grad)>) {
-      KeyCopy::template store<C::kWidth>(keys(), passes,
-                                         matrix(p_.key_grad, a_.key_grad, head).rows_from(key));
-    }
-    if constexpr (kPresent<decltype(p_.value_grad)>) {
-      KeyCopy::template store<C::kValueWidth>(
-          values(), passes, matrix(p_.value_grad, a_.value_grad, head).rows_from(key));
+    if constexpr (C::kSplits) {
+      unroll<KeyPart::kBands>([&](int b) {
+        store_share<KeyPart::kStride>(p_, a_, share, key + KeyPart::row(warp_) + b * kBandRows,
+                                      KeyPart::column(warp_), !for_keys, grads[b]);
+      });
+    } else {
+      round_key_grads(grads, for_keys, head_in_share<Params>(a_, share, 0), key);
     }
   }
 
@@ -280,6 +273,23 @@ class FlashBackward {
         [&](int v) { f(sums + v * kThreads, &grads[v / kVectors][v % kVectors * 4]); });
   }
 
+  void round_key_grads(const typename KeyPart::Bands& grads, bool for_keys, Word head,
+                       int key) const {
+    const float gain = dropout_gain<float>(p_);
+    KeyPart::template store<T>(for_keys ? keys() : values(), warp_, grads,
+                               for_keys ? gain * float(a_.scale) : gain);
+    __syncthreads();
+    const Word passes = KeyCopy::passes_within(int(p_.sizes.S.value) - key);
+    if constexpr (kPresent<decltype(p_.key_grad)>) {
+      KeyCopy::template store<C::kWidth>(keys(), passes,
+                                         matrix(p_.key_grad, a_.key_grad, head).rows_from(key));
+    }
+    if constexpr (kPresent<decltype(p_.value_grad)>) {
+      KeyCopy::template store<C::kValueWidth>(
+          values(), passes, matrix(p_.value_grad, a_.value_grad, head).rows_from(key));
+    }
+  }
+
   void round_query_grads(const QueryGrads& grads, Word head, int query_tile) const {
     const QueryTile tile = {start_};
     QueryPart::template store<T>(tile, warp_, grads, dropout_gain<float>(p_) * float(a_.scale));
@@ -295,6 +305,7 @@ class FlashBackward {
 
 }  // namespace opweld::attention
 
+using opweld::attention::add_shares;
 using opweld::attention::mask_gradient;
 using opweld::attention::prepare;
 using opweld::attention::row_deltas;

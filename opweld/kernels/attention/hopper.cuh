@@ -10,8 +10,8 @@ namespace opweld::attention {
 
 // A tile that stays in shared memory while others stream past it.
 struct alignas(16) Job {
-  Word head;
-  int tile;  // -1 ends the block.
+  Word head;  // In the backward, a share of the heads that read some keys.
+  int tile;   // -1 ends the block.
   int has_visits;
 };
 

@@ -45,9 +45,13 @@ def forward(call: Call) -> Plan | NeedsCopy | Unsupported:
     width, value_width = problem.width, problem.value_width
     narrow = max(width, value_width) <= PANEL_COLUMNS
     # A third warpgroup hides more exponentials, and is worth a twentieth more padding. It leaves
-    # no registers to draw dropout ahead.
+    # no registers to draw dropout ahead, or to read a mask that has rows.
     padded = [cdiv(problem.queries, size) * size for size in (128, 192)]
-    queries = 192 if narrow and not call.random and padded[1] <= 1.05 * padded[0] else 128
+    queries = (
+        192
+        if narrow and not (call.random or problem.mask_has_rows) and padded[1] <= 1.05 * padded[0]
+        else 128
+    )
     stages = 4 if narrow else 2
     shared_bytes = (
         2 * tile_bytes(queries, width)
@@ -86,11 +90,11 @@ def backward(call: Call) -> Plan | NeedsCopy | Unsupported:
     arguments = problem.arguments()
     launches = [
         *tensor_cores.survey(problem, arguments, queries, _KEYS),
-        *tensor_cores.prepare(problem, arguments, queries, depth * sums, _KEYS),
+        *tensor_cores.prepare(problem, arguments, queries, depth * sums),
     ]
-    jobs = problem.heads.count // arguments["key_readers"]["members"] * cdiv(problem.keys, _KEYS)
+    jobs, adding = tensor_cores.key_jobs(problem, arguments, _KEYS, depth)
     main = Launch("key_gradients", jobs, 3 * _GROUP_THREADS, shared_bytes)
-    launches += (persistent := _persistent(problem, arguments, main))
+    launches += (persistent := _persistent(problem, arguments, main)) + adding
     if sums:
         tiles = problem.heads.count * cdiv(problem.queries, queries)
         staged = tile_bytes(queries, depth)
@@ -103,6 +107,7 @@ def backward(call: Call) -> Plan | NeedsCopy | Unsupported:
         "kJobStages": job_stages,
         "kStages": stages,
         "kSumsQueries": sums,
+        "kSplits": bool(adding),
         "kQueues": len(persistent) > 1,
     }
     return _plan(problem, _BACKWARD, launches, arguments, boxes, constants)

@@ -11,6 +11,7 @@
 // Each warpgroup makes 64 x 64 of dQ, and each warp adds its band to float32 sums in global memory
 // with one bulk reduction, while dK is being multiplied.
 #include "hopper.cuh"
+#include "key_shares.cuh"
 #include "math_gradients.cuh"
 #include "prepare.cuh"
 
@@ -65,7 +66,7 @@ class HopperBackward {
 
     bool next(Word& head, Step& step) {
       while (!walk_.has(step = walk_.next())) {
-        if (++member_ >= int(a_.key_readers.members)) {
+        if (++member_ >= int(a_.shares.members)) {
           return false;
         }
         walk_ = walk();
@@ -76,10 +77,8 @@ class HopperBackward {
 
    private:
     TileWalk<Params> walk() {
-      head_ = reader(a_.key_readers, work_.head, member_);
-      const int first = first_query_of<Params>(a_, work_.rank * C::kKeys);
-      const int end = first < int(a_.queries) ? a_.query_tiles.value : 0;
-      return TileWalk<Params>::down(p_, a_, head_, work_.rank, first / C::kQueries, end);
+      head_ = head_in_share<Params>(a_, work_.head, member_);
+      return TileWalk<Params>::down(p_, a_, head_, work_.rank);
     }
 
     const Params& p_;
@@ -109,10 +108,10 @@ class HopperBackward {
     KeyLoader loader(p_, a_, rings_.landed);
     each_job(p_, a_, [&](Work work) {
       Visits visits(p_, a_, work);
-      Word head = reader(a_.key_readers, work.head, 0);
+      Word head;
       Step step;
       bool more = visits.next(head, step);
-      Barrier& full = rings_.keys.claim(job_turn_, {head, work.rank, more});
+      Barrier& full = rings_.keys.claim(job_turn_, {work.head, work.rank, more});
       if (more) {
         const auto start = [&](Barrier& barrier) {
           start_load(keys(), row_in(maps_.key, a_.key, head, work.rank * C::kKeys), barrier);
@@ -145,17 +144,13 @@ class HopperBackward {
         more = !visit.last();
       }
       rings_.keys.release(job_turn_++);
-      const auto store = [&](const TensorMap& map, const auto& layout, const auto& grads) {
-        outlet.store<GradTile>(
-            row_in(map, layout, job.head, job.tile * C::kKeys + warp * kBandRows),
-            [&](GradTile tile) { store_band<T>(tile, 0, 0, grads); });
-      };
-      const float gain = dropout_gain<float>(p_);
-      if constexpr (kPresent<decltype(p_.value_grad)>) {
-        store(maps_.value_grad, a_.value_grad, value_grads * gain);
-      }
-      if constexpr (kPresent<decltype(p_.key_grad)>) {
-        store(maps_.key_grad, a_.key_grad, key_grads * (gain * float(a_.scale)));
+      const int key = job.tile * C::kKeys + warp * kBandRows;
+      if constexpr (C::kSplits) {
+        store_share(p_, a_, job.head, key, 0, true, value_grads);
+        store_share(p_, a_, job.head, key, 0, false, key_grads);
+      } else {
+        round_key_grads(outlet, head_in_share<Params>(a_, job.head, 0), key, key_grads,
+                        value_grads);
       }
     }
     outlet.drain();
@@ -181,6 +176,21 @@ class HopperBackward {
       start_load(&facts(), row_facts(p_, a_, visit.head, visit.tile()), full);
     }
     ++turn_;
+  }
+
+  void round_key_grads(const Outlet& outlet, Word head, int key, const Band<C::kDepth>& key_grads,
+                       const Band<C::kDepth>& value_grads) const {
+    const auto store = [&](const TensorMap& map, const auto& layout, const auto& grads) {
+      outlet.store<GradTile>(row_in(map, layout, head, key),
+                             [&](GradTile tile) { store_band<T>(tile, 0, 0, grads); });
+    };
+    const float gain = dropout_gain<float>(p_);
+    if constexpr (kPresent<decltype(p_.value_grad)>) {
+      store(maps_.value_grad, a_.value_grad, value_grads * gain);
+    }
+    if constexpr (kPresent<decltype(p_.key_grad)>) {
+      store(maps_.key_grad, a_.key_grad, key_grads * (gain * float(a_.scale)));
+    }
   }
 
   void add_visit(Visit visit, int first_key, int warp, const DropoutFor<Params>& dropout,
@@ -283,6 +293,7 @@ void round_query_sums(const Params& p, const Arguments& a) {
   store_query_grads<Part::kWarps * kWarpSize>(p, a, tile, head, query_tile);
 }
 
+using opweld::attention::add_shares;
 using opweld::attention::mask_gradient;
 using opweld::attention::open_queue;
 using opweld::attention::prepare;

@@ -125,10 +125,12 @@ class TileWalk {
     return {p, a, head, query_tile, 0, false, begin, end};
   }
 
+  // Over the queries that may see a tile of keys.
   template <class Arguments>
-  static TileWalk down(const Params& p, const Arguments& a, Word head, int key_tile, int begin,
-                       int end) {
-    return {p, a, head, 0, key_tile, true, begin, end};
+  static TileWalk down(const Params& p, const Arguments& a, Word head, int key_tile) {
+    const int first = first_query_of<Params>(a, key_tile * Config<Params>::kKeys);
+    const int end = first < int(a.queries) ? a.query_tiles.value : 0;
+    return {p, a, head, 0, key_tile, true, first / Config<Params>::kQueries, end};
   }
 
   bool has(Step step) const { return step.tile < end_; }

@@ -80,11 +80,11 @@ class Problem:
             for name in self.call.inputs
             if not _fits(self.heads.sizes, self.head_strides(name))
         ]
-        if any(
-            not _fits(self.heads.sizes, self.own_steps(name))
-            for name in ("query", "key", "value", "attn_mask")
-            if name in self.call.metas
-        ):
+        inputs = [
+            name for name in ("query", "key", "value", "attn_mask") if name in self.call.metas
+        ]
+        uncopyable = [*map(self.own_steps, inputs), *map(self.head_strides, self.call.outputs)]
+        if not all(_fits(self.heads.sizes, strides) for strides in uncopyable):
             return Unsupported(
                 f"an input's broadcast cuts the leading axes into over {MAX_ROW_AXES}"
             )

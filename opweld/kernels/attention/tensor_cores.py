@@ -20,6 +20,10 @@ CHUNK = 8
 _TILED = ("query", "key", "value", "out", "out_grad")
 _MAX_WIDTH = 256
 _HELPER_THREADS = 256
+_JOBS_PER_MULTIPROCESSOR = 4
+"""Enough for causal jobs, whose lengths differ, to even out."""
+_MIN_QUERIES_IN_SHARE = 512
+"""With fewer, a share's float32 sums cost more than the multiprocessors that it puts to work."""
 _MAX_ROW_STRIDE = 2**30
 
 
@@ -92,9 +96,9 @@ def survey(problem: Problem, arguments: dict[str, Any], queries: int, keys: int)
 
 
 def prepare(
-    problem: Problem, arguments: dict[str, Any], queries: int, summed_width: int, keys: int
+    problem: Problem, arguments: dict[str, Any], queries: int, summed_width: int
 ) -> list[Launch]:
-    """The launches that open a backward in tiles of this size. They add their own `arguments`.
+    """The launches that open a backward with tiles of `queries`. They add their own `arguments`.
 
     `summed_width` is that of the float32 sums of the queries' gradient, or 0 if there are none.
     """
@@ -102,15 +106,38 @@ def prepare(
     arguments["query_tiles"] = Divisor(cdiv(problem.queries, queries))
     arguments["facts_offset"] = problem.reserve(tiles * facts_bytes(queries))
     arguments["sums_offset"] = problem.reserve(tiles * queries * summed_width * 4)
-    arguments["key_readers"] = readers = problem.readers(problem.own_steps("key"))
-    # The float32 sums are as large as the queries and out_grad together.
-    reread = 2 * readers["members"] * problem.queries
-    matrices = problem.heads.count // readers["members"]
-    arguments["schedule"] = problem.schedule(matrices, cdiv(problem.keys, keys), reread)
     launches = math_backend.mask_gradient(problem, arguments)
     if launches:
         launches.insert(0, math_backend.row_deltas(problem, arguments))
     return [*launches, Launch("prepare", tiles, _HELPER_THREADS)]
+
+
+def key_jobs(
+    problem: Problem, arguments: dict[str, Any], keys: int, depth: int
+) -> tuple[int, list[Launch]]:
+    """How many jobs make the gradients of keys and values, in tiles of `keys` by `depth`.
+
+    Also gives the launch that must follow if they leave shares. It adds its own `arguments`.
+    """
+    readers = problem.readers(problem.own_steps("key"))
+    members, tiles = readers["members"], cdiv(problem.keys, keys)
+    matrices = problem.heads.count // members
+    enough = cdiv(_JOBS_PER_MULTIPROCESSOR * problem.call.device.multiprocessors, matrices * tiles)
+    most = min(enough, members * problem.queries // _MIN_QUERIES_IN_SHARE)
+    count = max(each for each in range(1, max(most, 1) + 1) if members % each == 0)
+    rows = matrices * problem.keys
+    arguments["key_readers"] = readers
+    arguments["shares"] = {
+        "count": Divisor(count),
+        "members": members // count,
+        "matrices": matrices,
+        "offset": problem.reserve(count * rows * 2 * depth * 4 if count > 1 else 0),
+    }
+    # The float32 sums of the queries' gradient are as large as the queries and out_grad together.
+    reread = 2 * members // count * problem.queries
+    arguments["schedule"] = problem.schedule(matrices * count, tiles, reread)
+    add = Launch("add_shares", cdiv(rows * depth // CHUNK, _HELPER_THREADS), _HELPER_THREADS)
+    return matrices * count * tiles, [add] * (count > 1)
 
 
 def facts_bytes(queries: int) -> int:

@@ -55,8 +55,8 @@ class TorchAdapter(Adapter):
     def device(self, tensor: Any) -> int | None:
         if _is_tracing() or torch_dispatch.is_recorded():
             raise TypeError("this tracer would record the result as a constant; use `torch.export`")
-        if tensor.layout != torch.strided or tensor.is_nested:
-            raise TypeError("sparse and nested tensors are not supported")
+        if reason := torch_dispatch.why_unreadable(tensor):
+            raise TypeError(reason)
         if tensor.device.type not in ("cpu", "cuda"):
             raise TypeError(f"expected a CPU or CUDA tensor, got one on {tensor.device}")
         if tensor.is_neg():
@@ -78,6 +78,7 @@ class TorchAdapter(Adapter):
                     # A missing address must not share a plan with an aligned one.
                     alignment = address % VECTOR_BYTES if address else None
                     key += (
+                        type(each),
                         each.shape,
                         each.stride(),
                         each.dtype,

@@ -40,6 +40,15 @@ def is_recorded() -> bool:
     )
 
 
+def why_unreadable(tensor: Tensor) -> str:
+    """Why its memory is not its elements, if it is not."""
+    if tensor.is_nested or tensor.layout != torch.strided:
+        return "sparse and nested tensors are not supported"
+    if type(tensor).__module__ == "torch.nn.attention.bias":
+        return "a CausalBias holds no mask; pass `is_causal=True`, with `causal_align` if need be"
+    return ""
+
+
 def call(
     op: Op, adapter: Adapter, tensors: Sequence[Any], attributes: Sequence[Any], generator: Any
 ) -> list[Any]:
@@ -47,8 +56,8 @@ def call(
         if not isinstance(each, Tensor) and (each is not None or name not in op.optional):
             got = "None" if each is None else f"{type(each).__module__}.{type(each).__name__}"
             raise TypeError(f"{op.name}: `{name}` must be {adapter.array_name}, got {got}")
-        if each is not None and (each.is_nested or each.layout != torch.strided):
-            raise TypeError(f"{op.name}: `{name}`: sparse and nested tensors are not supported")
+        if each is not None and (reason := why_unreadable(each)):
+            raise TypeError(f"{op.name}: `{name}`: {reason}")
     attributes, draws = op.check_attributes(*attributes)
     operands = Operands(tensors, attributes)
     if draws:
