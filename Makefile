@@ -36,5 +36,5 @@ $(VENV)/.runtime: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.development: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable ".[dev,$(or $(CUDA_EXTRA),nvrtc)]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[dev,$(or $(CUDA_EXTRA),nvrtc)]"
 	touch $@

@@ -1,5 +1,6 @@
 """`opweld build` and `opweld bench`."""
 
+import math
 import re
 
 import numpy as np
@@ -110,7 +111,9 @@ def test_bad_options(gain, command, option, value, reason):
 def test_default_calls_suit_every_shipped_op():
     subjects = libraries.subjects([opweld, ROTARY / "rotary"])
     recipes = Selection().recipes(subjects, every_dtype=False)
-    assert [each.elements() for each in recipes] == [2**26] * len(subjects)
+    firsts = [next(iter(each.metas.values())) for each in recipes]
+    assert [math.prod(each.shape) for each in firsts] == [2**26] * len(subjects)
+    assert max(each.elements() for each in recipes) < 2**29  # A whole attention mask is larger.
 
 
 def test_the_floor_counts_what_is_read_and_written(gain):

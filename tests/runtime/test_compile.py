@@ -33,8 +33,16 @@ def test_the_table_of_cases_has_every_row_op():
     assert {case.name for case in CASES} == row_ops
 
 
-@pytest.mark.parametrize("device", [planning.A100, planning.H100], ids=["sm_80", "sm_90"])
-@pytest.mark.parametrize(("dtype", "width"), VARIANTS)
+@pytest.mark.parametrize(
+    ("dtype", "width", "device"),
+    [
+        # The architectures take turns, so that each kernel has both and each variant one.
+        pytest.param(*variant, device, marks=[pytest.mark.slow] * ((i + j) % 2))
+        for i, variant in enumerate(VARIANTS)
+        for j, device in enumerate([planning.H100, planning.A100])
+    ],
+    ids=lambda each: f"sm_{each.capability}" if isinstance(each, tuple) else None,
+)
 @pytest.mark.parametrize("case", CASES, ids=name_of)
 def test_every_kernel_compiles_with_no_warning(case, dtype, width, device):
     arguments = case.arguments((3, width), dtype)
