@@ -94,6 +94,7 @@ def test_the_reference_stands_in_for_the_last_kernel():
         ({"heads": (1,), "key_heads": (2,)}, "math", "`query` is broadcast"),
         ({"backend": "hopper"}, "hopper", "`flash` was passed over: `backend` is 'hopper'"),
         ({"L": 1, "S": 4096}, "flash", "the keys are split 16 ways"),
+        ({"L": 32}, "flash", "`hopper` was passed over: its tiles are too tall"),
     ],
 )
 def test_explain_says_which_kernel_and_why_not_the_others(options, kernel, reason):

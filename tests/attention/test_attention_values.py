@@ -40,6 +40,7 @@ CALLS = {
         {"heads": (1, 6), "key_heads": (1, 1), "L": 180, "S": 140, "D": 24, "Dv": 40},
     ),
     "no scale": ("", {"scale": 0.0}),
+    "a scale below float32": ("", {"scale": 1e-60, "is_causal": True}),
     "mostly dropped": ("", {"dropout_p": 0.8}),
     "shared keys": ("", {"heads": (3, 2), "key_heads": (1, 2)}),
     "no heads": ("", {"heads": ()}),

@@ -16,7 +16,7 @@ from .tensor_cores import tile_bytes
 _FORWARD = Path(__file__).with_name("flash_forward.cu")
 _BACKWARD = Path(__file__).with_name("flash_backward.cu")
 
-_FEW_QUERIES = 32
+FEW_QUERIES = 32
 _MAX_SPLITS = 64
 _MIN_TILES_IN_SPLIT = 4
 _BLOCK_RESERVE = 1024
@@ -51,7 +51,7 @@ def forward(call: Call) -> Plan | NeedsCopy | Unsupported:
         return Plan(_FORWARD, ())
     if obstacle := tensor_cores.obstacle(problem):
         return obstacle
-    folds = problem.queries <= _FEW_QUERIES and not call.random
+    folds = problem.queries <= FEW_QUERIES and not call.random
     tiling, shared_bytes = _forward_tiling(problem, folds)
     members = _foldable(problem, tiling.queries) if folds else 1
     query_tiles = cdiv(problem.queries, tiling.queries)
@@ -182,7 +182,7 @@ def _backward_tiling(problem: Problem, depth: int) -> tuple[Tiling, int]:
 def _foldable(problem: Problem, rows: int) -> int:
     """How many neighbouring heads share their keys, values and mask, and fit in one tile."""
     shared = [name for name in ("key", "value", "attn_mask") if name in problem.call.inputs]
-    if not problem.heads.sizes or any(problem.head_strides(name)[-1] for name in shared):
+    if not problem.heads.sizes or any(problem.head_strides[name][-1] for name in shared):
         return 1
     group = problem.heads.sizes[-1]
     return max(each for each in range(1, rows // problem.queries + 1) if group % each == 0)

@@ -47,11 +47,8 @@ def forward(call: Call) -> Plan | NeedsCopy | Unsupported:
     # A third warpgroup hides more exponentials, and is worth a twentieth more padding. It leaves
     # no registers to draw dropout ahead, or to read a mask that has rows.
     padded = [cdiv(problem.queries, size) * size for size in (128, 192)]
-    queries = (
-        192
-        if narrow and not (call.random or problem.mask_has_rows) and padded[1] <= 1.05 * padded[0]
-        else 128
-    )
+    has_room = narrow and not (call.random or problem.mask_has_rows)
+    queries = 192 if has_room and padded[1] <= 1.05 * padded[0] else 128
     stages = 4 if narrow else 2
     shared_bytes = (
         2 * tile_bytes(queries, width)
@@ -130,7 +127,7 @@ def _early_answer(problem: Problem) -> Plan | NeedsCopy | Unsupported | None:
         )
 
     def is_mappable(name: str) -> bool:
-        operand, axes = problem.operand(name), _matrix_axes(problem, name)
+        operand, axes = problem.operands[name], _matrix_axes(problem, name)
         return (
             len(axes) <= _MATRIX_AXES
             and (operand.strides[-2] > 0 or operand.shape[-2] <= 1)
@@ -147,7 +144,7 @@ def _why_flash_differentiates(problem: Problem) -> str:
     if call.attributes["deterministic"] and "query_grad" in call.outputs:
         return "bulk reductions have no fixed order"
     if problem.mask and not problem.mask_has_rows:
-        steps = zip(problem.head_strides("attn_mask"), problem.own_steps("key"), strict=True)
+        steps = zip(problem.head_strides["attn_mask"], problem.own_steps("key"), strict=True)
         if any(mask and not key for mask, key in steps):
             return "heads that share their keys have different padding"
     return ""
@@ -174,12 +171,12 @@ def _persistent(problem: Problem, arguments: dict[str, Any], each_job: Launch) -
 
 
 def _matrix_axes(problem: Problem, name: str) -> tuple[tuple[int, int], ...]:
-    return merge_axes(problem.heads.sizes, problem.head_strides(name))
+    return merge_axes(problem.heads.sizes, problem.head_strides[name])
 
 
 def _tensor_map(problem: Problem, arguments: dict[str, Any], name: str, box_rows: int) -> TensorMap:
     """It adds the `arguments` that find a head's matrix in the map."""
-    operand = problem.operand(name)
+    operand = problem.operands[name]
     rows = problem.seen_keys if name in ("key", "value") else operand.shape[-2]
     axes = [*_matrix_axes(problem, name)[::-1], *[(1, 0)] * _MATRIX_AXES][:_MATRIX_AXES]
     arguments[name]["axes"] = {
@@ -203,6 +200,7 @@ def _plan(
 ) -> Plan:
     maps = {name: _tensor_map(problem, arguments, name, rows) for name, rows in boxes.items()}
     main = next(each for each in launches if each.takes_maps)
+    few = problem.queries <= flash.FEW_QUERIES
     return Plan(
         source,
         tuple(launches),
@@ -217,7 +215,7 @@ def _plan(
         arguments=arguments,
         tensor_maps=maps,
         specific=True,
-        defers=_UNTIMED,
+        defers="its tiles are too tall for so few queries" if few else _UNTIMED,
         notes=(f"tiles of {constants['kQueries']} queries and {_KEYS} keys",),
         rounds_operands=True,
     )

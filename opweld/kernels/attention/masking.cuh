@@ -179,7 +179,7 @@ class TileWalk {
 // Masks the bands that the tensor cores give, for one head.
 //
 // Scores stay unscaled, so that one multiply-add scales them and subtracts their maximum. Only an
-// additive mask, or a scale that is not positive, has them scaled here: Config::kScalesFirst.
+// additive mask, or a negative or extreme scale, has them scaled here: Config::kScalesFirst.
 template <class Params, class Arguments>
 class Masking {
  public:

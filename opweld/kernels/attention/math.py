@@ -56,7 +56,7 @@ def mask_gradient(problem: Problem, arguments: dict[str, Any]) -> list[Launch]:
     """The launch, if that gradient is wanted. It adds its own `arguments`."""
     if "attn_mask_grad" not in problem.call.outputs:
         return []
-    rows, columns = problem.operand("attn_mask_grad").shape[-2:]
+    rows, columns = problem.operands["attn_mask_grad"].shape[-2:]
     readers = problem.readers(problem.own_steps("attn_mask"))
     arguments["attn_mask_grad"] |= {**readers, "rows": rows, "columns": columns}
     pieces = cdiv(rows, _SQUARE) * cdiv(columns, _SQUARE)

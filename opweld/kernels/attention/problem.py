@@ -16,6 +16,8 @@ from .heads import Heads, default_scale, diagonal
 
 _MAX_LENGTH = 2**29
 """Kernels count queries and keys, and add them to the diagonal, in 32 bits."""
+_MODERATE_SCALE = 2.0**64
+"""Kernels that scale late multiply and divide by the scale in float32."""
 _STATISTICS = ("row_max", "row_sum")
 _SCRATCH_ALIGNMENT = 256
 _SECTION_BYTES = 24 << 20
@@ -38,7 +40,13 @@ class Problem:
             self.queries, self.keys, self.causal, call.attributes["causal_align"]
         )
         self.seen_keys = max(min(self.queries + self.diagonal, self.keys), 0)
-        self.mask = self.operand("attn_mask") if "attn_mask" in call.inputs else None
+        tensors = {**call.inputs, **call.outputs}
+        self.operands = {name: _as_matrices(name, each) for name, each in tensors.items()}
+        self.head_strides = {
+            name: self.heads.strides(each.shape[:-2], each.strides[:-2])
+            for name, each in self.operands.items()
+        }
+        self.mask = self.operands.get("attn_mask")
         self.scratch_bytes = 0
 
     @property
@@ -50,20 +58,6 @@ class Problem:
     @property
     def mask_has_rows(self) -> bool:
         return self.mask is not None and self.mask.strides[-2] != 0
-
-    def operand(self, name: str) -> Operand:
-        """A tensor as matrices, with a stride of 0 along each axis of size 1."""
-        given = self.call.inputs.get(name) or self.call.outputs[name]
-        shape, strides = given.shape, given.strides
-        if name in _STATISTICS:
-            shape, strides = (*shape, 1), (*strides, 0)
-        shape, strides = (1, 1)[len(shape) :] + shape, (0, 0)[len(shape) :] + strides
-        steps = (0 if size == 1 else step for size, step in zip(shape, strides, strict=True))
-        return given._replace(shape=shape, strides=tuple(steps))
-
-    def head_strides(self, name: str) -> tuple[int, ...]:
-        operand = self.operand(name)
-        return self.heads.strides(operand.shape[:-2], operand.strides[:-2])
 
     def own_steps(self, name: str) -> tuple[int, ...]:
         """Along each axis of the heads, how far an input moves among its own matrices."""
@@ -78,12 +72,15 @@ class Problem:
         tangled = [
             name
             for name in self.call.inputs
-            if not _fits(self.heads.sizes, self.head_strides(name))
+            if not _fits(self.heads.sizes, self.head_strides[name])
         ]
         inputs = [
             name for name in ("query", "key", "value", "attn_mask") if name in self.call.metas
         ]
-        uncopyable = [*map(self.own_steps, inputs), *map(self.head_strides, self.call.outputs)]
+        uncopyable = [
+            *map(self.own_steps, inputs),
+            *(self.head_strides[name] for name in self.call.outputs),
+        ]
         if not all(_fits(self.heads.sizes, strides) for strides in uncopyable):
             return Unsupported(
                 f"an input's broadcast cuts the leading axes into over {MAX_ROW_AXES}"
@@ -102,8 +99,8 @@ class Problem:
             "scale": self.scale,
         }
         for name in (*self.call.inputs, *self.call.outputs):
-            *_, row, column = self.operand(name).strides
-            head = Axes(merge_axes(self.heads.sizes, self.head_strides(name)))
+            *_, row, column = self.operands[name].strides
+            head = Axes(merge_axes(self.heads.sizes, self.head_strides[name]))
             found[name] = {"head": head, "row": row, "column": column}
         return found
 
@@ -122,7 +119,7 @@ class Problem:
         constants |= {
             "kMaskHasRows": self.mask_has_rows,
             "kMaskIsDense": self.mask is not None and self.mask.strides[-1] == 1,
-            "kScalesFirst": additive or not self.scale > 0,
+            "kScalesFirst": additive or not 1 / _MODERATE_SCALE < self.scale < _MODERATE_SCALE,
         }
         return tuple(
             f"static constexpr {type(value).__name__} {name} = {str(value).lower()};"
@@ -146,6 +143,16 @@ class Problem:
             "section": Divisor(section),
             "section_tiles": Divisor(section * tiles),
         }
+
+
+def _as_matrices(name: str, given: Operand) -> Operand:
+    """With two axes or more, and a stride of 0 along each axis of size 1."""
+    shape, strides = given.shape, given.strides
+    if name in _STATISTICS:
+        shape, strides = (*shape, 1), (*strides, 0)
+    shape, strides = (1, 1)[len(shape) :] + shape, (0, 0)[len(shape) :] + strides
+    steps = (0 if size == 1 else step for size, step in zip(shape, strides, strict=True))
+    return given._replace(shape=shape, strides=tuple(steps))
 
 
 def _fits(sizes: tuple[int, ...], strides: tuple[int, ...]) -> bool:

@@ -51,7 +51,7 @@ def obstacle(
     """An input is copied first unless its rows can be read 16 bytes at a time, and it `suits`."""
 
     def is_aligned(name: str) -> bool:
-        operand = problem.operand(name)
+        operand = problem.operands[name]
         *outer, column = operand.strides
         return 0 in operand.shape or (
             column == 1
@@ -79,7 +79,7 @@ def survey(problem: Problem, arguments: dict[str, Any], queries: int, keys: int)
         return []
     across = cdiv(problem.seen_keys, keys)
     down = cdiv(problem.queries, queries) if problem.mask_has_rows else 1
-    strides = problem.head_strides("attn_mask")
+    strides = problem.head_strides["attn_mask"]
     distinct = [
         size if step else 1 for size, step in zip(problem.heads.sizes, strides, strict=True)
     ]
