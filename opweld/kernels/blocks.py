@@ -112,6 +112,8 @@ def attention(
     qkv = [permute(reshape(each, by_head), _SWAP_HEADS_AND_ROWS) for each in qkv]
     if cache_kv is not None:
         cache_kv, qkv[1], qkv[2] = _append(cache_kv, qkv[1], qkv[2])
+    if group is not None and _is_replicated_bias(attn_mask, num_heads):
+        attn_mask = all_reduce_gradient(attn_mask, group)
     h = ops.scaled_dot_product_attention(
         qkv[0],
         qkv[1],
@@ -170,6 +172,16 @@ def _leave(
         h, residual, bias, dropout_rate=rate, training=training, mode=mode, generator=generator
     )
     return h if norm is None else ops.skip_layernorm(h, None, *norm)
+
+
+def _is_replicated_bias(mask: Any, heads: int) -> bool:
+    """Whether it is additive and every rank's heads share it, so each has part of its gradient.
+
+    With one head on a rank, a head axis of 1 is that rank's share.
+    """
+    if mask is None or str(mask.dtype).endswith("bool"):
+        return False
+    return mask.ndim < 3 or mask.shape[-3] != heads
 
 
 def _append(cache: Any, key: Any, value: Any) -> tuple[Any, Any, Any]:

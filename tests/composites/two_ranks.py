@@ -27,7 +27,7 @@ def differ(tensor):
     return not torch.equal(*copies)
 
 
-def matches_one_process(op, whole, group):
+def matches_one_process(op, whole, group, all_reduces=2):
     """With the dropout on the replicated tensor, whose mask does not depend on the group."""
     whole = whole | {"generator": blocks.STATE}
     dys = [np.cos(each) for each in backends.as_tuple(op(**whole))]
@@ -38,7 +38,7 @@ def matches_one_process(op, whole, group):
     caches = [opweld.shard(op, {"cache_kv": y}, RANK, SIZE)["cache_kv"] for y in outputs[1:]]
     with mock.patch.object(distributed, "all_reduce", wraps=distributed.all_reduce) as counted:
         got, got_grads = blocks.differentiate(TORCH, op, mine, dys[:1] + [0 * y for y in caches])
-    assert counted.call_count == 2
+    assert counted.call_count == all_reduces
     pairs = [*zip(got, [outputs[0], *caches], strict=True)]
     for a, b in [*pairs, *((got_grads[name], want[name]) for name in grads)]:
         np.testing.assert_allclose(a, b, rtol=1e-10, atol=1e-10)
@@ -75,6 +75,12 @@ def check_everything(group):
         matches_one_process(FEEDFORWARD, arguments | options | {"dropout1_rate": 0}, group)
         arguments = blocks.attention_arguments(transposed=transposed, cached=pre_norm)
         matches_one_process(ATTENTION, arguments | options | {"attn_dropout_rate": 0}, group)
+    arguments = blocks.attention_arguments() | {"attn_dropout_rate": 0}
+    mask = arguments["attn_mask"]
+    for shared, all_reduces in [(mask[:, :1], 3), (mask[0, 0], 3), (mask[:, :1] > 0, 2)]:
+        matches_one_process(ATTENTION, arguments | {"attn_mask": shared}, group, all_reduces)
+    one_head_each = opweld.shard(ATTENTION, arguments, 0, blocks.HEADS // SIZE)
+    matches_one_process(ATTENTION, one_head_each, group)
     inner = {"weight": "linear2_weight", "rate": "dropout1_rate"}
     split_masks_differ_and_replicated_ones_agree(
         FEEDFORWARD, blocks.feedforward_arguments(), inner, group
