@@ -10,6 +10,7 @@ import torch
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils.checkpoint import checkpoint
 from torch_calls import COMPOSITES, assert_same, is_exact, make, with_gradients
 
 import opweld
@@ -179,3 +180,16 @@ def test_a_fresh_process_compiles_its_first_call_and_loads_an_exported_program(t
     torch.save((x, model(x)), paths[1])
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", FRESH_PROCESS, *paths], check=True, env=environment)
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_compiled_function_calls_backward_on_what_ran_eagerly(checkpointed):
+    x, weight, dy = (torch.randn(8, 8, requires_grad=True) for _ in range(3))
+
+    def block(x):
+        return opweld.fused_feedforward(x, weight, weight, generator=opweld.RandomState(1))
+
+    want = torch.autograd.grad(block(x), [x, weight], dy)
+    y = checkpoint(block, x, use_reentrant=False) if checkpointed else block(x)
+    torch.compile(lambda: y.backward(dy), backend="eager")()
+    torch.testing.assert_close((x.grad, weight.grad), want, rtol=0, atol=0)

@@ -62,7 +62,10 @@ class TorchAdapter(Adapter):
         if tensor.is_neg():
             raise TypeError("its memory holds the negated values; call `resolve_neg()` first")
         if tensor.numel() and not _has_memory(tensor):
-            raise TypeError("it has no memory of its own, as under `torch.func` or tracing")
+            raise TypeError(
+                "it has no memory of its own, as under `torch.func` or tracing. In place of "
+                "`is_grads_batched` or `vectorize=True`, use `torch.func.jacrev`"
+            )
         index: int | None = tensor.device.index if tensor.is_cuda else None
         return index
 

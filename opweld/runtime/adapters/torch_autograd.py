@@ -2,15 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch._C._dynamo import eval_frame
 
 from ..tape import Tape
 
 if TYPE_CHECKING:
     from ..op import Op
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """`torch.compiler.disable`, with no wrapper for eager calls to pay for, and no import.
+
+    A compiled function may call `backward()` on what ran eagerly. Dynamo would then turn a NumPy
+    reference into torch's functions, and unpack a checkpoint's saved tensors twice.
+    """
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    vars(function)["_torchdynamo_disable"] = True  # Nor is it inlined into a caller.
+
+
+hide_from_dynamo(Tape.forward)
+hide_from_dynamo(Tape.backward)
 
 
 @cache
@@ -44,6 +61,7 @@ def function_for(op: Op) -> Any:
     def jvp(ctx: Any, *tangents: Any) -> None:
         raise NotImplementedError(f"{op.name}: forward-mode derivatives are not supported")
 
+    hide_from_dynamo(backward)
     methods: dict[str, Any] = {"forward": forward, "backward": backward, "jvp": jvp}
     body = {name: staticmethod(method) for name, method in methods.items()}
     return type(op.name, (torch.autograd.Function,), body)

@@ -10,6 +10,7 @@ from torch import Tensor, distributed
 
 from ..adapters import torch_autocast, torch_dispatch
 from ..adapters.torch import ADAPTER
+from ..adapters.torch_autograd import hide_from_dynamo
 from ..adapters.torch_random import TensorState
 from ..meta import Size
 from . import torch_groups
@@ -175,6 +176,9 @@ class _FanOut(torch.autograd.Function):
         found = x_grad if skip_grad is None else x_grad + skip_grad, PRIMITIVES.rows(x).T @ rows
         results = zip((*found, rows.sum(0)), needs, strict=True)
         return *(each if needed else None for each, needed in results), None
+
+
+hide_from_dynamo(_FanOut.backward)
 
 
 def _first(tensors: Sequence[Any]) -> Tensor:
