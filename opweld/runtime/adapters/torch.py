@@ -76,21 +76,20 @@ class TorchAdapter(Adapter):
             return addresses
         try:
             for each in tensors:
-                if isinstance(each, Tensor):
-                    addresses.append(address := each.data_ptr())
+                if type(each) not in _PLAIN:
+                    key.append(foreign_key(each))  # For a subclass, its type.
+                    if not isinstance(each, Tensor):
+                        continue
+                addresses.append(address := each.data_ptr())
+                key += (
+                    each.shape,
+                    each.stride(),
+                    each.dtype,
+                    each.get_device(),
+                    each.is_neg(),
                     # A missing address must not share a plan with an aligned one.
-                    alignment = address % VECTOR_BYTES if address else None
-                    key += (
-                        type(each),
-                        each.shape,
-                        each.stride(),
-                        each.dtype,
-                        each.get_device(),
-                        each.is_neg(),
-                        alignment,
-                    )
-                else:
-                    key.append(foreign_key(each))
+                    address % VECTOR_BYTES if address else None,
+                )
         except RuntimeError:  # No address or strides. The planner says which tensor, and why.
             key.append(object())
         return addresses
