@@ -12,8 +12,8 @@ from .binding import bind
 from .composite import Composite
 from .meta import Meta
 from .op import Op
-from .outline import InnerCall, dense, outline
-from .plan import Device, Launch, Operand
+from .outline import InnerCall, outline
+from .plan import Device, Launch, Operand, dense
 
 
 @dataclass(frozen=True, repr=False)

@@ -9,7 +9,7 @@ from . import planner
 from .composite import Composite
 from .meta import Meta
 from .op import Op
-from .plan import VECTOR_BYTES, Operand, contiguous_strides
+from .plan import VECTOR_BYTES, Operand, contiguous_strides, dense
 from .primitives import Primitives
 from .primitives.stand_ins import Interpreter, StandIn
 from .random import RandomState
@@ -57,10 +57,6 @@ def outline(
         if result is not None:
             _operand(result)
     return arrays.steps
-
-
-def dense(meta: Meta | Operand, layout: tuple[int, ...] = ()) -> Operand:
-    return Operand(meta.shape, meta.dtype, contiguous_strides(meta.shape, layout))
 
 
 class _Outline(Interpreter):

@@ -150,3 +150,8 @@ def contiguous_strides(shape: tuple[int, ...], layout: tuple[int, ...] = ()) -> 
         strides[axis] = step
         step = step * shape[axis]
     return tuple(strides)
+
+
+def dense(like: Meta | Operand, layout: tuple[int, ...] = ()) -> Operand:
+    """An aligned tensor with no gaps."""
+    return Operand(like.shape, like.dtype, contiguous_strides(like.shape, layout))

@@ -12,7 +12,7 @@ from .bodies import resolve
 from .cpu import ReferenceRunner
 from .dtype_names import FLOAT_NAMES
 from .meta import Meta
-from .plan import Call, Device, NeedsCopy, Operand, Plan, Unsupported, contiguous_strides
+from .plan import Call, Device, NeedsCopy, Operand, Plan, Unsupported, dense
 from .rules import Scope
 
 if TYPE_CHECKING:
@@ -140,8 +140,7 @@ def plan_for(
 ) -> tuple[Call, Plan, Mapping[str, tuple[int, ...]]]:
     """Ask the op's plan functions. Also gives the inputs to copy first, with their new shapes."""
     outputs = {
-        name: _dense(meta.shape, meta, op.layouts.get(name, ()))
-        for name, meta in checked.outputs.items()
+        name: dense(meta, op.layouts.get(name, ())) for name, meta in checked.outputs.items()
     }
     structural = {name: attributes[op.attributes.index(name)] for name in op.structural}
     asked = Call(
@@ -178,16 +177,14 @@ def _ask(
     plan = function(call)
     if isinstance(plan, NeedsCopy):
         copies = plan.shapes
-        copied = {name: _dense(shape, call.inputs[name]) for name, shape in copies.items()}
+        copied = {
+            name: dense(Meta(shape, call.inputs[name].dtype)) for name, shape in copies.items()
+        }
         call = replace(call, inputs={**call.inputs, **copied})
         plan = function(call)
     if not isinstance(plan, Plan | Unsupported):
         raise TypeError(f"{op.name}: `{path}` must return a Plan, got {plan!r}")
     return plan, (call, copies)
-
-
-def _dense(shape: tuple[int, ...], like: Meta | Operand, layout: tuple[int, ...] = ()) -> Operand:
-    return Operand(shape, like.dtype, contiguous_strides(shape, layout))
 
 
 def _place(device: int | None) -> str:

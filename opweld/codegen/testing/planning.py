@@ -12,7 +12,7 @@ from ...runtime.meta import Meta
 from ...runtime.nvrtc import Unit
 from ...runtime.op import Op
 from ...runtime.outline import InnerCall, outline
-from ...runtime.plan import VECTOR_BYTES, Call, Device, Operand, Plan, contiguous_strides
+from ...runtime.plan import VECTOR_BYTES, Call, Device, Operand, Plan, dense
 
 ARCHITECTURES = {
     "sm_80": Device("A100", 80, 108, 166912, 2048),
@@ -115,6 +115,6 @@ def operand_of(tensor: Any) -> Operand:
     if isinstance(tensor, Operand):
         return tensor
     if isinstance(tensor, Meta):
-        return Operand(tensor.shape, tensor.dtype, contiguous_strides(tensor.shape))
+        return dense(tensor)
     strides = tuple(stride // tensor.itemsize for stride in tensor.strides)
     return Operand(tensor.shape, tensor.dtype, strides, tensor.ctypes.data % VECTOR_BYTES)

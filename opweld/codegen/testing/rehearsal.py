@@ -14,7 +14,8 @@ from pathlib import Path
 from types import ModuleType
 
 from ...runtime.composite import Composite, ResultError
-from ...runtime.outline import dense, outline
+from ...runtime.outline import outline
+from ...runtime.plan import dense
 from .. import project, render
 from ..composites import Finding
 from ..ir import Library, Op

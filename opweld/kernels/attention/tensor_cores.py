@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
 from ...runtime.arguments import Axes, Divisor
-from ...runtime.plan import VECTOR_BYTES, Launch, NeedsCopy, Unsupported
+from ...runtime.plan import VECTOR_BYTES, Launch, NeedsCopy, Unsupported, contiguous_strides
 from ...runtime.rules import cdiv
 from ..views import merge_axes
 from . import math as math_backend
@@ -83,8 +83,9 @@ def survey(problem: Problem, arguments: dict[str, Any], queries: int, keys: int)
     distinct = [
         size if step else 1 for size, step in zip(problem.heads.sizes, strides, strict=True)
     ]
-    *steps, tiles = itertools.accumulate([down * across, *distinct[::-1]], lambda a, b: a * b)
-    steps = [step * bool(stride) for step, stride in zip(steps[::-1], strides, strict=True)]
+    shape = (*distinct, down * across)
+    tiles, (*steps, _) = math.prod(shape), contiguous_strides(shape)
+    steps = [step * bool(stride) for step, stride in zip(steps, strides, strict=True)]
     arguments["survey"] = {
         "offset": problem.reserve(tiles),
         "across": Divisor(across),

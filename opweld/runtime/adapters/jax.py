@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
-import numpy as np
 from jax.extend.backend import get_default_device
 
 from ..meta import Meta
-from ..plan import Operand, contiguous_strides
+from ..plan import Operand, dense
 from ..planner import Runner
 from . import jax_keys
 from .base import Adapter, foreign_key
@@ -108,7 +107,7 @@ class JaxAdapter(Adapter):
         return None if place.platform == "cpu" else place.local_hardware_id
 
     def operand(self, tensor: Any) -> Operand:
-        return Operand(tensor.shape, np.dtype(tensor.dtype), contiguous_strides(tensor.shape))
+        return dense(Meta(tensor.shape, tensor.dtype))
 
 
 ADAPTER = JaxAdapter()

@@ -15,7 +15,7 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from .. import dlpack, gpu, planner
 from ..meta import Meta
-from ..plan import VECTOR_BYTES, Operand, contiguous_strides
+from ..plan import VECTOR_BYTES, Operand, dense
 from ..random import DeviceState
 from .base import Adapter
 from .jax_staged import Staged, from_memory
@@ -110,5 +110,4 @@ def local_devices() -> list[int]:
 
 
 def _operand(meta: Meta, order: tuple[int, ...]) -> Operand:
-    layout = tuple(axis - meta.ndim for axis in order)
-    return Operand(meta.shape, meta.dtype, contiguous_strides(meta.shape, layout))
+    return dense(meta, tuple(axis - meta.ndim for axis in order))
