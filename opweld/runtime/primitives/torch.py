@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -56,6 +57,8 @@ class TorchPrimitives(EagerPrimitives):
             return ()  # `_addmm_activation` has no gradient.
         # Its GELU is the exact one on a CPU, and cuBLASLt does not say how accurate its tanh is.
         x = _first(tensors)
+        if not x.numel():
+            return ()  # On a GPU it leaves out the activation of a product with no terms.
         return ("relu", "gelu_tanh") if x.is_cuda and x.itemsize == 2 else ("relu",)
 
     def linear(self, x: Any, weight: Any, bias: Any, activation: str) -> Any:
@@ -143,12 +146,20 @@ class TorchPrimitives(EagerPrimitives):
             torch.mm(a, b, out=out)
 
     def sum_rows_into(self, out: Any, matrix: Any) -> None:
-        torch.sum(matrix, 0, out=out)
+        groups = math.gcd(len(matrix), _SUM_GROUPS)
+        if matrix.is_cuda and matrix.nbytes >= _LARGE_SUM_BYTES and groups >= _SUM_GROUPS // 2:
+            # In one step, torch keeps too few loads in flight, and takes nearly twice as long.
+            wide = torch.promote_types(matrix.dtype, torch.float32)
+            out.copy_(matrix.unflatten(0, (groups, -1)).sum(0, dtype=wide).sum(0))
+        else:
+            torch.sum(matrix, 0, out=out)
 
 
 PRIMITIVES = TorchPrimitives()
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+_SUM_GROUPS = 128
+_LARGE_SUM_BYTES = 16 << 20
 
 
 class _FanOut(torch.autograd.Function):
