@@ -56,18 +56,22 @@ void add_product(Square<Acc>& sum, int depth, Stage stage) {
   __syncthreads();
   stage(left, right);
   __syncthreads();
-  Square<Acc> part = {};  // Apart, so that a long sum rounds less.
+  // Runs of terms, and then squares, are summed apart, so that a long sum rounds less.
+  constexpr int kRun = kVectorBytes * 2 / sizeof(Acc);
+  Square<Acc> part = {};
 #pragma unroll 1
-  for (int first = 0; first < min(depth, kSquare); first += 4) {
-    unroll<4>([&](int step) {
+  for (int first = 0; first < min(depth, kSquare); first += kRun) {
+    Square<Acc> run = {};
+    unroll<kRun>([&](int step) {
       const int k = first + step;
       each_in_square([&](int i, int j) {
         const int row = square_row(i);
         const int column = square_column(j);
-        part[i][j] += (kLeft == Depth::kAlongRows ? left.at[row][k] : left.at[k][row]) *
-                      (kRight == Depth::kAlongRows ? right.at[column][k] : right.at[k][column]);
+        run[i][j] += (kLeft == Depth::kAlongRows ? left.at[row][k] : left.at[k][row]) *
+                     (kRight == Depth::kAlongRows ? right.at[column][k] : right.at[k][column]);
       });
     });
+    part = part + run;
   }
   sum = sum + part;
 }
