@@ -24,6 +24,7 @@ ATTENTION = [
     {"heads": (1, 4), "key_heads": (1, 2), "enable_gqa": True, "L": 1, "S": 1100, "D": 128},
     {"heads": (8, 12), "L": 260, "S": 600, "is_causal": True, "mask": ("bool", (8, 1, 1, 600))},
     {"heads": (4,), "key_heads": (1,), "L": 300, "S": 140, "D": 24},
+    {"heads": (132,), "L": 260, "S": 270, "D": 24},
 ]
 
 

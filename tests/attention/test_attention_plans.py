@@ -78,6 +78,26 @@ def test_one_key_head_still_fills_the_gpu_in_the_backward(backend):
     assert main.blocks >= H100.multiprocessors
 
 
+@pytest.mark.parametrize(
+    ("options", "whole"),
+    [
+        ({"heads": (32, 16), "L": 512}, True),
+        ({"heads": (32, 16), "L": 512, "deterministic": True}, True),
+        ({"heads": (1,), "L": 4096, "S": 77}, True),
+        ({"heads": (32, 16), "L": 512, "D": 128}, False),
+        ({"heads": (32, 16), "L": 128, "S": 513}, False),
+        ({"heads": (1, 16), "L": 512}, False),
+        ({"heads": (32, 16), "key_heads": (32, 4), "enable_gqa": True, "L": 128}, False),
+    ],
+)
+def test_hopper_keeps_no_sums_for_each_head_where_keys_are_few(options, whole):
+    _, backward = plans(**options)
+    assert backward.call.attributes["backend"] == "hopper"
+    assert any("whole heads" in note for note in backward.plan.notes) == whole
+    sums = 4 * np.prod(backward.call.inputs["query"].shape)
+    assert (backward.plan.scratch_bytes < sums / 2) == whole
+
+
 def test_the_reference_stands_in_for_the_last_kernel():
     np.testing.assert_array_equal(OP(**arguments(backend="math")), OP(**arguments()))
 
@@ -85,14 +105,14 @@ def test_the_reference_stands_in_for_the_last_kernel():
 @pytest.mark.parametrize(
     ("options", "kernel", "reason"),
     [
-        ({}, "flash", "`hopper` was passed over: its speed has not been measured"),
+        ({}, "hopper", "`flash` was passed over: an earlier kernel serves"),
         ({"device": A100}, "flash", "`hopper` was passed over: it needs compute capability 9.0"),
         ({"D": 136}, "flash", "`hopper` was passed over: it takes head sizes"),
         ({"D": 20}, "math", "`flash` was passed over: it takes head sizes"),
         ({"D": 264}, "math", "up to 256, not 264"),
         ({"dtype": "float32"}, "math", "`flash` was passed over: it takes float16 and bfloat16"),
         ({"heads": (1,), "key_heads": (2,)}, "math", "`query` is broadcast"),
-        ({"backend": "hopper"}, "hopper", "`flash` was passed over: `backend` is 'hopper'"),
+        ({"backend": "flash"}, "flash", "`hopper` was passed over: `backend` is 'flash'"),
         ({"L": 1, "S": 4096}, "flash", "the keys are split 16 ways"),
         ({"L": 32}, "flash", "`hopper` was passed over: its tiles are too tall"),
     ],
@@ -119,7 +139,7 @@ def test_sizes_stay_out_of_what_is_compiled(backend):
 
 
 def test_auto_compiles_what_naming_its_choice_would():
-    assert [each.unit for each in plans()] == [each.unit for each in plans(backend="flash")]
+    assert [each.unit for each in plans()] == [each.unit for each in plans(backend="hopper")]
 
 
 @pytest.mark.parametrize("backend", ["hopper", "flash", "math"])
@@ -134,7 +154,7 @@ def test_scratch_memory_is_small_beside_the_scores(backend, deterministic):
 def test_every_head_size_fits_in_shared_memory(device):
     for D in range(8, 257, 8):
         for each in [*plans(device, D=D), *plans(device, D=D, L=1, S=999)]:
-            assert each.call.attributes["backend"] == "flash"
+            assert each.call.attributes["backend"] != "math"
             assert max(launch.shared_bytes for launch in each.plan.launches) <= device.shared_bytes
 
 
@@ -143,7 +163,7 @@ def test_every_head_size_fits_in_shared_memory(device):
     ("device", "options"),
     [
         (H100, {"backend": "hopper", "D": 128, "is_causal": True, "dropout_p": 0.1}),
-        (H100, {"backend": "hopper", "L": 384, "attn_mask": Meta((384,), "bool")}),
+        (H100, {"heads": (132,), "L": 384, "attn_mask": Meta((384,), "bool")}),
         (H100, {"backend": "flash", "L": 1, "S": 8192, "D": 128}),
         (A100, {"backend": "flash", "dropout_p": 0.1, "attn_mask": Meta((1024,), "bool")}),
         (RTX_3090, {"backend": "math", "dtype": "float32"}),

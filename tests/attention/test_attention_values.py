@@ -7,6 +7,7 @@ import pytest
 from attention_targets import EMULATED, KERNELS, REAL, marks_of, needs_nvrtc, parameters, target_of
 
 from emulator import Emulated
+from opweld.codegen.testing import planning
 from support import attention, backends
 from support.cases import DTYPES
 from support.planning import A100, H100, RTX_3090
@@ -99,6 +100,37 @@ def test_odd_head_sizes_and_inputs_that_broadcast_every_way(where):
 def test_more_jobs_than_multiprocessors(where, D):
     options = {"is_causal": True, "dropout_p": 0.1, "mask": ("bool", (8, 1, 1, 400))}
     target_of(where).check(attention.arguments((8, 12), 400, 400, D, **options))
+
+
+def _ragged_tiles(L, S):
+    """Of the tiles of 128 keys, the queries see in turn: all, none, the second, all but that."""
+    rows, tiles = np.arange(L)[:, None] // 128, np.arange(S) // 128
+    return np.choose(rows % 4, [True, False, tiles == 1, tiles != 1])
+
+
+@pytest.mark.parametrize(
+    ("where", "options"),
+    [
+        pytest.param(where, options, marks=marks_of(where, name == "ragged"), id=f"{name}-{where}")
+        for name, options in {
+            "ragged": {"L": 400, "S": 260, "D": 16, "attn_mask": _ragged_tiles(400, 260)},
+            "wide": {"L": 130, "S": 270, "D": 72, "Dv": 16, "deterministic": True},
+            "three warpgroups": {"L": 260, "S": 130, "D": 24, **CAUSAL},
+            "padded": {"L": 140, "S": 390, "dropout_p": 0.1, "mask": ("bool", (2, 1, 1, 390))},
+        }.items()
+        for where in ["emulated:hopper", "torch-cuda:hopper"]
+    ],
+)
+def test_two_heads_for_each_multiprocessor(where, options):
+    """Each block then takes whole heads in the backward, and uses its sums twice."""
+    target = target_of(where)
+    device = H100._replace(multiprocessors=2) if "emulated" in where else planning.local_device()
+    given = attention.arguments((2, device.multiprocessors), **options)
+    *_, backward = planning.plans(attention.OP, given, device)
+    assert any("whole heads" in note for note in backward.plan.notes)
+    results = target.check(given)
+    if target.backend.on_gpu:
+        np.testing.assert_array_equal(target.run(given)["query"], results["query"])
 
 
 def test_tiles_of_keys_that_lie_beyond_every_query(kernel):

@@ -112,12 +112,12 @@ def backward(call: Call) -> Plan | NeedsCopy | Unsupported:
     for_queries = "query_grad" in call.outputs
     sums = for_keys and for_queries and not call.attributes["deterministic"]
 
+    heads, query_tiles = problem.heads.count, cdiv(problem.queries, tiling.queries)
     arguments = problem.arguments()
     launches = [
         *tensor_cores.survey(problem, arguments, tiling.queries, tiling.keys),
-        *tensor_cores.prepare(problem, arguments, tiling.queries, depth * sums),
+        *tensor_cores.prepare(problem, arguments, tiling.queries, heads * depth * sums),
     ]
-    heads, query_tiles = problem.heads.count, cdiv(problem.queries, tiling.queries)
     arguments["query_schedule"] = problem.schedule(heads, query_tiles, problem.seen_keys)
     notes = [str(tiling)]
     adding: list[Launch] = []
@@ -134,7 +134,11 @@ def backward(call: Call) -> Plan | NeedsCopy | Unsupported:
         _BACKWARD,
         tuple(launches),
         declarations=problem.declarations(
-            **tiling.constants(problem), kDepth=depth, kSumsQueries=sums, kSplits=bool(adding)
+            **tiling.constants(problem),
+            kDepth=depth,
+            kSumsQueries=sums,
+            kWholeHeads=False,
+            kSplits=bool(adding),
         ),
         scratch_bytes=problem.scratch_bytes,
         arguments=arguments,

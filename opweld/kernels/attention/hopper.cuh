@@ -50,27 +50,31 @@ void open_queue(const Params& p, const Arguments& a) {
   *scratch<Word>(p, a.queue_offset) = a.blocks;
 }
 
-// Calls f(work) on each of this block's jobs. Equal jobs are dealt out, and others are queued for.
+// Calls f(work) on each of this block's jobs. Jobs whose lengths vary widely are queued for. Others
+// are dealt out, each round from one place further on, so that no block gets every last tile.
 template <class Params, class Arguments, class F>
 void each_job(const Params& p, const Arguments& a, F f) {
-  for (Word index = blockIdx.x; index < Word(a.jobs);) {
+  for (Word index = blockIdx.x, place = index; index < Word(a.jobs);) {
     f(scheduled(a.schedule, index));
     if constexpr (Config<Params>::kQueues) {
       index = uniform(lane_index() == 0 ? atomicAdd(scratch<Word>(p, a.queue_offset), 1) : 0);
     } else {
-      index += gridDim.x;
+      const Word round = index - place + gridDim.x;
+      place = place + 1 < gridDim.x ? place + 1 : 0;
+      index = round + place;
     }
   }
 }
 
 // Where a head's matrix is in a tensor map. An axis that broadcasts stays at 0.
 template <class Layout>
-RowIn row_in(const TensorMap& map, const Layout& layout, Word head, int row) {
+RowIn row_in(const TensorMap& map, const Layout& layout, Word head, int row, bool once = false) {
   const auto& axes = layout.axes;
   const Word outer = axes.inner.quotient(head);
   const Vec<Word, 3> index = {axes.inner.remainder(head), axes.middle.remainder(outer),
                               axes.middle.quotient(outer)};
-  return {map, row, generate<3>([&](int i) { return axes.moving >> i & 1 ? int(index[i]) : 0; })};
+  const auto matrix = generate<3>([&](int i) { return axes.moving >> i & 1 ? int(index[i]) : 0; });
+  return {map, row, matrix, once};
 }
 
 // Fills tiles of keys or values, as a whole warp. Where the mask hides some of their rows from

@@ -33,7 +33,9 @@ _BAND_ROWS = 16
 _MATRIX_AXES = 3
 _MAX_STRIDE = 2**39
 _RING_BYTES = 512
-_UNTIMED = "its speed has not been measured, so it runs only when it is named"
+_WHOLE_HEAD_TILES = 4
+_WHOLE_HEAD_ELEMENTS = 512 * 64
+"""With more in a head's queries, what the blocks read again no longer fits in the L2 cache."""
 
 
 def forward(call: Call) -> Plan | NeedsCopy | Unsupported:
@@ -44,11 +46,11 @@ def forward(call: Call) -> Plan | NeedsCopy | Unsupported:
         return _from_flash(flash.forward(call), "a tensor map cannot be empty")
     width, value_width = problem.width, problem.value_width
     narrow = max(width, value_width) <= PANEL_COLUMNS
-    # A third warpgroup hides more exponentials, and is worth a twentieth more padding. It leaves
+    # A third warpgroup hides more exponentials, so its rounds take only a quarter longer. It leaves
     # no registers to draw dropout ahead, or to read a mask that has rows.
-    padded = [cdiv(problem.queries, size) * size for size in (128, 192)]
+    rounds = [_rounds(problem, cdiv(problem.queries, size)) for size in (128, 192)]
     has_room = narrow and not (call.random or problem.mask_has_rows)
-    queries = 192 if has_room and padded[1] <= 1.05 * padded[0] else 128
+    queries = 192 if has_room and rounds[1] < rounds[0] else 128
     stages = 4 if narrow else 2
     shared_bytes = (
         2 * tile_bytes(queries, width)
@@ -72,11 +74,12 @@ def backward(call: Call) -> Plan | NeedsCopy | Unsupported:
     problem = Problem(call)
     if answer := _early_answer(problem):
         return answer
-    if reason := _why_flash_differentiates(problem):
-        return _from_flash(flash.backward(call), reason)
     narrow = max(problem.width, problem.value_width) <= PANEL_COLUMNS
     queries, depth, job_stages, stages = (128, 64, 2, 2) if narrow else (64, 128, 1, 2)
     sums = "query_grad" in call.outputs
+    whole = sums and _takes_whole_heads(problem, depth)
+    if reason := _why_flash_differentiates(problem, unordered=sums and not whole):
+        return _from_flash(flash.backward(call), reason)
     shared_bytes = (
         job_stages * 2 * tile_bytes(_KEYS, depth)
         + stages * (2 * tile_bytes(queries, depth) + tensor_cores.facts_bytes(queries))
@@ -85,25 +88,32 @@ def backward(call: Call) -> Plan | NeedsCopy | Unsupported:
         + _RING_BYTES
     )
     arguments = problem.arguments()
+    owners = problem.heads.count * sums
+    if whole:
+        owners = min(owners, call.device.multiprocessors) * (problem.keys > _KEYS)
     launches = [
         *tensor_cores.survey(problem, arguments, queries, _KEYS),
-        *tensor_cores.prepare(problem, arguments, queries, depth * sums),
+        *tensor_cores.prepare(problem, arguments, queries, depth * owners),
     ]
-    jobs, adding = tensor_cores.key_jobs(problem, arguments, _KEYS, depth)
+    jobs, adding = tensor_cores.key_jobs(
+        problem, arguments, problem.keys if whole else _KEYS, depth
+    )
     main = Launch("key_gradients", jobs, 3 * _GROUP_THREADS, shared_bytes)
     launches += (persistent := _persistent(problem, arguments, main)) + adding
-    if sums:
+    if sums and not whole:
         tiles = problem.heads.count * cdiv(problem.queries, queries)
         staged = tile_bytes(queries, depth)
         launches.append(Launch("round_query_sums", tiles, 2 * _GROUP_THREADS, staged))
     boxes = {"query": queries, "out_grad": queries, "key": _KEYS, "value": _KEYS}
-    boxes |= {name: _BAND_ROWS for name in ("key_grad", "value_grad") if name in call.outputs}
+    stored = ["key_grad", "value_grad"] + ["query_grad"] * whole
+    boxes |= {name: _BAND_ROWS for name in stored if name in call.outputs}
     constants = {
         "kQueries": queries,
         "kDepth": depth,
         "kJobStages": job_stages,
         "kStages": stages,
         "kSumsQueries": sums,
+        "kWholeHeads": whole,
         "kSplits": bool(adding),
         "kQueues": len(persistent) > 1,
     }
@@ -117,7 +127,7 @@ def _early_answer(problem: Problem) -> Plan | NeedsCopy | Unsupported | None:
     if refusal := tensor_cores.refusal(problem, _MAX_WIDTH):
         return refusal
     if problem.is_empty:
-        return Plan(_FORWARD, (), defers=_UNTIMED)
+        return Plan(_FORWARD, ())
     # The keys' gradient has the most axes: its layout sets its heads apart from the rest.
     shape = call.metas["key"].shape
     grad_strides = problem.heads.strides(shape[:-2], contiguous_strides(shape, (-2, -3, -1))[:-2])
@@ -137,11 +147,26 @@ def _early_answer(problem: Problem) -> Plan | NeedsCopy | Unsupported | None:
     return tensor_cores.obstacle(problem, is_mappable)
 
 
-def _why_flash_differentiates(problem: Problem) -> str:
+def _rounds(problem: Problem, jobs_in_head: int) -> int:
+    return cdiv(problem.heads.count * jobs_in_head, problem.call.device.multiprocessors)
+
+
+def _takes_whole_heads(problem: Problem, depth: int) -> bool:
+    """Whether that is faster. It saves about half a round for each head, but is less even."""
+    tiles = cdiv(problem.keys, _KEYS)
+    fits = tiles <= _WHOLE_HEAD_TILES and problem.queries * depth <= _WHOLE_HEAD_ELEMENTS
+    return (
+        problem.readers(problem.own_steps("key"))["members"] == 1
+        and (fits or tiles == 1)
+        and _rounds(problem, 1) * tiles <= _rounds(problem, tiles) * (1 + 0.5 / tiles)
+    )
+
+
+def _why_flash_differentiates(problem: Problem, unordered: bool) -> str:
     call = problem.call
     if "key_grad" not in call.outputs and "value_grad" not in call.outputs:
         return "neither `key` nor `value` needs a gradient"
-    if call.attributes["deterministic"] and "query_grad" in call.outputs:
+    if call.attributes["deterministic"] and unordered:
         return "bulk reductions have no fixed order"
     if problem.mask and not problem.mask_has_rows:
         steps = zip(problem.head_strides["attn_mask"], problem.own_steps("key"), strict=True)
@@ -201,6 +226,9 @@ def _plan(
     maps = {name: _tensor_map(problem, arguments, name, rows) for name, rows in boxes.items()}
     main = next(each for each in launches if each.takes_maps)
     few = problem.queries <= flash.FEW_QUERIES
+    notes = [f"tiles of {constants['kQueries']} queries and {_KEYS} keys"]
+    if constants.get("kWholeHeads"):
+        notes.append("each block takes whole heads, so the queries' gradient has a fixed order")
     return Plan(
         source,
         tuple(launches),
@@ -215,7 +243,7 @@ def _plan(
         arguments=arguments,
         tensor_maps=maps,
         specific=True,
-        defers="its tiles are too tall for so few queries" if few else _UNTIMED,
-        notes=(f"tiles of {constants['kQueries']} queries and {_KEYS} keys",),
+        defers="its tiles are too tall for so few queries" if few else "",
+        notes=tuple(notes),
         rounds_operands=True,
     )

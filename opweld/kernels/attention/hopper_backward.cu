@@ -8,25 +8,12 @@
 //   dK += dS^T Q
 //   dQ += dS K      through shared memory, as it sums over both warpgroups' keys
 //
-// Each warpgroup makes 64 x 64 of dQ, and each warp adds its band to float32 sums in global memory
-// with one bulk reduction, while dK is being multiplied.
-#include "hopper.cuh"
+// Each warpgroup makes 64 x 64 of dQ, and sends it off while dK is being multiplied.
+#include "hopper_query_grads.cuh"
 #include "key_shares.cuh"
 #include "math_gradients.cuh"
-#include "prepare.cuh"
 
 namespace opweld::attention {
-
-// Where a computing warp's band of dQ lies in its tile, and in the tile's sums.
-template <class C>
-struct QueryBand {
-  static constexpr int kWarps = 2 * kGroupWarps;
-  static constexpr int kVectors = kBandRows * kPanelColumns / 4;
-  static_assert(C::kQueries * C::kDepth == kWarps * kBandRows * kPanelColumns);
-
-  static int row(Word warp) { return warp * kBandRows % C::kQueries; }
-  static int column(Word warp) { return warp * kBandRows / C::kQueries * kPanelColumns; }
-};
 
 template <class Params, class Arguments, class Maps>
 class HopperBackward {
@@ -36,6 +23,8 @@ class HopperBackward {
 
   static constexpr int kWarps = Part::kWarps;
   static constexpr int kBlocks = C::kQueries / 16;
+  // Whole heads need all of the L2 cache for their queries and sums.
+  static constexpr bool kSparesCache = C::kWholeHeads;
 
   using QueryTile = SharedTile<C::kQueries, C::kDepth>;
   using KeyTile = SharedTile<C::kKeys, C::kDepth>;
@@ -106,16 +95,17 @@ class HopperBackward {
 
   void load() {
     KeyLoader loader(p_, a_, rings_.landed);
-    each_job(p_, a_, [&](Work work) {
+    const auto load_job = [&](Work work) {
       Visits visits(p_, a_, work);
       Word head;
       Step step;
       bool more = visits.next(head, step);
       Barrier& full = rings_.keys.claim(job_turn_, {work.head, work.rank, more});
       if (more) {
+        const int key = work.rank * C::kKeys;
         const auto start = [&](Barrier& barrier) {
-          start_load(keys(), row_in(maps_.key, a_.key, head, work.rank * C::kKeys), barrier);
-          start_load(values(), row_in(maps_.value, a_.value, head, work.rank * C::kKeys), barrier);
+          start_load(keys(), row_in(maps_.key, a_.key, head, key, kSparesCache), barrier);
+          start_load(values(), row_in(maps_.value, a_.value, head, key, kSparesCache), barrier);
         };
         loader.load(full, head, {work.rank, step.changed}, start, keys(), values());
       } else {
@@ -126,8 +116,13 @@ class HopperBackward {
         Visit visit(head, step, false);
         more = visits.next(head, step);
         visit.bits |= !more;
-        load_queries(visit);
+        load_queries(visit, kSparesCache && (work.rank + 1) * C::kKeys >= int(a_.keys));
       }
+    };
+    each_job(p_, a_, [&](Work work) {
+      do {
+        load_job(work);
+      } while (C::kWholeHeads && ++work.rank * C::kKeys < int(p_.sizes.S.value));
     });
     rings_.keys.claim(job_turn_, {0, -1, false}).arrive();
   }
@@ -140,7 +135,7 @@ class HopperBackward {
       Band<C::kDepth> value_grads = {};
       for (bool more = job.has_visits; more; ++turn_) {
         const Visit visit = uniform(rings_.queries.await(turn_));
-        add_visit(visit, job.tile * C::kKeys, warp, dropout, outlet, key_grads, value_grads);
+        add_visit(visit, job.tile, warp, dropout, outlet, key_grads, value_grads);
         more = !visit.last();
       }
       rings_.keys.release(job_turn_++);
@@ -166,13 +161,13 @@ class HopperBackward {
   ScoreTile score_grads() const { return {start_ + kScoresOffset}; }
   Facts& facts() const { return rings_.facts[turn_ % C::kStages]; }
 
-  void load_queries(Visit visit) {
+  void load_queries(Visit visit, bool once) {
     Barrier& full = rings_.queries.claim(turn_, visit);
     if (lane_index() == 0) {
       const int query = visit.tile() * C::kQueries;
       full.expect(2 * QueryTile::kBytes + sizeof(Facts));
-      start_load(queries(), row_in(maps_.query, a_.query, visit.head, query), full);
-      start_load(out_grads(), row_in(maps_.out_grad, a_.out_grad, visit.head, query), full);
+      start_load(queries(), row_in(maps_.query, a_.query, visit.head, query, once), full);
+      start_load(out_grads(), row_in(maps_.out_grad, a_.out_grad, visit.head, query, once), full);
       start_load(&facts(), row_facts(p_, a_, visit.head, visit.tile()), full);
     }
     ++turn_;
@@ -181,7 +176,7 @@ class HopperBackward {
   void round_key_grads(const Outlet& outlet, Word head, int key, const Band<C::kDepth>& key_grads,
                        const Band<C::kDepth>& value_grads) const {
     const auto store = [&](const TensorMap& map, const auto& layout, const auto& grads) {
-      outlet.store<GradTile>(row_in(map, layout, head, key),
+      outlet.store<GradTile>(row_in(map, layout, head, key, kSparesCache),
                              [&](GradTile tile) { store_band<T>(tile, 0, 0, grads); });
     };
     const float gain = dropout_gain<float>(p_);
@@ -193,13 +188,34 @@ class HopperBackward {
     }
   }
 
-  void add_visit(Visit visit, int first_key, int warp, const DropoutFor<Params>& dropout,
+  void add_to_own_sums(const Outlet& outlet, Visit visit, int key_tile, int warp,
+                       typename Part::Grads grads) const {
+    float4* const sums = Part::sums(p_, a_, blockIdx.x, visit.tile(), warp);
+    const bool first = uniform(facts().first_key_tile) == key_tile;
+    if (uniform(facts().last_key_tile) == key_tile) {
+      if (!first) {
+        grads = grads + Part::read(sums);
+      }
+      const int query = visit.tile() * C::kQueries + Part::row(warp);
+      RowIn target = row_in(maps_.query_grad, a_.query_grad, visit.head, query, kSparesCache);
+      target.column = Part::column(warp);
+      const float factor = dropout_gain<float>(p_) * float(a_.scale);
+      outlet.store<SharedTile<kBandRows, kPanelColumns>>(
+          target, [&](auto tile) { store_band<T>(tile, 0, 0, grads * factor); });
+    } else if (first) {
+      Part::write(sums, grads);
+    } else {
+      Part::add(sums, grads);
+    }
+  }
+
+  void add_visit(Visit visit, int key_tile, int warp, const DropoutFor<Params>& dropout,
                  const Outlet& outlet, Band<C::kDepth>& key_grads, Band<C::kDepth>& value_grads) {
     constexpr Depth kAlong = Depth::kAlongRows;
     constexpr Depth kDown = Depth::kDownColumns;
     const int group_row = warp / kGroupWarps * kGroupRows;
     const int query = visit.tile() * C::kQueries;
-    const int key = first_key + warp * kBandRows;
+    const int key = key_tile * C::kKeys + warp * kBandRows;
     const auto row_of = [](int, int i) { return lane_column() + column_of(i); };
 
     Scores scores, grads;
@@ -233,13 +249,17 @@ class HopperBackward {
       unroll<kBlocks>([&](int block) { write(0, 16 * block, rounded_grads[block]); });
       publish_to_async();
       sync_at(1, kWarps * kWarpSize);
-      Band<kPanelColumns> query_grads;
+      typename Part::Grads query_grads;
       start_product<T, C::kKeys>(query_grads, in_tile<kDown>(score_grads(), Part::row(warp)),
                                  in_tile<kDown>(keys(), Part::column(warp)));
       start_adding<T>(key_grads, rounded_grads, in_tile<kDown>(queries()));
       await_products<1>(query_grads);
       rings_.score_grads_read.arrive();
-      outlet.add(query_sums(p_, a_, visit.head, visit.tile()) + warp * Part::kVectors, query_grads);
+      if constexpr (C::kWholeHeads) {
+        add_to_own_sums(outlet, visit, key_tile, warp, query_grads);
+      } else {
+        outlet.add(Part::sums(p_, a_, visit.head, visit.tile(), warp), query_grads);
+      }
     } else {
       start_adding<T>(key_grads, rounded_grads, in_tile<kDown>(queries()));
     }
@@ -270,32 +290,10 @@ void key_gradients(const Params& p, const Arguments& a, const Maps& maps) {
                                        [&](int warp) { block.compute(warp); });
 }
 
-// A block of eight warps for each tile of queries.
-template <class Params, class Arguments>
-void round_query_sums(const Params& p, const Arguments& a) {
-  using namespace opweld;
-  using namespace opweld::attention;
-  using C = Config<Params>;
-  using Part = QueryBand<C>;
-  const Word head = a.query_tiles.quotient(blockIdx.x);
-  const int query_tile = a.query_tiles.remainder(blockIdx.x);
-  const int warp = warp_index();
-  const auto* sums = reinterpret_cast<const float*>(query_sums(p, a, head, query_tile) +
-                                                    warp * Part::kVectors + lane_index());
-  Band<kPanelColumns> grads;
-  unroll<kLength<decltype(grads)> / 4>([&](int v) {
-    const auto four = unpack(load_aligned<4, Reuse::kOnce>(sums + 4 * v * kWarpSize));
-    unroll<4>([&](int i) { grads[4 * v + i] = four[i]; });
-  });
-  const SharedTile<C::kQueries, C::kDepth> tile = {shared_address(dynamic_shared())};
-  store_band<Element<Params>>(tile, Part::row(warp), Part::column(warp),
-                              grads * (dropout_gain<float>(p) * float(a.scale)));
-  store_query_grads<Part::kWarps * kWarpSize>(p, a, tile, head, query_tile);
-}
-
 using opweld::attention::add_shares;
 using opweld::attention::mask_gradient;
 using opweld::attention::open_queue;
 using opweld::attention::prepare;
+using opweld::attention::round_query_sums;
 using opweld::attention::row_deltas;
 using opweld::attention::survey;

@@ -5,8 +5,8 @@
 //
 // The exponentials take half as long as the products, or at a head size of 64 just as long, so they
 // are overlapped twice. A warpgroup works out one tile's softmax while the tile before is being
-// multiplied by its values; and the warpgroups take turns to start their products. Dropout
-// is drawn while the scores are multiplied.
+// multiplied by its values; and the warpgroups take turns to start their products. Dropout is drawn
+// among the exponentials.
 #include "hopper.cuh"
 #include "softmax.cuh"
 
@@ -29,6 +29,7 @@ class HopperForward {
   using OutTile = SharedTile<kBandRows, kValueDepth>;
   using Scores = Vec<Band<C::kKeys>, 1>;
   using Weights = Vec<Block, kBlocks>;
+  using Softmax = OnlineSoftmax<1, true>;
   using Out = Vec<Band<kValueDepth>, 1>;
 
   static constexpr int kKeysOffset = kJobStages * QueryTile::kBytes;
@@ -104,7 +105,11 @@ class HopperForward {
     }
     for (Job job; (job = next_job()).tile >= 0;) {
       const int query = job.tile * C::kQueries + warp * kBandRows;
-      OnlineSoftmax<1> softmax(pending_scale<Params>(a_));
+      if (job.tile * C::kQueries + group * kGroupRows >= int(a_.queries)) {
+        sit_out(job, group);
+        continue;
+      }
+      Softmax softmax(pending_scale<Params>(a_));
       Out out = {};
       if (job.has_visits) {
         attend(job.head, query, group, dropout, softmax, out);
@@ -154,9 +159,24 @@ class HopperForward {
   static void await_turn(int group) { sync_at(1 + group, 2 * kGroupThreads); }
   static void pass_turn(int group) { arrive_at(1 + (group + 1) % kGroups, 2 * kGroupThreads); }
 
+  // A warpgroup with no queries only passes on its buffers and its turns.
+  void sit_out(Job job, int group) {
+    rings_.queries.release(job_turn_++);
+    for (bool more = job.has_visits; more;) {
+      more = !uniform(rings_.keys.await(turn_)).last();
+      rings_.keys.release(turn_);
+      rings_.values.await(turn_);
+      rings_.values.release(turn_++);
+      if (more) {
+        await_turn(group);
+        pass_turn(group);
+      }
+    }
+  }
+
   // Takes a warp's band, from `query` on, through every tile of its job.
-  void attend(Word head, int query, int group, const DropoutFor<Params>& dropout,
-              OnlineSoftmax<1>& softmax, Out& out) {
+  void attend(Word head, int query, int group, const DropoutFor<Params>& dropout, Softmax& softmax,
+              Out& out) {
     const Masking masking(p_, a_, head);
     Scores scores;
     Weights weights, keep;
@@ -181,7 +201,7 @@ class HopperForward {
         keep = generate<kBlocks>([&](int block) {
           return dropout.keep(head, query, visit.tile() * C::kKeys + 16 * block);
         });
-        rings_.keys.settle(turn_, keep);
+        pin(keep);
       }
     };
     const auto round_weights = [&] {
@@ -204,16 +224,16 @@ class HopperForward {
       start_scores();
       start_values();
       pass_turn(group);
-      draw();
       await_products<1>(scores);
       rings_.keys.release(turn_);
       // Only the whole warpgroup may wait for a product, so the rescaling is put off until it has.
       bool rescales = false;
-      OnlineSoftmax<1>::Rows decay;
+      Softmax::Rows decay;
       exponentiate([&](const auto& factors) {
         rescales = true;
         decay = factors;
       });
+      draw();
       rings_.values.settle(turn_ - 1, scores);
       await_products<0>(out);
       rings_.values.release(turn_ - 1);

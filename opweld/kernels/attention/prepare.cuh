@@ -1,6 +1,7 @@
 // How a backward on the tensor cores begins and ends, with a block for each tile of queries.
 #pragma once
 
+#include "masking.cuh"
 #include "softmax.cuh"
 
 namespace opweld::attention {
@@ -18,6 +19,34 @@ template <class Params, class Arguments>
 float4* query_sums(const Params& p, const Arguments& a, Word head, int query_tile) {
   constexpr int kVectors = Config<Params>::kQueries * Config<Params>::kDepth / 4;
   return scratch<float4>(p, a.sums_offset) + (head * a.query_tiles.value + query_tile) * kVectors;
+}
+
+// Notes the first and the last tile of keys that a tile of queries sees. If it sees none, nothing
+// else will write its gradient.
+template <class Params, class Arguments>
+void find_key_tiles(const Params& p, const Arguments& a, Word head, int query_tile) {
+  using C = Config<Params>;
+  const int query = query_tile * C::kQueries;
+  const int end = ceil_div(key_end_of<Params>(a, query + C::kQueries - 1), C::kKeys);
+  auto walk = TileWalk<Params>::across(p, a, head, query_tile, 0, end);
+  Step step = walk.next();
+  const int first = step.tile;
+  int last = -1;
+  for (; walk.has(step); step = walk.next()) {
+    last = step.tile;
+  }
+  if (threadIdx.x == 0) {
+    row_facts(p, a, head, query_tile)->first_key_tile = first;
+    row_facts(p, a, head, query_tile)->last_key_tile = last;
+  }
+  if (last < 0) {
+    constexpr int kChunks = C::kWidth / kChunkColumns;
+    const auto grads = matrix(p.query_grad, a.query_grad, head);
+    const int chunks = min(int(a.queries) - query, C::kQueries) * kChunks;
+    for (int i = threadIdx.x; i < chunks; i += kPrepareThreads) {
+      *reinterpret_cast<uint4*>(&grads(query + i / kChunks, i % kChunks * kChunkColumns)) = {};
+    }
+  }
 }
 
 // Works out the tile's RowFacts, and zeroes its sums.
@@ -45,7 +74,9 @@ void prepare(const Params& p, const Arguments& a) {
     });
     return sum;
   });
-  if constexpr (C::kSumsQueries) {
+  if constexpr (C::kWholeHeads) {
+    find_key_tiles(p, a, head, query_tile);
+  } else if constexpr (C::kSumsQueries) {
     float4* const sums = query_sums(p, a, head, query_tile) + threadIdx.x;
     unroll<C::kQueries * C::kDepth / 4 / kPrepareThreads>(
         [&](int i) { sums[i * kPrepareThreads] = {}; });

@@ -27,7 +27,11 @@ Sums normalizer(const Sums& row_sum, Acc gain) {
 //
 // Weights are taken against a base that trails the row's maximum by up to kHeadroom powers of two.
 // It seldom has to move, so most tiles rescale nothing and exchange nothing between lanes.
-template <int kBands>
+//
+// An exponential takes 8 cycles, which hide a multiply-add and a sum if those come in between. With
+// no mma.sync to mix them with, the assembler puts all of one kind together. kPaces stops that: a
+// block's shift takes in 0 times the sum as it stood two blocks before.
+template <int kBands, bool kPaces = false>
 class OnlineSoftmax {
  public:
   using Rows = Vec<Vec<float, 2>, kBands>;
@@ -40,7 +44,7 @@ class OnlineSoftmax {
   void advance(Vec<Vec<float, N>, kBands>& scores, Rescale rescale) {
     bool moves = large_;
     unroll<kBands>([&](int b) {
-      max_[b] = fold_rows<Max>(scores[b], max_[b]);
+      max_[b] = max_of_rows(scores[b], max_[b]);
       unroll<2>([&](int half) { moves |= (max_[b][half] - base_[b][half]) * factor_ > kHeadroom; });
     });
     Rows shift;
@@ -57,10 +61,7 @@ class OnlineSoftmax {
     } else {
       shift = finite_base() * factor_;
     }
-    each(scores, [&](float& score, int b, int i) {
-      score = approximate_exp2(fmaf(score, factor_, -shift[b][half_of(i)]));
-    });
-    unroll<kBands>([&](int b) { sum_[b] = fold_rows<Sum>(scores[b], sum_[b]); });
+    exponentiate(scores, shift);
   }
 
   // Completes `row_max` and `row_sum`. Gives a last factor for the results.
@@ -96,13 +97,32 @@ class OnlineSoftmax {
     return decay;
   }
 
+  template <int N>
+  void exponentiate(Vec<Vec<float, N>, kBands>& scores, const Rows& shift) {
+    Vec<Rows, N / 8> sums;
+    unroll<N / 8>([&](int block) {
+      unroll<2 * kBands>([&](int row) {
+        const int b = row / 2;
+        const int half = row % 2;
+        const float own = shift[b][half];
+        const float paced = kPaces && block >= 2 ? fmaf(0, sums[block - 2][b][half], own) : own;
+        const auto weights = generate<4>([&](int j) {
+          float& score = scores[b][8 * block + 2 * half + j / 2 * 4 + j % 2];
+          return score = approximate_exp2(fmaf(score, factor_, -paced));
+        });
+        sum_[b][half] += (weights[0] + weights[1]) + (weights[2] + weights[3]);
+      });
+      sums[block] = sum_;
+    });
+  }
+
   // Two chains for each row, so that no instruction waits for the one before.
-  template <class Op, int N>
-  static Vec<float, 2> fold_rows(const Vec<float, N>& band, Vec<float, 2> start) {
+  template <int N>
+  static Vec<float, 2> max_of_rows(const Vec<float, N>& band, Vec<float, 2> start) {
     Vec<float, 4> chains = generate<4>([&](int i) { return band[i]; });
-    unroll<N - 4>([&](int i) { chains[i % 4] = Op::combine(chains[i % 4], band[i + 4]); });
+    unroll<N - 4>([&](int i) { chains[i % 4] = Max::combine(chains[i % 4], band[i + 4]); });
     return generate<2>([&](int half) {
-      return Op::combine(Op::combine(chains[2 * half], start[half]), chains[2 * half + 1]);
+      return Max::combine(Max::combine(chains[2 * half], start[half]), chains[2 * half + 1]);
     });
   }
 
@@ -135,6 +155,8 @@ struct alignas(16) RowFacts {
   float base[kQueries];   // The row's maximum if that is too large to go into the shift, else 0.
   float shift[kQueries];  // +inf for a row that sees nothing or does not exist.
   float delta[kQueries];  // The sum of out * out_grad, over the dropout's gain.
+  int first_key_tile;     // Of those that the tile sees. Only with Config::kWholeHeads.
+  int last_key_tile;
 
   void set(int row, float row_max, float row_sum, float row_delta) {
     const bool large = row_sum != 0 && fabsf(row_max * kLog2E) > kLargestShift;

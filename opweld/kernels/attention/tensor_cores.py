@@ -97,16 +97,17 @@ def survey(problem: Problem, arguments: dict[str, Any], queries: int, keys: int)
 
 
 def prepare(
-    problem: Problem, arguments: dict[str, Any], queries: int, summed_width: int
+    problem: Problem, arguments: dict[str, Any], queries: int, summed_columns: int
 ) -> list[Launch]:
     """The launches that open a backward with tiles of `queries`. They add their own `arguments`.
 
-    `summed_width` is that of the float32 sums of the queries' gradient, or 0 if there are none.
+    `summed_columns` counts those of the float32 sums of the queries' gradient, in all heads.
     """
-    tiles = problem.heads.count * cdiv(problem.queries, queries)
-    arguments["query_tiles"] = Divisor(cdiv(problem.queries, queries))
+    down = cdiv(problem.queries, queries)
+    tiles = problem.heads.count * down
+    arguments["query_tiles"] = Divisor(down)
     arguments["facts_offset"] = problem.reserve(tiles * facts_bytes(queries))
-    arguments["sums_offset"] = problem.reserve(tiles * queries * summed_width * 4)
+    arguments["sums_offset"] = problem.reserve(down * queries * summed_columns * 4)
     launches = math_backend.mask_gradient(problem, arguments)
     if launches:
         launches.insert(0, math_backend.row_deltas(problem, arguments))
@@ -143,4 +144,4 @@ def key_jobs(
 
 def facts_bytes(queries: int) -> int:
     """The size of a `RowFacts`."""
-    return 3 * 4 * queries
+    return 3 * 4 * queries + VECTOR_BYTES

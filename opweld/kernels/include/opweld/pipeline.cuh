@@ -36,6 +36,11 @@ class Barrier {
         : "memory");
   }
 
+  // An arrival for each lane. compute-sanitizer orders a read only by its own thread's arrival.
+  void arrive_each() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" : : "r"(address()) : "memory");
+  }
+
   // One thread's arrival, ahead of the copies that it starts.
   void expect(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
@@ -70,7 +75,7 @@ class Ring {
   void init(int reading_warps) {
     unroll<kStages>([&](int i) {
       full_[i].init(1);
-      empty_[i].init(reading_warps);
+      empty_[i].init(reading_warps * kWarpSize);
     });
   }
 
@@ -98,7 +103,7 @@ class Ring {
     await(turn);
   }
 
-  void release(Word turn) { empty_[stage(turn)].arrive(); }
+  void release(Word turn) { empty_[stage(turn)].arrive_each(); }
 
  private:
   Barrier full_[kStages];
@@ -112,6 +117,18 @@ struct RowIn {
   const TensorMap& map;
   int row;
   Vec<int, 3> matrix;
+  bool once = false;  // The kernel will not come back to it, so it is first to leave the L2 cache.
+  int column = 0;
+
+  DoubleWord cache_policy() const {
+    DoubleWord policy;
+    if (once) {
+      asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    } else {
+      asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+    }
+    return policy;
+  }
 };
 
 inline void prefetch(const TensorMap& map) {
@@ -124,11 +141,12 @@ void start_load(Tile tile, const RowIn& from, const Barrier& barrier) {
   unroll<Tile::kPanels>([&](int panel) {
     asm volatile(
         "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];"
+        ".L2::cache_hint"
+        " [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;"
         :
-        : "r"(tile.start + panel * Tile::kPanelBytes), "l"(&from.map), "r"(panel * kPanelColumns),
-          "r"(from.row), "r"(from.matrix[0]), "r"(from.matrix[1]), "r"(from.matrix[2]),
-          "r"(barrier.address())
+        : "r"(tile.start + panel * Tile::kPanelBytes), "l"(&from.map),
+          "r"(from.column + panel * kPanelColumns), "r"(from.row), "r"(from.matrix[0]),
+          "r"(from.matrix[1]), "r"(from.matrix[2]), "r"(barrier.address()), "l"(from.cache_policy())
         : "memory");
   });
 }
@@ -155,11 +173,12 @@ class Outlet {
          [&] {
            unroll<Tile::kPanels>([&](int panel) {
              asm volatile(
-                 "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group"
-                 " [%0, {%1, %2, %3, %4, %5}], [%6];"
+                 "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint"
+                 " [%0, {%1, %2, %3, %4, %5}], [%6], %7;"
                  :
-                 : "l"(&to.map), "r"(panel * kPanelColumns), "r"(to.row), "r"(to.matrix[0]),
-                   "r"(to.matrix[1]), "r"(to.matrix[2]), "r"(start_ + panel * Tile::kPanelBytes)
+                 : "l"(&to.map), "r"(to.column + panel * kPanelColumns), "r"(to.row),
+                   "r"(to.matrix[0]), "r"(to.matrix[1]), "r"(to.matrix[2]),
+                   "r"(start_ + panel * Tile::kPanelBytes), "l"(to.cache_policy())
                  : "memory");
            });
          });
