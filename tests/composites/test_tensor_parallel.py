@@ -1,4 +1,4 @@
-"""Two real processes under Gloo, on this machine's loopback interface."""
+"""Real processes, which meet on this machine's loopback interface."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import opweld
-from support import blocks
+from support import backends, blocks
 
 ROOT = Path(__file__).parents[2]
 ENVIRONMENT = {
@@ -18,14 +18,15 @@ ENVIRONMENT = {
     "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]),
     "OMP_NUM_THREADS": "1",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-    "CUDA_VISIBLE_DEVICES": "",
+    "NCCL_SOCKET_IFNAME": "lo",
 }
 
 
-def run_together(*commands):
+def run_together(*commands, on_gpu):
+    environment = ENVIRONMENT if on_gpu else ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ""}
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     started = [
-        subprocess.Popen([sys.executable, *map(str, each)], env=ENVIRONMENT, **options)
+        subprocess.Popen([sys.executable, *map(str, each)], env=environment, **options)
         for each in commands
     ]
     try:
@@ -37,16 +38,21 @@ def run_together(*commands):
     return outputs
 
 
-def test_two_ranks_match_one_process(tmp_path):
+@pytest.mark.parametrize("name", backends.parameters(["torch-cpu", "torch-cuda"]))
+def test_two_ranks_under_gloo_match_one_process(name, tmp_path):
     script, store = Path(__file__).with_name("two_ranks.py"), (tmp_path / "store").as_uri()
-    assert all("passed" in each for each in run_together(*([script, i, store] for i in (0, 1))))
+    outputs = run_together(*([script, i, store, name] for i in (0, 1)), on_gpu="cuda" in name)
+    assert all("passed" in each for each in outputs)
 
 
-def test_the_example_starts_with_torchrun():
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    (output,) = run_together([*torchrun, *meeting, ROOT / "examples" / "tensor_parallel.py"])
-    assert "2 ranks on gloo match one process" in output
+@pytest.mark.parametrize("transport", ["gloo", pytest.param("nccl", marks=backends.GPU_MARKS)])
+def test_the_example_starts_with_torchrun(transport):
+    ranks = min(torch.cuda.device_count(), 2) if transport == "nccl" else 2
+    torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    meeting = ["--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    script = ROOT / "examples" / "tensor_parallel.py"
+    (output,) = run_together([*torchrun, *meeting, script], on_gpu=transport == "nccl")
+    assert f"{ranks} ranks on {transport} match one process" in output
 
 
 def test_a_ring_id_is_not_a_group():

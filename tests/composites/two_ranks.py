@@ -1,4 +1,4 @@
-"""What each rank runs for test_tensor_parallel.py: `two_ranks.py RANK STORE`."""
+"""What each rank runs for test_tensor_parallel.py: `two_ranks.py RANK STORE BACKEND`."""
 
 import datetime
 import gc
@@ -16,7 +16,7 @@ import opweld
 from opweld import primitives
 from support import backends, blocks
 
-TORCH = backends.get("torch-cpu")
+TORCH = backends.get(sys.argv[3])
 RANK, SIZE = int(sys.argv[1]), 2
 FEEDFORWARD, ATTENTION = opweld.fused_feedforward, opweld.fused_attention
 

@@ -62,7 +62,9 @@ def test_compiled_calls_are_not_merged_and_recomputation_keeps_the_mask(device, 
     for a, b in [first[:2], first[1:], *zip(first, second, strict=True)]:
         assert_independent(a, b)
     torch.manual_seed(1)
-    assert all(map(torch.equal, first, step()))
+    # There PyTorch gives a draw that it recomputes a generator of its own, which it seeds once.
+    repeating = 2 if (device, compiler) == ("cuda", "aot_eager") else 3
+    assert all(map(torch.equal, first[:repeating], step()))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

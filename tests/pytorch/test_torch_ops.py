@@ -116,7 +116,7 @@ def test_make_fx_records_the_draw(options):
 @every_op
 @pytest.mark.parametrize("mapped", [0, -1])
 def test_vmap_of_grad_is_a_loop(device, name, mapped):
-    call = make(name, device)
+    call = make(name, device, dtype="float32" if is_exact(name) else "float64")
     key = [key for key, each in call.tensors.items() if each.requires_grad][mapped]
     batch = torch.stack([call.tensors[key].detach() * scale for scale in (1, 2, 0.5)], 1)
 
