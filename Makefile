@@ -27,6 +27,7 @@ lint: $(VENV)/.development
 bench: $(VENV)/.development
 	$(BIN)/pip install --quiet --editable ".[bench]"
 	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks.training --out benchmarks/results/training.json
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

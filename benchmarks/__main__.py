@@ -1,4 +1,4 @@
-"""Time the ops beside PyTorch eager, torch.compile and Liger; write a table, JSON and a chart."""
+"""Time the ops beside their peers; write tables, JSON and a chart."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import torch
 
 import opweld
 
-from . import attention, blocks, measure, report, timing, workloads
+from . import attention, blocks, chart, measure, report, timing, workloads
 
 MODULES = {"attention": attention, "blocks": blocks}
 """The sections that have a module of their own, with `measure(peers)` and `markdown(rows)`."""
@@ -46,7 +46,7 @@ def main() -> None:
         table += f"\n{module.markdown(results[section])}\n" if results[section] else ""
     (options.out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
     (options.out / "results.md").write_text(table, "utf-8")
-    report.draw_chart(results, options.out / "results.png")
+    chart.draw(results, options.out / "results.png")
     print(table)
 
 

@@ -102,7 +102,7 @@ def markdown(rows: Sequence[Any]) -> str:
         spent = [report.pair(times.get(name, ()), ".1f") for name in names]
         ratios = (zip(times.get(name, ()), ours, strict=False) for name in compared)
         speedups = [report.pair((a / b for a, b in pairs), ".2f") for pairs in ratios]
-        return [" x ".join(map(str, row["shape"])), row["case"], *spent, row["auto"], *speedups]
+        return [report.shape_of(row), row["case"], *spent, row["auto"], *speedups]
 
     head = ["B x H x S x D", "Case", *(f"{name}, µs" for name in names), "`auto` takes"]
     head += [f"Its speed over {name}" for name in compared]

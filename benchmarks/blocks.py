@@ -145,8 +145,7 @@ def markdown(rows: Sequence[Any]) -> str:
 
     head = ["Block", "Run by", "Time, µs", "Over opweld's time", "Peak memory of a step, MiB"]
     body = (cells(row, name) for row in rows for name in row["times"])
-    shape = " x ".join(map(str, rows[0]["shape"]))
-    return f"Transformer blocks on {shape}:\n\n{report.table(head, body)}"
+    return f"Transformer blocks on {report.shape_of(rows[0])}:\n\n{report.table(head, body)}"
 
 
 def _implementations(block: Block, peers: Sequence[str]) -> dict[str, Callable[..., Tensor]]:

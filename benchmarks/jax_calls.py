@@ -73,7 +73,7 @@ def torch_step(function: Callable[..., Tensor], inputs: list[Tensor], dy: Tensor
 
 
 def to_jax(tensor: Tensor) -> Any:
-    return jnp.from_dlpack(tensor.detach(), copy=True).block_until_ready()
+    return jnp.from_dlpack(tensor.detach()).copy().block_until_ready()
 
 
 def check(workload: Workload, inputs: list[Tensor], dy: Tensor) -> None:

@@ -20,7 +20,6 @@ from opweld.nn import FusedTransformerEncoderLayer
 WARM_UP_STEPS = 3
 STEPS_PER_ROUND = 10
 ROUNDS = 5
-LEARNING_RATE = 1e-4
 LOSS_TOLERANCE = {"bfloat16": 1e-2, "float32": 1e-4}
 """The largest relative gap between the two curves at any step. bfloat16's own epsilon is 0.8%."""
 
@@ -37,6 +36,8 @@ class Setting:
     dtype: str = "bfloat16"
     device: str = "cuda"
     loss_steps: int = 100
+    learning_rate: float = 3e-5
+    """At 1e-4 the loss spikes, and then even PyTorch's own attention backends part ways."""
 
 
 class FusedEncoder(nn.Module):
@@ -72,7 +73,7 @@ def trainer(setting: Setting, model: nn.Module, compiled: bool = False) -> Calla
     lengths = torch.randint((setting.length + 1) // 2, setting.length + 1, (setting.batch, 1))
     padding = (torch.arange(setting.length) >= lengths).to(setting.device)
     target, weights = x.roll(1, -1), ~padding / (lengths.sum().item() * setting.width)
-    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
+    optimizer = torch.optim.AdamW(model.parameters(), setting.learning_rate, fused=True)
     forward = torch.compile(model, fullgraph=True, dynamic=False) if compiled else model
 
     def step() -> Tensor:

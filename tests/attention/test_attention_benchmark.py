@@ -5,7 +5,7 @@ import functools
 import pytest
 
 import opweld
-from benchmarks import attention, timing
+from benchmarks import attention, chart, timing
 from benchmarks.attention import Workload
 
 SMALL = [
@@ -24,6 +24,12 @@ def test_the_table_has_each_workload_and_the_peers_that_take_it():
     lines = attention.markdown(attention.measure(["eager"], SMALL, "cpu")).splitlines()
     assert lines[-3].endswith("dropout | 2.0 / 2.0 | 2.0 / 2.0 |  | auto | 1.00 / 1.00 |  |")
     assert lines[-1].endswith("64 keys in 2 heads | 2.0 | 2.0 | 2.0 | auto | 1.00 | 1.00 |")
+
+
+def test_the_chart_takes_a_run_of_attention_alone(tmp_path):
+    results = {"machine": {"card": "a CPU"}, "rows": [], "formulas": [], "widths": []}
+    chart.draw(results | {"attention": attention.measure(["eager"], SMALL, "cpu")}, tmp_path / "a")
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_wrong_result_stops_the_run(monkeypatch):

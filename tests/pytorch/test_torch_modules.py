@@ -234,7 +234,7 @@ def test_the_functional_module_needs_no_torch():
 def test_the_training_benchmark(device, tmp_path, monkeypatch):
     monkeypatch.setattr(training, "ROUNDS", 1)
     tiny = "--layers 1 --batch 2 --length 8 --width 16 --heads 2 --hidden 32 --dtype float32"
-    arguments = [*tiny.split(), "--no-compile", "--device", device]
+    arguments = [*tiny.split(), "--learning-rate", "1e-4", "--no-compile", "--device", device]
     training.main([*arguments, "--out", str(tmp_path / "training.json")])
     results = json.loads((tmp_path / "training.json").read_text())
     assert [each["model"] for each in results["steps"]] == ["opweld.nn", "torch.nn"]
