@@ -141,6 +141,16 @@ def test_empty_and_tiny_products(backend, shape):
     check(backend, opweld.fc, arguments | {"activation_type": "relu"})
 
 
+def test_a_large_bias_gradient_is_rounded_once(torch_backend):
+    """On a GPU it is summed in two steps. Sums of integers are exact in float32."""
+    place = {"dtype": torch.bfloat16, "device": torch_backend.device}
+    x, weight = torch.zeros(8192, 1, **place), torch.zeros(1, 1024, **place)
+    bias = torch.zeros(1024, **place, requires_grad=True)
+    (y,), _ = opweld.primitives.fan_out(x, weight, bias)
+    dy = torch.randint_like(y, -100, 100)
+    assert torch.equal(torch.autograd.grad(y, bias, dy)[0], dy.double().sum(0).bfloat16())
+
+
 @pytest.mark.parametrize("op", [FEEDFORWARD, ATTENTION])
 def test_an_empty_batch_gives_zero_gradients(backend, op):
     arguments = arguments_of(op) | {"x": np.zeros((0, LENGTH, WIDTH))}
