@@ -50,7 +50,9 @@ void layer_norm_grad(Row<Tile>& row, Dy dy, Normalized normalized, typename Tile
   };
   const auto means =
       row.sum(scaled, projection) * Math<typename Tile::Acc>::reciprocal(row.width());
-  row.each([&](auto c) { emit(c, (scaled(c) - means[0] - normalized(c) * means[1]) * inv_std); });
+  // A lone column has no gradient, but a fused multiply-add would leave its product's rounding.
+  const auto factor = row.width() > 1 ? inv_std : 0;
+  row.each([&](auto c) { emit(c, (scaled(c) - means[0] - normalized(c) * means[1]) * factor); });
 }
 
 template <class V>

@@ -86,6 +86,13 @@ def test_a_constant_row_normalises_to_zero(backend, width):
     np.testing.assert_allclose(out, 0, atol=1e-5)
 
 
+@pytest.mark.parametrize("name", ["skip_layernorm", "fused_bias_dropout_residual_layer_norm"])
+def test_a_row_of_one_element_gets_no_gradient_through_its_norm(backend, name):
+    case = BY_NAME[name]
+    _, grads = check(backend, case, case.arguments((50, 1), "float32"))
+    assert not any(grads[each].any() for each in case.full)
+
+
 @pytest.mark.parametrize("case", RANDOM_CASES, ids=name_of)
 def test_a_rate_of_one_drops_the_branch_whatever_it_holds(backend, case):
     arguments = case.arguments((2, 5, 24), **{case.rate: 1.0})
