@@ -1,6 +1,6 @@
 """A small set of calls for compute-sanitizer, on allocations of exactly each tensor's size.
 
-compute-sanitizer --tool memcheck --error-exitcode 1 python tests/sanitize.py
+docs/architecture.md has the commands.
 """
 
 import itertools
