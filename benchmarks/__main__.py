@@ -23,7 +23,7 @@ SECTIONS = ("rows", "formulas", "widths", "host", *MODULES)
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "--out", type=Path, default=Path("benchmarks/results"), help="the folder to write to"
+        "--out", type=Path, help="by default benchmarks/results, or build/benchmarks for a part"
     )
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS)
     parser.add_argument("--no-peers", action="store_true", help="time opweld alone")
@@ -35,6 +35,8 @@ def main() -> None:
         liger = {"Liger": metadata.version("liger-kernel")} if needs_liger else {}
     except metadata.PackageNotFoundError:
         parser.exit(1, 'Liger is missing: pip install ".[bench]", or pass --no-peers\n')
+    whole = set(options.only) == set(SECTIONS) and not options.no_peers
+    options.out = options.out or Path("benchmarks/results" if whole else "build/benchmarks")
     options.out.mkdir(parents=True, exist_ok=True)
 
     torch.manual_seed(0)

@@ -67,7 +67,7 @@ FAULTY = {
         "body-fails",
         "linear: `x` and `weight`",
     ),
-    "arithmetic": ("return x * 2", "body-fails", "unsupported operand"),
+    "arithmetic": ("return x * 2", "body-fails", "a body has no operators"),
     "reads_data": ("return __import__('numpy').sum(x)", "body-fails", "cannot read data"),
     "own_generator": ("return opweld.fused_dropout_add(x, x, p)", "body-fails", "primitives.draw"),
     "uses_raw": ("return api.raw.double(x).y", "body-fails", "not `raw` or `vjp`"),

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 
 from ...runtime.composite import Composite, ResultError
-from ...runtime.outline import outline
+from ...runtime.outline import Shaped, outline
 from ...runtime.plan import dense
 from .. import project, render
 from ..composites import Finding
@@ -114,6 +114,8 @@ def _rehearse(folder: Path, subject: libraries.Subject) -> Iterator[Finding]:
                 )
             else:
                 message = f"the body of `{op.name}` raises {type(error).__name__}: {error}"
+                if repr(Shaped.__name__) in str(error):
+                    message += "; a body has no operators, indexing or methods: call an op instead"
                 finding = Finding(folder, op.name, "body-fails", message, hint, line)
             found.setdefault((finding.code, finding.line, finding.output), finding)
     yield from found.values()
