@@ -16,6 +16,7 @@ import opweld
 from opweld.kernels.attention.dropout import keep_mask
 
 from . import report, timing
+from .compare import forward_and_backward, relative_errors
 from .workloads import DTYPE, RATE
 
 _PEERS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention-2": SDPBackend.FLASH_ATTENTION}
@@ -115,15 +116,10 @@ def _our_backends(device: str) -> list[str]:
     return ["flash"] + ["hopper"] * (torch.cuda.get_device_capability() == (9, 0))
 
 
-def _step(function: Callable[..., Tensor], tensors: list[Tensor], dy: Tensor) -> list[Tensor]:
-    out = function(*tensors)
-    return [out, *(torch.autograd.grad(out, tensors, dy) if out.requires_grad else ())]
-
-
 def _times(function: Callable[..., Tensor], tensors: list[Tensor], dy: Tensor) -> list[float]:
     times = [timing.gpu_microseconds(partial(function, *tensors))]
     if tensors[0].requires_grad:
-        times.append(timing.gpu_microseconds(partial(_step, function, tensors, dy)))
+        times.append(timing.gpu_microseconds(partial(forward_and_backward, function, tensors, dy)))
     return times
 
 
@@ -147,14 +143,13 @@ def _check(
 
     def in_dtype(dtype: torch.dtype) -> list[Tensor]:
         head = [t[-1, -1].detach().to(dtype).requires_grad_(t.requires_grad) for t in tensors]
-        return _step(plain, head, dy[-1, -1].to(dtype))
+        return forward_and_backward(plain, head, dy[-1, -1].to(dtype))
 
     exact = in_dtype(torch.float64)
-    results = [each[-1, -1] for each in _step(partial(attend, generator=state), tensors, dy)]
-    ours, rounded = (
-        [((got - want).norm() / want.norm()).item() for got, want in zip(each, exact, strict=True)]
-        for each in (results, in_dtype(dy.dtype))
-    )
+    results = [
+        each[-1, -1] for each in forward_and_backward(partial(attend, generator=state), tensors, dy)
+    ]
+    ours, rounded = (relative_errors(each, exact) for each in (results, in_dtype(dy.dtype)))
     if not all(mine <= _PLAIN_ERRORS * other for mine, other in zip(ours, rounded, strict=True)):
         raise AssertionError(f"attention {list(dy.shape)}: errors of {ours}, against {rounded}")
     return max(ours)

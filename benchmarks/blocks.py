@@ -15,6 +15,7 @@ from torch.nn import functional
 import opweld
 
 from . import report, timing
+from .compare import forward_and_backward, implementations, relative_errors
 from .workloads import DTYPE, RATE, torch_layer_norm
 
 _PLAIN_ERRORS = 2
@@ -123,8 +124,9 @@ def measure(peers: Sequence[str], sizes: Sizes = BERT_LARGE, device: str = "cuda
         inputs = block.make_inputs(sizes, device)
         dy = torch.randn_like(inputs["x"])
         error, times, peaks = _check(block, inputs, dy), {}, {}
-        for name, function in _implementations(block, peers).items():
-            step = partial(_step, function, inputs, dy)
+        for name, takes_rate in implementations(block.ours, block.plain, peers).items():
+            function = partial(takes_rate, RATE)
+            step = partial(forward_and_backward, function, inputs, dy)
             forward = partial(function, **inputs)
             times[name] = [timing.gpu_microseconds(forward), timing.gpu_microseconds(step)]
             peaks[name] = _peak_bytes(step)
@@ -148,36 +150,15 @@ def markdown(rows: Sequence[Any]) -> str:
     return f"Transformer blocks on {report.shape_of(rows[0])}:\n\n{report.table(head, body)}"
 
 
-def _implementations(block: Block, peers: Sequence[str]) -> dict[str, Callable[..., Tensor]]:
-    found = {"opweld": block.ours}
-    if "eager" in peers:
-        found["eager"] = block.plain
-    if "torch.compile" in peers:
-        torch.compiler.reset()
-        found["torch.compile"] = torch.compile(block.plain, dynamic=False, fullgraph=True)
-    return {name: partial(function, RATE) for name, function in found.items()}
-
-
-def _step(function: Callable[..., Tensor], inputs: Inputs, dy: Tensor) -> list[Tensor]:
-    y = function(**inputs)
-    return [
-        y,
-        *torch.autograd.grad(y, [each for each in inputs.values() if each.requires_grad], dy),
-    ]
-
-
 def _check(block: Block, inputs: Inputs, dy: Tensor) -> float:
     """The worst relative error with no dropout. Too large a one stops the run."""
     wide = {
         name: each.detach().double().requires_grad_() if each.requires_grad else each
         for name, each in inputs.items()
     }
-    exact = _step(partial(block.plain, 0.0), wide, dy.double())
+    exact = forward_and_backward(partial(block.plain, 0.0), wide, dy.double())
     ours, plain = (
-        [
-            ((got - want).norm() / want.norm()).item()
-            for got, want in zip(_step(partial(function, 0.0), inputs, dy), exact, strict=True)
-        ]
+        relative_errors(forward_and_backward(partial(function, 0.0), inputs, dy), exact)
         for function in (block.ours, block.plain)
     )
     if not all(mine <= _PLAIN_ERRORS * other for mine, other in zip(ours, plain, strict=True)):

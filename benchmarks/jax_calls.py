@@ -18,6 +18,7 @@ from torch import Tensor
 import opweld
 
 from . import timing, workloads
+from .compare import forward_and_backward
 from .workloads import Workload
 
 CALLS = 12
@@ -67,11 +68,6 @@ def microseconds(run: Callable[[], Any]) -> float:
     return 1e6 * statistics.median(times) / (RUNS_IN_FLIGHT * CALLS)
 
 
-def torch_step(function: Callable[..., Tensor], inputs: list[Tensor], dy: Tensor) -> list[Tensor]:
-    y = function(*inputs)
-    return [y, *torch.autograd.grad(y, [each for each in inputs if each.requires_grad], dy)]
-
-
 def to_jax(tensor: Tensor) -> Any:
     return jnp.from_dlpack(tensor.detach()).copy().block_until_ready()
 
@@ -79,7 +75,7 @@ def to_jax(tensor: Tensor) -> Any:
 def check(workload: Workload, inputs: list[Tensor], dy: Tensor) -> None:
     """Stop the run unless JAX gives PyTorch's output and gradients."""
     options = {"generator": opweld.RandomState(1)} if workload.drops else {}
-    wanted = torch_step(partial(workload.ours, **options), inputs, dy)
+    wanted = forward_and_backward(partial(workload.ours, **options), inputs, dy)
     got = jax.jit(partial(step, workload, True))(
         [*map(to_jax, inputs)], to_jax(dy), jax.random.key(1)
     )
@@ -97,7 +93,7 @@ def measure(workload: Workload, shape: tuple[int, ...]) -> str:
     check(workload, inputs, dy)
     with torch.set_grad_enabled(workload.forward_tracks_gradients):
         theirs = [timing.gpu_microseconds(partial(workload.ours, *inputs))]
-    theirs.append(timing.gpu_microseconds(partial(torch_step, workload.ours, inputs, dy)))
+    theirs.append(timing.gpu_microseconds(partial(forward_and_backward, workload.ours, inputs, dy)))
     torch.cuda.empty_cache()
     arrays = [*map(to_jax, inputs)], to_jax(dy)
     ours = [microseconds(program(workload, backward, *arrays)) for backward in (False, True)]

@@ -11,7 +11,8 @@ from torch import Tensor
 
 import opweld
 
-from . import timing, workloads
+from . import compare, timing, workloads
+from .compare import forward_and_backward, relative_errors
 from .workloads import Workload
 
 PEERS = ("eager", "torch.compile", "Liger")
@@ -20,12 +21,7 @@ _TOLERANCE = torch.finfo(workloads.DTYPE).eps  # Two roundings, on the relative 
 
 
 def implementations(workload: Workload, peers: Sequence[str]) -> dict[str, Callable[..., Tensor]]:
-    found = {"opweld": workload.ours}
-    if "eager" in peers:
-        found["eager"] = workload.plain
-    if "torch.compile" in peers:
-        torch.compiler.reset()
-        found["torch.compile"] = torch.compile(workload.plain, dynamic=False, fullgraph=True)
+    found = compare.implementations(workload.ours, workload.plain, peers)
     if "Liger" in peers and workload.liger:  # Last, as its backward overwrites what it reads.
         found["Liger"] = workload.liger
     return found
@@ -48,7 +44,7 @@ def measure(
             forward = timing.gpu_microseconds(functools.partial(function, *inputs))
         row[name] = [
             forward,
-            timing.gpu_microseconds(functools.partial(_step, function, inputs, dy)),
+            timing.gpu_microseconds(functools.partial(forward_and_backward, function, inputs, dy)),
         ]
     return row
 
@@ -63,11 +59,6 @@ def measure_host(peers: Sequence[str]) -> dict[str, float]:
     # Written out, so that eager pays for no wrapper that a user would not have.
     calls["eager"] = lambda: torch.nn.functional.layer_norm(x + y, (128,), scale, bias)
     return timing.host_microseconds(calls)
-
-
-def _step(function: Callable[..., Tensor], inputs: list[Tensor], dy: Tensor) -> list[Tensor]:
-    y = function(*inputs)
-    return [y, *torch.autograd.grad(y, [each for each in inputs if each.requires_grad], dy)]
 
 
 def _check(workload: Workload, inputs: list[Tensor], dy: Tensor) -> float:
@@ -85,8 +76,9 @@ def _check(workload: Workload, inputs: list[Tensor], dy: Tensor) -> float:
     exact = [
         each.detach().double().requires_grad_() if each.requires_grad else each for each in inputs
     ]
-    pairs = zip(_step(ours, inputs, dy), _step(plain, exact, dy.double()), strict=True)
-    errors = [((got - want).norm() / want.norm()).item() for got, want in pairs]
+    errors = relative_errors(
+        forward_and_backward(ours, inputs, dy), forward_and_backward(plain, exact, dy.double())
+    )
     if not all(error <= _TOLERANCE for error in errors):
         raise AssertionError(f"{workload.name} {list(dy.shape)}: relative errors of {errors}")
     return max(errors)
