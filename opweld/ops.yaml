@@ -312,9 +312,12 @@ ops:
       B: broadcast(Q, [*K[:-1], 1], [*V[:-1], 1]) if enable_gqa and has_heads else broadcast(Q, K, V)
     require:
       - 0 <= dropout_p <= 1
-      - enable_gqa or not has_heads or K[-1] in (1, Q[-1]) or Q[-1] == 1
-      - not (enable_gqa and has_heads) or K[-1] == V[-1]
-      - not (enable_gqa and has_heads) or K[-1] == Q[-1] or Q[-1] % K[-1] == 0
+      - rule: enable_gqa or not has_heads or K[-1] in (1, Q[-1]) or Q[-1] == 1
+        means: as many heads (axis -3) in `key` as in `query`, or `enable_gqa=True` to share them
+      - rule: not (enable_gqa and has_heads) or K[-1] == V[-1]
+        means: as many heads (axis -3) in `value` as in `key`
+      - rule: not (enable_gqa and has_heads) or K[-1] == Q[-1] or Q[-1] % K[-1] == 0
+        means: a number of heads (axis -3) in `key` that divides the number in `query`
     random: dropout_p > 0
     kernel:
       hopper: kernels.attention.hopper.forward
@@ -370,7 +373,8 @@ ops:
       K: x.shape[0] if trans_x else C
       N: y.shape[0] if trans_y else y.shape[1]
     require:
-      - x.ndim == 2 or not trans_x
+      - rule: x.ndim == 2 or not trans_x
+        means: a matrix as `x` when `trans_x` is set
       - y.ndim == 2
     composite: kernels.products.gemm_epilogue
 
@@ -482,10 +486,14 @@ ops:
       - 0 <= attn_dropout_rate <= 1
       - pre_ln_epsilon >= 0
       - ln_epsilon >= 0
-      - num_heads > 0 or not transpose_qkv_wb
-      - qkv_weight.ndim == (2 if transpose_qkv_wb else 4)
-      - H > 0
-      - not transpose_qkv_wb or qkv_weight.shape[1] % (3 * num_heads) == 0
+      - rule: num_heads > 0 or not transpose_qkv_wb
+        means: a positive `num_heads` when `transpose_qkv_wb` is set
+      - rule: qkv_weight.ndim == (2 if transpose_qkv_wb else 4)
+        means: a `qkv_weight` of [3, H, D, E], or of [E, 3 * H * D] when `transpose_qkv_wb` is set
+      - rule: H > 0
+        means: at least one head
+      - rule: not transpose_qkv_wb or qkv_weight.shape[1] % (3 * num_heads) == 0
+        means: a `qkv_weight` whose width is a multiple of 3 * `num_heads`
     random: training and (dropout_rate > 0 or attn_dropout_rate > 0)
     aliases:
       <<: *mode_aliases

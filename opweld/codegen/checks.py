@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from . import spelling
-from .ir import Attribute, Expr, Op, Tensor
+from .ir import Attribute, Expr, Op, Requirement, Tensor
 from .signatures import outputs_class
 from .spelling import Code, Group, call, expression, keyword, literal, tuple_of
 
@@ -28,11 +28,10 @@ class Block:
 def attribute_checks(op: Op) -> list[Block]:
     """Cast each attribute to its declared type, then test the rules that read nothing else."""
     steps = [(_if_present(each), _cast(op, each)) for each in op.attributes if each.kind != "group"]
-    for rule in op.requirements:
-        if _reads_only_attributes(op, rule):
-            args = [literal(op.name), literal(rule.text), *_values(op, rule)]
-            unmet = _conjunction([*_guards(rule), spelling.negation(rule)])
-            steps.append((unmet, call("raise _rules.unmet", *args)))
+    for each in op.requirements:
+        if _reads_only_attributes(op, each.rule):
+            unmet = _conjunction([*_guards(each.rule), spelling.negation(each.rule)])
+            steps.append((unmet, call("raise _rules.unmet", literal(op.name), *_error(op, each))))
     return [Block(guard, (statement,)) for guard, statement in steps]
 
 
@@ -107,7 +106,7 @@ def _read_by_infer_meta(op: Op) -> set[str]:
         return attributes
     tensors = (*op.inputs, *op.outputs)
     expressions = [
-        *(rule for rule in op.requirements if not _reads_only_attributes(op, rule)),
+        *(rule for rule in op.rules if not _reads_only_attributes(op, rule)),
         *(value for _, value in op.lets),
         *(dim.size for tensor in tensors for dim in tensor.dims),
         *(tensor.when for tensor in tensors if tensor.when),
@@ -149,12 +148,27 @@ def _reads_only_attributes(op: Op, rule: Expr) -> bool:
     return rule.names <= {each.name for each in op.attributes}
 
 
-def _values(op: Op, rule: Expr) -> list[Code]:
-    """The values that an error about `rule` shows: those that are sure to be defined."""
-    optional_symbols = {
-        dim.size.text for tensor in op.inputs if tensor.optional for dim in tensor.dims if dim.binds
-    } | {symbol for symbol, _ in op.dtypes}
-    return [f"{name}={name}" for name in sorted(rule.names - optional_symbols)]
+def _error(op: Op, requirement: Requirement) -> list[Code]:
+    """What an error says is required, and the values that it shows.
+
+    Those are the arguments behind the rule. An error that quotes the rule has its symbols too, less
+    those that may be unbound.
+    """
+    rule = requirement.rule
+    read = set(rule.names)
+    for name, value in reversed(op.lets):
+        if name in read:
+            read |= value.names
+    shown = read & {arg.name for arg in op.args}
+    shown |= {tensor.name for tensor in op.inputs if read & _bound_by(tensor)}
+    if not requirement.means:
+        bound = (_bound_by(tensor) for tensor in op.inputs if not tensor.optional)
+        shown |= rule.names & {name for name, _ in op.lets}.union(*bound)
+    return [literal(requirement.means or rule.text), *(f"{name}={name}" for name in sorted(shown))]
+
+
+def _bound_by(tensor: Tensor) -> set[str]:
+    return {dim.size.text for dim in tensor.dims if dim.binds}
 
 
 def _cast(op: Op, attribute: Attribute) -> Code:
@@ -214,13 +228,13 @@ def _only_binds(tensor: Tensor) -> bool:
 
 def _lets_and_requirements(op: Op) -> Iterator[_Guarded]:
     """Each requirement runs as soon as it can, so that it guards the `let`s after it."""
-    waiting = [rule for rule in op.requirements if not _reads_only_attributes(op, rule)]
+    waiting = [each for each in op.requirements if not _reads_only_attributes(op, each.rule)]
     for done in range(len(op.lets) + 1):
         pending = {name for name, _ in op.lets[done:]}
-        for rule in [rule for rule in waiting if pending.isdisjoint(rule.names)]:
-            waiting.remove(rule)
-            args = (expression(rule), literal(rule.text), *_values(op, rule))
-            yield _conjunction(_guards(rule)), call("_check.require", *args)
+        for ready in [each for each in waiting if pending.isdisjoint(each.rule.names)]:
+            waiting.remove(ready)
+            args = (expression(ready.rule), *_error(op, ready))
+            yield _conjunction(_guards(ready.rule)), call("_check.require", *args)
         if done < len(op.lets):
             name, value = op.lets[done]
             origin = [

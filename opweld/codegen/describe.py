@@ -35,7 +35,10 @@ def _forward_entry(op: Op) -> dict[str, Any]:
         "keyword_only": Inline(arg.name for arg in op.args if arg.keyword_only),
         "when": {each.name: each.when.text for each in op.outputs if each.when},
         "let": {name: value.text for name, value in op.lets},
-        "require": [rule.text for rule in op.requirements],
+        "require": [
+            {"rule": each.rule.text, "means": each.means} if each.means else each.rule.text
+            for each in op.requirements
+        ],
         "random": op.random and op.random.text,
         "aliases": {
             **dict.fromkeys(op.aliases, op.name),

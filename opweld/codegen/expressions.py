@@ -10,7 +10,8 @@ from typing import Literal, NoReturn
 from ..runtime.dtype_names import DTYPE_NAMES
 from .diagnostics import FaultCode, Report, brief
 from .ir import Expr
-from .syntax import Parsed
+from .nodes import Scalar
+from .syntax import Parsed, parse
 
 Kind = Literal[
     "int", "float", "bool", "str", "dtype", "group", "shape", "list", "tensor", "null", "unknown"
@@ -54,6 +55,18 @@ class Symbol:
 
 class _RejectedError(Exception):
     """The fault has been reported."""
+
+
+def read(
+    text: Scalar,
+    scope: Mapping[str, Symbol],
+    kinds: tuple[Kind, ...],
+    report: Report,
+    present: frozenset[str] | None = frozenset(),
+) -> tuple[Expr, Kind] | None:
+    """Parse a whole value as an expression, and `check` it."""
+    parsed = parse(text, "an expression", report)
+    return check(parsed, parsed.tree, scope, kinds, report, present) if parsed else None
 
 
 def check(

@@ -16,6 +16,7 @@ from .ir import Attribute, Dim, DType, Expr, Op, Tensor
 from .kernels import function_path, read_kernel, read_layouts
 from .names import Namespace, camel_case, check_name
 from .nodes import Scalar
+from .requirements import read_requirements
 from .syntax import parse
 from .tensors import TensorSyntax, parse_tensor, read_dtype
 
@@ -96,12 +97,11 @@ class _Reader:
         for name in inputs:
             declared[name] = self._tensor(args[name][0], syntax[name], name in optional, None)
         for name, (key, text) in outputs.items():
-            when = self._condition(whens[name], self.scope) if name in whens else None
+            when = self._condition(whens[name]) if name in whens else None
             declared[name] = self._tensor(
                 key, parse_tensor(text, self.report), name in optional, when
             )
-        checked = (self._condition(rule, self.scope, None) for rule in fields.scalars("require"))
-        requirements = tuple(filter(None, checked))
+        requirements = tuple(read_requirements(fields, self.scope))
         random = self._random(attributes)
         kernel = read_kernel(fields, attributes.values())
         reference, infer_meta = (function_path(fields, key) for key in ("reference", "infer_meta"))
@@ -252,7 +252,7 @@ class _Reader:
         lets = []
         for name, text in self.fields.scalar_mapping("let"):
             self._declare(name, "a `let`")
-            checked = self._expression(text, self.scope, ("int", "shape", "bool"), frozenset())
+            checked = self._expression(text, ("int", "shape", "bool"))
             self.scope.setdefault(name.text, Symbol(checked[1] if checked else "unknown"))
             if checked:
                 lets.append((name.text, checked[0]))
@@ -278,30 +278,17 @@ class _Reader:
         self._check_dtype_is_bound(dtype, name, present)
         return Tensor(name.text, dtype, dims, name.span, optional=optional or bool(when), when=when)
 
-    def _expression(
-        self,
-        text: Scalar,
-        scope: Mapping[str, Symbol],
-        kinds: tuple[Kind, ...],
-        present: frozenset[str] | None,
-    ) -> tuple[Expr, Kind] | None:
-        if not (parsed := parse(text, "an expression", self.report)):
-            return None
-        return expressions.check(parsed, parsed.tree, scope, kinds, self.report, present)
+    def _expression(self, text: Scalar, kinds: tuple[Kind, ...]) -> tuple[Expr, Kind] | None:
+        return expressions.read(text, self.scope, kinds, self.report)
 
-    def _condition(
-        self,
-        text: Scalar,
-        scope: Mapping[str, Symbol],
-        present: frozenset[str] | None = frozenset(),
-    ) -> Expr | None:
-        checked = self._expression(text, scope, ("bool",), present)
+    def _condition(self, text: Scalar) -> Expr | None:
+        checked = self._expression(text, ("bool",))
         return checked[0] if checked else None
 
     def _random(self, attributes: Collection[str]) -> Expr | None:
         if not (text := self.fields.scalar("random")):
             return None
-        random = self._condition(text, self.scope)
+        random = self._condition(text)
         if random and (others := sorted(random.names.difference(attributes))):
             message = f"`random` reads `{others[0]}`; it can depend only on attributes"
             self.report.error(text.span, "wrong-type", message)

@@ -37,6 +37,15 @@ class Expr:
 
 
 @dataclass(frozen=True)
+class Requirement:
+    """A condition that a call must meet."""
+
+    rule: Expr
+    means: str = ""
+    """What an error says is required, in place of the rule."""
+
+
+@dataclass(frozen=True)
 class Dim:
     """One axis of a shape, or any number of them if `variadic`."""
 
@@ -161,7 +170,7 @@ class Op:
     args: tuple[Tensor | Attribute, ...]
     outputs: tuple[Tensor, ...]
     lets: tuple[tuple[str, Expr], ...] = ()
-    requirements: tuple[Expr, ...] = ()
+    requirements: tuple[Requirement, ...] = ()
     random: Expr | None = None
     kernel: Kernel = ""
     reference: str = ""
@@ -184,6 +193,11 @@ class Op:
     @property
     def attributes(self) -> tuple[Attribute, ...]:
         return tuple(arg for arg in self.args if isinstance(arg, Attribute))
+
+    @property
+    def rules(self) -> tuple[Expr, ...]:
+        """The conditions of `requirements`."""
+        return tuple(each.rule for each in self.requirements)
 
     @property
     def public_outputs(self) -> tuple[Tensor, ...]:

@@ -9,7 +9,7 @@ FORMAT = 1
 
 Form = Literal[
     "format", "entries", "text", "name", "function", "functions", "list", "mapping", "dtypes",
-    "grads", "layouts",
+    "grads", "layouts", "conditions",
 ]  # fmt: skip
 
 
@@ -59,7 +59,11 @@ FORWARD = {
     "keyword_only": Key("list", "The arguments that can be given only by keyword."),
     "when": Key("mapping", "An output, and the condition under which it exists."),
     "let": Key("mapping", "Derived sizes, shapes and conditions, as in `D: H // heads`."),
-    "require": Key("list", "Conditions that a call must meet, as in `0 <= p <= 1`."),
+    "require": Key(
+        "conditions",
+        "Conditions that a call must meet, as in `0 <= p <= 1`. To word the error, write an item "
+        "as a `rule` and what it `means`.",
+    ),
     "random": Key(
         "text", "The condition on attributes under which the op draws. It adds `generator`."
     ),
@@ -88,6 +92,11 @@ FORWARD = {
     "backward": Key(
         "name", "The `backward_op` that differentiates this op, or `auto` for a formula."
     ),
+}
+
+REQUIREMENT = {
+    "rule": Key("text", "The condition.", required=True),
+    "means": Key("text", 'The words after "requires" in the error, as in `an even width`.'),
 }
 
 BACKWARD = {

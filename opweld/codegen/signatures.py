@@ -88,7 +88,7 @@ def rules(op: Op) -> list[str]:
     return [
         *(f"{symbol} in ({', '.join(map(str, choices))})" for symbol, choices in op.dtypes),
         *(f"{name} = {value}" for name, value in op.lets),
-        *map(str, op.requirements),
+        *map(str, op.rules),
     ]
 
 

@@ -387,7 +387,7 @@ def fused_attention(
     if not (num_heads > 0 or not transpose_qkv_wb):
         raise _rules.unmet(
             "fused_attention",
-            "num_heads > 0 or not transpose_qkv_wb",
+            "a positive `num_heads` when `transpose_qkv_wb` is set",
             num_heads=num_heads,
             transpose_qkv_wb=transpose_qkv_wb,
         )

@@ -696,27 +696,27 @@ def scaled_dot_product_attention(
         )
         _check.require(
             enable_gqa or not has_heads or K[-1] in (1, Q[-1]) or (Q[-1] == 1),
-            "enable_gqa or not has_heads or K[-1] in (1, Q[-1]) or (Q[-1] == 1)",
-            K=K,
-            Q=Q,
+            "as many heads (axis -3) in `key` as in `query`, or `enable_gqa=True` to share them",
             enable_gqa=enable_gqa,
-            has_heads=has_heads,
+            key=key,
+            query=query,
+            value=value,
         )
         _check.require(
             not (enable_gqa and has_heads) or K[-1] == V[-1],
-            "not (enable_gqa and has_heads) or K[-1] == V[-1]",
-            K=K,
-            V=V,
+            "as many heads (axis -3) in `value` as in `key`",
             enable_gqa=enable_gqa,
-            has_heads=has_heads,
+            key=key,
+            query=query,
+            value=value,
         )
         _check.require(
             not (enable_gqa and has_heads) or K[-1] == Q[-1] or Q[-1] % K[-1] == 0,
-            "not (enable_gqa and has_heads) or K[-1] == Q[-1] or Q[-1] % K[-1] == 0",
-            K=K,
-            Q=Q,
+            "a number of heads (axis -3) in `key` that divides the number in `query`",
             enable_gqa=enable_gqa,
-            has_heads=has_heads,
+            key=key,
+            query=query,
+            value=value,
         )
         B = _check.bind(
             "B",
@@ -847,7 +847,7 @@ def fused_gemm_epilogue(
         C = _check.bind("C", x.shape[-1], "x", x)
         _check.require(
             x.ndim == 2 or not trans_x,
-            "x.ndim == 2 or not trans_x",
+            "a matrix as `x` when `trans_x` is set",
             trans_x=trans_x,
             x=x,
         )
@@ -1027,13 +1027,13 @@ def fused_attention(
             C = _check.bind("C", cache_kv.shape[3], "cache_kv", cache_kv)
         _check.require(
             qkv_weight.ndim == (2 if transpose_qkv_wb else 4),
-            "qkv_weight.ndim == (2 if transpose_qkv_wb else 4)",
+            "a `qkv_weight` of [3, H, D, E], or of [E, 3 * H * D] when `transpose_qkv_wb` is set",
             qkv_weight=qkv_weight,
             transpose_qkv_wb=transpose_qkv_wb,
         )
         _check.require(
             not transpose_qkv_wb or qkv_weight.shape[1] % (3 * num_heads) == 0,
-            "not transpose_qkv_wb or qkv_weight.shape[1] % (3 * num_heads) == 0",
+            "a `qkv_weight` whose width is a multiple of 3 * `num_heads`",
             num_heads=num_heads,
             qkv_weight=qkv_weight,
             transpose_qkv_wb=transpose_qkv_wb,
@@ -1044,7 +1044,13 @@ def fused_attention(
             "qkv_weight",
             qkv_weight,
         )
-        _check.require(H > 0, "H > 0", H=H)
+        _check.require(
+            H > 0,
+            "at least one head",
+            num_heads=num_heads,
+            qkv_weight=qkv_weight,
+            transpose_qkv_wb=transpose_qkv_wb,
+        )
         D = _check.bind(
             "D",
             qkv_weight.shape[1] // (3 * H) if transpose_qkv_wb else qkv_weight.shape[2],

@@ -40,8 +40,16 @@ def test_signature():
 @pytest.mark.parametrize(
     ("options", "error", "words"),
     [
-        ({"heads": (2, 4), "key_heads": (2, 2)}, ValueError, "requires enable_gqa or"),
-        ({"heads": (4,), "key_heads": (3,), "enable_gqa": True}, ValueError, r"Q\[-1\] % K"),
+        (
+            {"heads": (2, 4), "key_heads": (2, 2)},
+            ValueError,
+            r"or `enable_gqa=True` to share .* `key` of shape \[2, 2, .* `query` of shape \[2, 4, ",
+        ),
+        (
+            {"heads": (4,), "key_heads": (3,), "enable_gqa": True},
+            ValueError,
+            r"in `key` that divides the number in `query`, .* `key` of shape \[3, ",
+        ),
         ({"heads": (2, 2), "key_heads": (3, 2)}, ValueError, "`key`.*do not broadcast"),
         ({"mask": ("bool", (3, 40, 56))}, ValueError, "`attn_mask` must broadcast"),
         ({"mask": ("float64", (40, 56))}, TypeError, "`attn_mask` must have dtype"),

@@ -47,6 +47,7 @@ ODD_OPS = f"""\
       - not (register in (b,))
       - (true if np else false) == np
       - N == 2
+      - {{rule: self != 13, means: {HOSTILE_YAML}}}
     aliases: {{max: awkward, kwargs: ctx, '"*/': register.a}}
     kernel: odd.plan
     reference: odd.awkward
@@ -57,6 +58,23 @@ ODD_OPS = f"""\
     grads: [I]
     kernel: odd.plan
     reference: odd.awkward_grad
+  - op: padded
+    args: {{x: "float32[N]", a: "float32[M]", b: "float32[M]", pad: int = 2}}
+    output: {{y: "float32[total]"}}
+    optional: [a, b]
+    let: {{total: N + pad, twice: 2 * total}}
+    require:
+      - N % 2 == 0
+      - rule: twice < 20
+      - rule: pad >= 0
+        means: a `pad` of 0 or more.
+      - rule: total % 2 == 0
+        means: |
+          an even length
+          after padding
+      - M < 5
+    kernel: odd.plan
+    reference: odd.awkward
 """  # noqa: E501
 ODD_BODIES = """\
 def plan(call): ...
@@ -151,6 +169,23 @@ def test_a_requirement_guards_a_let(lib, heads, rule):
         lib.api.split_heads(X, heads)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"x": (3,)}, "N % 2 == 0, got `N` = 3, `x` of shape [3]"),
+        ({"x": (8,)}, "twice < 20, got `pad` = 2, `twice` = 20, `x` of shape [8]"),
+        ({"x": (2,), "pad": -1}, "a `pad` of 0 or more, got `pad` = -1"),
+        ({"x": (2,), "pad": 1}, "an even length after padding, got `pad` = 1, `x` of shape [2]"),
+        ({"x": (2,), "b": (5,)}, "M < 5, got `a` = None, `b` of shape [5]"),
+    ],
+)
+def test_an_unmet_requirement_names_the_arguments_behind_it(lib, arguments, message):
+    metas = {k: Meta(v, "float32") if isinstance(v, tuple) else v for k, v in arguments.items()}
+    with pytest.raises(ValueError, match="requires") as raised:
+        lib.infer_meta.padded(**metas)
+    assert str(raised.value) == f"padded: requires {message}"
+
+
 def test_lists_null_and_optional_outputs(lib):
     x = np.array(7, np.float32)
     same(lib.api.tile(x), np.full((2, 3), 7))
@@ -203,6 +238,9 @@ def test_text_stays_text(lib, folder):
         assert function.__doc__.split()[: len(HOSTILE.split())] == HOSTILE.split()
     assert inspect.signature(lib.api.awkward).parameters["text"].default == '*/ " \\ \n {{ x }}'
     assert cli.run(["gen", "--check", str(folder)]) == 0
+    with pytest.raises(ValueError, match="requires") as raised:
+        lib.api.awkward(BIAS[:2], self=13)
+    assert str(raised.value) == f"awkward: requires {' '.join(HOSTILE.split())}, got `self` = 13"
 
 
 def test_generated_python_is_lint_clean(folder):
@@ -235,7 +273,7 @@ def test_generated_headers_compile_to_the_size_that_python_packs(lib, folder):
             f"static_assert(sizeof({instance}) == {instance}::kBytes);",
             f"static_assert(sizeof({instance}) == {packed});",
         ]
-    assert sum("#include" in line for line in lines) == 11
+    assert sum("#include" in line for line in lines) == 12
     includes = (folder / "generated" / "include", project.BUILT_IN / "runtime" / "include")
     _, log = nvrtc.compile_unit(nvrtc.Unit("headers", "\n".join(lines), includes, 80))
     assert log == ""

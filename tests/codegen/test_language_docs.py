@@ -70,7 +70,8 @@ def test_the_manuals_example_runs(run, tmp_path):
 
 def test_the_manual_has_a_row_for_every_key():
     first_cells = " ".join(re.findall(r"(?m)^\| (.*?) \|", LANGUAGE))
-    assert [key for key in (*keys.FORWARD, *keys.BACKWARD) if f"`{key}`" not in first_cells] == []
+    every = (*keys.FORWARD, *keys.REQUIREMENT, *keys.BACKWARD)
+    assert [key for key in every if f"`{key}`" not in first_cells] == []
 
 
 def test_the_committed_schema_is_current(run):
@@ -99,6 +100,7 @@ def test_the_schema_accepts_valid_files(validator):
         ("    grads: [x, weight]\n", ""),
         ("saves:", "optional:"),
         ("[weight]", "{weight: 1}"),
+        ("    optional:", "    require: [{means: a weight}]\n    optional:"),
     ],
 )
 def test_the_schema_rejects_mistakes(validator, change):

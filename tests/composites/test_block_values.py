@@ -221,9 +221,9 @@ def test_decoding_with_a_cache_is_one_causal_call(backend, steps):
     ("change", "error", "words"),
     [
         ({"linear_weight": np.zeros((5, WIDTH))}, ValueError, r"`linear_weight` .* H = 4, D = 6"),
-        ({"qkv_weight": np.zeros((WIDTH, 72))}, ValueError, r"requires qkv_weight.ndim == "),
+        ({"qkv_weight": np.zeros((WIDTH, 72))}, ValueError, r"a `qkv_weight` of \[3, H, D, E\]"),
         ({"qkv_weight": np.zeros((2, 4, 6, WIDTH))}, ValueError, r"`qkv_weight` must have shape"),
-        ({"transpose_qkv_wb": True}, ValueError, r"requires num_heads > 0"),
+        ({"transpose_qkv_wb": True}, ValueError, r"a positive `num_heads`.* = -1"),
         ({"attn_mask": np.zeros((3, 3))}, ValueError, r"`attn_mask` must broadcast"),
         ({"ln_scale": np.zeros(WIDTH, np.float16)}, TypeError, r"`ln_scale` must have dtype"),
         ({"attn_dropout_rate": 1.5}, ValueError, r"requires 0 <= attn_dropout_rate <= 1"),

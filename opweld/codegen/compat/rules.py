@@ -127,11 +127,11 @@ class _Proof:
 
     def requirements(self) -> Iterator[Change]:
         terms = self.terms
-        known = [(self._guards(self.was, r), self.was.of(r)) for r in self.old.requirements]
-        old_texts = [rule.text for rule in self.old.requirements]
-        new_texts = [rule.text for rule in self.new.requirements]
-        wanted = [self.now.of(rule) for rule in self.new.requirements]
-        for rule, goal in zip(self.new.requirements, wanted, strict=True):
+        known = [(self._guards(self.was, r), self.was.of(r)) for r in self.old.rules]
+        old_texts = [rule.text for rule in self.old.rules]
+        new_texts = [rule.text for rule in self.new.rules]
+        wanted = [self.now.of(rule) for rule in self.new.rules]
+        for rule, goal in zip(self.new.rules, wanted, strict=True):
             guards = self._guards(self.now, rule)
             facts = [fact for needs, fact in known if needs <= guards]
             text = f"the requirement `{rule}` " + (
@@ -141,7 +141,7 @@ class _Proof:
                 yield unproven(text, "every old call meets it")
             elif rule.text not in old_texts and all(goal != fact for _, fact in known):
                 yield compatible(f"{text}, and every old call meets it")
-        for rule, (_, fact) in zip(self.old.requirements, known, strict=True):
+        for rule, (_, fact) in zip(self.old.rules, known, strict=True):
             if rule.text not in new_texts and fact not in wanted:
                 yield compatible(f"the requirement `{rule}` is removed")
 

@@ -10,7 +10,7 @@ from ..attributes import read_attribute
 from ..diagnostics import Report, Span, brief
 from ..fields import Fields
 from ..forward import symbol_of
-from ..ir import DType, Expr, Op, Tensor
+from ..ir import DType, Expr, Op, Requirement, Tensor
 from ..nodes import Scalar
 from ..syntax import parse
 from . import rates
@@ -200,8 +200,8 @@ def _with_randomness(op: Op, found: list[tuple[Node, Span]], report: Report) -> 
         text = f"({rates.spell(rate)})" if rate.args else rates.spell(rate)
         positive[f"{text} > 0"] = span
         rule = condition(f"0 <= {text} <= 1", span) if rate.op != "number" else None
-        if rule and all(rule.text != each.text for each in requirements):
-            requirements.append(rule)
+        if rule and all(rule.text != each.rule.text for each in requirements):
+            requirements.append(Requirement(rule))
     random = op.random
     if positive and not random:
         random = condition(" or ".join(positive), found[0][1])

@@ -73,7 +73,7 @@ def _named_sizes(op: Op) -> list[int]:
     """Numbers in the op's conditions, such as the 96 in `H % 96 == 0`, and their neighbours."""
     numbers = {
         node.value
-        for rule in (*op.requirements, *(value for _, value in op.lets))
+        for rule in (*op.rules, *(value for _, value in op.lets))
         for node in ast.walk(rule.tree)
         if isinstance(node, ast.Constant) and type(node.value) is int and node.value > 2
     }

@@ -1,0 +1,29 @@
+"""Read an entry's `require`: conditions, each of which may say in words what it asks for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from . import expressions, keys, nodes
+from .expressions import Symbol
+from .fields import Fields
+from .ir import Requirement
+
+
+def read_requirements(fields: Fields, scope: Mapping[str, Symbol]) -> Iterator[Requirement]:
+    for text, means in _items(fields):
+        if checked := expressions.read(text, scope, ("bool",), fields.report, present=None):
+            yield Requirement(checked[0], " ".join(means.split()).removesuffix("."))
+
+
+def _items(fields: Fields) -> Iterator[tuple[nodes.Scalar, str]]:
+    node = fields.get("require")
+    for item in node.items if isinstance(node, nodes.Sequence) else [node] if node else []:
+        if isinstance(item, nodes.Mapping):
+            worded = Fields(item, "an item of `require`", keys.REQUIREMENT, fields.report)
+            worded.require(*keys.required(keys.REQUIREMENT))
+            rule, means = worded.scalar("rule"), worded.text("means")
+        else:
+            rule, means = fields.as_scalar(item, "require"), ""
+        if rule:
+            yield rule, means
