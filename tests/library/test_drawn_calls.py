@@ -58,6 +58,44 @@ def test_a_narrow_condition_is_met(library):
     assert widths == {97, 194, 291}
 
 
+def with_attributes(rule):
+    attributes = "      on: bool = false\n      cap: float = 1.0\n      n: int = 1\n    output:"
+    return ENTRY.format(repr(rule)).replace("    output:", attributes)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        "not on or cap >= 5",
+        "not on or 0.99 < cap < 0.999",
+        "not on or cap < -1e30",
+        "not on or n < -40",
+        "not on or 40 < n < 1e999 and cap < 1e30",
+        "cap > 2",
+        "cap == 1 or cap > 100",
+    ],
+)
+def test_attributes_are_drawn_to_meet_a_condition(library, rule):
+    drawn = [each.arguments() for each in calls(library(with_attributes(rule)), "f", 1)]
+    drawn = [each for each in drawn if each["x"].size]
+    assert {each["on"] for each in drawn} == {False, True}
+    assert any(each["cap"] != 1 for each in drawn)
+
+
+@pytest.mark.parametrize(
+    ("rule", "untried"),
+    [
+        ("H > 0", ()),
+        ("not on or cap * cap == 7", ("`on` = True",)),
+        ("cap == 1", ("`cap` other than its default",)),
+    ],
+)
+def test_a_choice_that_no_call_makes_is_reported(library, rule, untried):
+    result = opweld.testing.check_op(library(with_attributes(rule)), "f", calls=1, kernels=False)
+    assert result.untried == untried
+    assert str(result).partition("NOT TRIED (no valid call was drawn): ")[2] == "".join(untried)
+
+
 def test_a_condition_that_nothing_meets_is_reported(library):
     with pytest.raises(AssertionError, match=r"no small call .* requires H < 0"):
         calls(library(ENTRY.format("H < 0")), "f")

@@ -17,6 +17,7 @@ from ...runtime.plan import Device
 from ..diagnostics import count, quoted
 from . import compiling, planning
 from .composites import CompositeTrial, trial_of
+from .coverage import untried
 from .drawing import draw
 from .faults import Fault, blamed_on
 from .gradients import check_gradients
@@ -54,12 +55,16 @@ class Result:
     """The inputs whose gradient matched finite differences."""
     kernels: Kernels
     composite: bool = False
+    untried: tuple[str, ...] = ()
+    """The declared choices that InferMeta or `require` refused in every call that was drawn."""
 
     def __str__(self) -> str:
         gradients = "gradients match finite differences" if self.gradients else "no gradient"
         if self.composite and not self.gradients:
             gradients = "gradients NOT CHECKED (that takes float64, and ops that have one)"
         parts = ["shapes match InferMeta", gradients, _KERNEL_NOTES[self.kernels]]
+        if self.untried:
+            parts.append(f"NOT TRIED (no valid call was drawn): {', '.join(self.untried)}")
         return f"{self.op}: {count(self.calls, 'call')}; {'; '.join(parts)}"
 
 
@@ -90,7 +95,8 @@ def check_subject(subject: Subject, calls: int, seed: int, kernels: Kernels) -> 
         raise Fault(
             "gradient",
             f"finite differences could not test the gradient of {quoted(unknown)} in "
-            f"`{subject.op.name}`: on no call were the results finite and smooth in float64",
+            f"`{subject.op.name}`: on no call were the results finite and smooth in float64. "
+            "Pass data on which they are to `opweld.testing.check_call`",
         )
     if kernels == "run":
         _compile_ahead(recipes)
@@ -100,7 +106,8 @@ def check_subject(subject: Subject, calls: int, seed: int, kernels: Kernels) -> 
         levels.add(_shrinking(recipe, partial(_check_kernels, kernels=level)))
     reached = kernels if kernels in levels else "absent"
     composite = bool(subject.op.composite)
-    return Result(subject.op.name, len(recipes), tuple(sorted(confirmed)), reached, composite)
+    left = tuple(untried(subject.op, recipes).values())
+    return Result(subject.op.name, len(recipes), tuple(sorted(confirmed)), reached, composite, left)
 
 
 def _trial(recipe: Recipe) -> Trial:

@@ -1,16 +1,15 @@
-"""Draw calls from a declaration: make many at random, drop those that InferMeta refuses, and keep
-the few that between them cover the most."""
+"""Draw calls from a declaration: make many at random, and drop those that InferMeta refuses."""
 
 from __future__ import annotations
 
 import ast
-import math
 import random
-from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
-from ..ir import Op
+from ..ir import Expr, Op
+from .coverage import choices_of, covering, untried
 from .faults import Fault, blamed_on
 from .libraries import Subject
 from .recipes import Recipe, attribute_values, size_symbols, width_symbols
@@ -29,22 +28,43 @@ _MAX_ELEMENTS = 40_000
 _POOL = 12
 """How many valid calls are made for each one that is kept."""
 _ATTEMPTS = 20_000
+_LARGEST_LIMIT = 1e300
+"""Twice this is still finite."""
 
 
 def draw(subject: Subject, count: int, seed: int) -> list[Recipe]:
     """`count` calls, or more if it takes more to use every dtype, flag and enum value."""
-    return _covering(valid_calls(subject, count, seed), count)
+    return covering(valid_calls(subject, count, seed), count)
 
 
 def valid_calls(subject: Subject, count: int, seed: int) -> list[Recipe]:
     """Several times `count` calls, at random."""
-    rng = random.Random(f"{subject.op.name} {seed}")
+    op = subject.op
+    rng = random.Random(f"{op.name} {seed}")
+    pool, refusal = _pool(subject, count, rng, {})
+    # Values at a condition's limits can be extreme, so they serve only where ordinary ones do not.
+    if (missing := untried(op, pool)) and (values := _values_near_limits(op)):
+        more, _ = _pool(subject, count, rng, values)
+        pool += [each for each in more if missing.keys() & choices_of(each)]
+    if not pool:
+        raise Fault(
+            "InferMeta",
+            f"no small call that was drawn meets the declaration of `{op.name}`; pass one "
+            f"that does to `opweld.testing.check_call`. The last refusal: {refusal}",
+        )
+    return pool
+
+
+def _pool(
+    subject: Subject, count: int, rng: random.Random, more_values: Mapping[str, list[Any]]
+) -> tuple[list[Recipe], str]:
+    """The calls that were accepted, and the last refusal."""
     named = _named_sizes(subject.op)
     pool: list[Recipe] = []
     large: list[tuple[int, Recipe]] = []
     refusal = ""
     for attempt in range(_ATTEMPTS):
-        recipe = _random_recipe(subject, rng, named if attempt % 2 else [])
+        recipe = _random_recipe(subject, rng, named if attempt % 2 else [], more_values)
         with blamed_on("InferMeta", vars(subject.function)["op"]):
             try:
                 elements = recipe.elements()
@@ -60,27 +80,43 @@ def valid_calls(subject: Subject, count: int, seed: int) -> list[Recipe]:
     if not pool:  # The declaration itself asks for large tensors.
         large.sort(key=lambda each: each[0])
         pool = [each for size, each in large[: _POOL * count] if size < 100 * _MAX_ELEMENTS]
-    if not pool:
-        raise Fault(
-            "InferMeta",
-            f"no small call that was drawn meets the declaration of `{subject.op.name}`; pass one "
-            f"that does to `opweld.testing.check_call`. The last refusal: {refusal}",
-        )
-    return pool
+    return pool, refusal
+
+
+def _conditions(op: Op) -> list[Expr]:
+    return [*op.rules, *(value for _, value in op.lets)]
+
+
+def _named_numbers(op: Op) -> list[Any]:
+    nodes = (node for rule in _conditions(op) for node in ast.walk(rule.tree))
+    constants = (node.value for node in nodes if isinstance(node, ast.Constant))
+    return [each for each in constants if type(each) in (int, float)]
 
 
 def _named_sizes(op: Op) -> list[int]:
     """Numbers in the op's conditions, such as the 96 in `H % 96 == 0`, and their neighbours."""
-    numbers = {
-        node.value
-        for rule in (*op.rules, *(value for _, value in op.lets))
-        for node in ast.walk(rule.tree)
-        if isinstance(node, ast.Constant) and type(node.value) is int and node.value > 2
-    }
+    numbers = (each for each in _named_numbers(op) if isinstance(each, int) and each > 2)
     return sorted({size for each in numbers for size in (each, each + 1, 2 * each, 3 * each)})
 
 
-def _random_recipe(subject: Subject, rng: random.Random, named: list[int]) -> Recipe:
+def _values_near_limits(op: Op) -> dict[str, list[Any]]:
+    """For each number that a condition reads, values at, between and past those that they name."""
+    limits = {0, *(each for each in _named_numbers(op) if each < _LARGEST_LIMIT)}
+    limits.add(2 * max(limits) + 1)
+    points = sorted({sign * each for each in limits for sign in (1, -1)})
+    floats = [*map(float, points), *((a + b) / 2 for a, b in pairwise(points))]
+    by_kind: dict[str, list[Any]] = {"float": floats, "int": sorted(set(map(round, floats)))}
+    read = {name for rule in _conditions(op) for name in rule.names}
+    return {
+        each.name: by_kind[each.kind]
+        for each in op.attributes
+        if each.name in read and each.kind in by_kind and not each.is_list
+    }
+
+
+def _random_recipe(
+    subject: Subject, rng: random.Random, named: list[int], more_values: Mapping[str, list[Any]]
+) -> Recipe:
     op = subject.op
     widths = width_symbols(op)
     values: dict[str, Any] = {name: rng.choice(choices) for name, choices in op.dtypes}
@@ -104,6 +140,7 @@ def _random_recipe(subject: Subject, rng: random.Random, named: list[int]) -> Re
         shapes += [values[name]] * variadic
     for each in op.attributes:
         options = attribute_values(each) + named * (each.kind == "int" and not each.is_list)
+        options += more_values.get(each.name, ())
         if op.composite and each.kind == "float" and not each.is_list:
             options.append(0.0)  # A body is apt to branch on it.
         values[each.name] = options[0] if rng.random() < 0.3 else rng.choice(options)
@@ -125,60 +162,3 @@ def _random_recipe(subject: Subject, rng: random.Random, named: list[int]) -> Re
 def _related(shape: tuple[int, ...], rng: random.Random) -> tuple[int, ...]:
     """Two shapes that an op takes are seldom independent: one tends to divide the other."""
     return tuple(rng.choice((size, size, 1, size // 2 or 1)) for size in shape)
-
-
-def _covering(pool: list[Recipe], count: int) -> list[Recipe]:
-    candidates = [(each, list(_choices(each)), list(_traits(each))) for each in pool]
-    missing = {choice for _, choices, _ in candidates for choice in choices}
-    used: Counter[Hashable] = Counter()
-    chosen: list[Recipe] = []
-
-    def novelty(i: int) -> tuple[int, float]:
-        _, choices, traits = candidates[i]
-        fresh = sum(1 / (1 + used[each]) ** 2 for each in (*choices, *traits))
-        return len(missing.intersection(choices)), fresh
-
-    while candidates and (missing or len(chosen) < count):
-        recipe, choices, traits = candidates.pop(max(range(len(candidates)), key=novelty))
-        missing.difference_update(choices)
-        used.update((*choices, *traits))
-        chosen.append(recipe)
-    return chosen
-
-
-def _is_empty(recipe: Recipe) -> bool:
-    return any(0 in each.shape for each in recipe.metas.values())
-
-
-def _choices(recipe: Recipe) -> Iterator[Hashable]:
-    """What some call must have. An empty call runs no kernel, so it counts for nothing else."""
-    op = recipe.subject.op
-    if _is_empty(recipe):
-        yield "empty"
-        return
-    for name, _ in op.dtypes:
-        yield name, recipe.values[name]
-    for attribute in op.attributes:
-        value = recipe.values[attribute.name]
-        every_value = attribute.kind in ("bool", "enum", "dtype")
-        yield attribute.name, value if every_value else value == attribute.default
-    for each in op.inputs:
-        yield each.name, each.name in recipe.absent
-
-
-def _traits(recipe: Recipe) -> Iterator[Hashable]:
-    """What it is good to vary."""
-    if _is_empty(recipe):
-        return
-    name, first = next(iter(recipe.metas.items()))
-    *leading, width = first.shape or (1,)
-    rows = math.prod(leading)
-    ragged = width % 8 != 0
-    yield "width", width.bit_length() // 3, ragged
-    yield "rows", rows.bit_length() // 3, first.ndim
-    yield "tail", first.dtype, ragged, width > 8 and rows > 1
-    yield "plain", first.dtype, ragged, not recipe.layouts
-    for name, meta in recipe.metas.items():
-        if math.prod(meta.shape) > 8:
-            yield "layout", name, recipe.layouts.get(name, "contiguous")
-        yield "broadcast", name, name in recipe.collapsed
