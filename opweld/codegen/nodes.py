@@ -22,6 +22,10 @@ MAX_ALIAS_EXPANSION = 32_000_000
 """What a file's aliases may stand for in all: their text, plus `_NODE_WEIGHT` for each node."""
 _NODE_WEIGHT = 16
 _TOO_DEEP = f"nesting is deeper than the limit of {MAX_NESTING} levels"
+_KEY_UNDER_TEXT = (
+    "this line continues the text above it: align it with its fellow keys, give that text a key, "
+    "or quote it all"
+)
 _MAX_FOLDED_LINES = 100
 
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -183,7 +187,12 @@ def _explain(error: yaml.MarkedYAMLError, source: Source) -> tuple[Span, str, st
     if opened and ("flow" in context or "quoted" in context):
         message = f"{error.problem} at line {span.line}, {context} that starts here"
         return Span(source, opened.line + 1, opened.column + 1), "yaml-syntax", message, ""
-    hint = "quote text that holds `: `" if "mapping values" in str(error.problem) else ""
+    hint = ""
+    if "mapping values" in str(error.problem):
+        follows_text = line[: span.column - 1].strip().isidentifier()
+        hint = _KEY_UNDER_TEXT if follows_text else "quote text that holds `: `"
+    elif (character := line[span.column - 1 : span.column]) in ("`", "@", "%"):
+        hint = f"quote text that starts with the character {character}"
     return span, "yaml-syntax", f"{error.problem} {context}".strip(), hint
 
 

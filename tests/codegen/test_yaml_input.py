@@ -97,6 +97,20 @@ def test_a_file_that_cannot_be_read_says_why(data, code, words):
     assert words in fault.message
 
 
+@pytest.mark.parametrize(
+    ("text", "hint"),
+    [
+        ("doc: `x` halved", "quote text that starts with the character `"),
+        ("doc: @x", "quote text that starts with the character @"),
+        ("doc: note: halved", "quote text that holds `: `"),
+        ("require:\n  - H > 1\n    means: two columns", "continues the text above"),
+        ("require:\n  - rule: H > 1\n      means: two columns", "continues the text above"),
+    ],
+)
+def test_text_that_yaml_misreads_gets_its_own_fix(text, hint):
+    assert hint in only(text).hint
+
+
 BOMB = "a0: &a0 [x, x]\n" + "".join(
     f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}, *a{i}]\n" for i in range(25)
 )

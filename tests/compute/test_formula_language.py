@@ -264,6 +264,8 @@ def block(formula):
     ("formula", "code", "place", "says"),
     [
         ("a = x\n\n# é\ny = a * wieght", "unbound-name", "wieght", "`wieght` is unbound"),
+        ("y = softmax(x)", "unknown-name", "softmax", "write it in terms of"),
+        ("y = log1p(x)", "unknown-name", "log1p", "write it in terms of"),
         ("y = rsqt(x)", "unknown-name", "rsqt", "did you mean `rsqrt`?"),
         ("y = x[0]", "unsupported-expression", "x[0]", "no indexing"),
         ("y = np.exp(x)", "unsupported-expression", "np.exp(x)", "bare name"),

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from functools import reduce
 from typing import NoReturn
 
-from ..diagnostics import FaultCode, Report, Span, brief
+from ..diagnostics import FaultCode, Report, Span, brief, quoted
 from ..ir import Attribute, Op
 from ..names import check_name
 from ..nodes import Scalar
@@ -244,11 +244,12 @@ class Parser:
     def _call(self, function: ast.Name, args: list[ast.expr], depth: int) -> Node:
         graph, name = self._graph, function.id
         if name not in ARITY:
-            hint = (
-                "use `-max(-x)` along a row, or `minimum(a, b)`"
-                if name == "min"
-                else self._report.suggest(name, ARITY)
-            )
+            if name == "min":
+                hint = "use `-max(-x)` along a row, or `minimum(a, b)`"
+            elif any(each in name for each in ARITY):  # `softmax` is no misspelling of `max`.
+                hint = f"write it in terms of {quoted(ARITY)}"
+            else:
+                hint = self._report.suggest(name, ARITY)
             self._reject(function, "unknown-name", f"there is no function `{brief(name)}`", hint)
         if len(args) != ARITY[name]:
             message = (

@@ -79,7 +79,7 @@ class Selection:
                     continue
                 raise UsageError(f"{error}. Choose another with --dtype or --set") from None
             except ValueError as error:
-                raise UsageError(f"{error}. Choose others with --size or --set") from None
+                raise UsageError(f"{error}. Choose others with --size, --set or --dtype") from None
             yield recipe
 
 
