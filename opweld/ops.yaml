@@ -316,7 +316,7 @@ ops:
         means: as many heads (axis -3) in `key` as in `query`, or `enable_gqa=True` to share them
       - rule: not (enable_gqa and has_heads) or K[-1] == V[-1]
         means: as many heads (axis -3) in `value` as in `key`
-      - rule: not (enable_gqa and has_heads) or K[-1] == Q[-1] or Q[-1] % K[-1] == 0
+      - rule: not (enable_gqa and has_heads) or K[-1] == Q[-1] or K[-1] > 0 and Q[-1] % K[-1] == 0
         means: a number of heads (axis -3) in `key` that divides the number in `query`
     random: dropout_p > 0
     kernel:

@@ -6,6 +6,7 @@ for each plan; an attribute that they read is therefore part of the plan's key.
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
@@ -155,16 +156,32 @@ def _error(op: Op, requirement: Requirement) -> list[Code]:
     those that may be unbound.
     """
     rule = requirement.rule
-    read = set(rule.names)
+    read, trees = set(rule.names), [rule.tree]
     for name, value in reversed(op.lets):
         if name in read:
             read |= value.names
+            trees.append(value.tree)
     shown = read & {arg.name for arg in op.args}
     shown |= {tensor.name for tensor in op.inputs if read & _bound_by(tensor)}
     if not requirement.means:
         bound = (_bound_by(tensor) for tensor in op.inputs if not tensor.optional)
         shown |= rule.names & {name for name, _ in op.lets}.union(*bound)
-    return [literal(requirement.means or rule.text), *(f"{name}={name}" for name in sorted(shown))]
+    values = (f"{name}={name}" for name in sorted(shown))
+    return [literal(requirement.means or rule.text), *values, *_dtypes_read(op, read, trees)]
+
+
+def _dtypes_read(op: Op, names: set[str], trees: list[ast.expr]) -> Iterator[Code]:
+    """Keyword arguments for the inputs' dtypes that are read, as `x.dtype` or through a symbol."""
+    nodes = (node for tree in trees for node in ast.walk(tree))
+    spelt = {ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute)}
+    items = []
+    for each in op.inputs:
+        text = f"{each.name}.dtype"
+        if text in spelt or (each.dtype.name in names and not each.dtype.literal):
+            value = f"None if {each.name} is None else {text}" if each.optional else text
+            items.append(f"{literal(text)}: {value}")
+    if items:
+        yield Group("**{", items, "}")
 
 
 def _bound_by(tensor: Tensor) -> set[str]:

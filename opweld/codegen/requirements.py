@@ -13,7 +13,8 @@ from .ir import Requirement
 def read_requirements(fields: Fields, scope: Mapping[str, Symbol]) -> Iterator[Requirement]:
     for text, means in _items(fields):
         if checked := expressions.read(text, scope, ("bool",), fields.report, present=None):
-            yield Requirement(checked[0], " ".join(means.split()).removesuffix("."))
+            words = " ".join(means.split()).removeprefix("requires ").removesuffix(".")
+            yield Requirement(checked[0], words)
 
 
 def _items(fields: Fields) -> Iterator[tuple[nodes.Scalar, str]]:

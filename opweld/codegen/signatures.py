@@ -73,7 +73,7 @@ def documentation(op: Op, outputs: tuple[Tensor, ...]) -> str:
     sections = {
         "Args": args,
         "Returns": [_describe(output) for output in outputs],
-        "Where": rules(op),
+        "Where": [rule + words for rule, words in rules(op)],
     }
     blocks = [
         "\n    ".join([f"{title}:", *(" ".join(line.split()) for line in lines)])
@@ -83,12 +83,12 @@ def documentation(op: Op, outputs: tuple[Tensor, ...]) -> str:
     return docstring([op.doc or f"The `{op.name}` op.", *blocks], indent=4)
 
 
-def rules(op: Op) -> list[str]:
-    """What the symbols stand for, and what the arguments must satisfy."""
+def rules(op: Op) -> list[tuple[str, str]]:
+    """What the symbols stand for and the arguments must satisfy, each with any words to follow."""
     return [
-        *(f"{symbol} in ({', '.join(map(str, choices))})" for symbol, choices in op.dtypes),
-        *(f"{name} = {value}" for name, value in op.lets),
-        *map(str, op.rules),
+        *((f"{symbol} in ({', '.join(map(str, choices))})", "") for symbol, choices in op.dtypes),
+        *((f"{name} = {value}", "") for name, value in op.lets),
+        *((each.rule.text, each.means and f": {each.means}") for each in op.requirements),
     ]
 
 

@@ -711,7 +711,7 @@ def scaled_dot_product_attention(
             value=value,
         )
         _check.require(
-            not (enable_gqa and has_heads) or K[-1] == Q[-1] or Q[-1] % K[-1] == 0,
+            not (enable_gqa and has_heads) or K[-1] == Q[-1] or (K[-1] > 0 and Q[-1] % K[-1] == 0),
             "a number of heads (axis -3) in `key` that divides the number in `query`",
             enable_gqa=enable_gqa,
             key=key,

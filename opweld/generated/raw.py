@@ -941,9 +941,12 @@ def scaled_dot_product_attention(
         B = broadcast(Q, [*K[:-1], 1], [*V[:-1], 1]) if enable_gqa and has_heads else
             broadcast(Q, K, V)
         0 <= dropout_p <= 1
-        enable_gqa or not has_heads or K[-1] in (1, Q[-1]) or (Q[-1] == 1)
-        not (enable_gqa and has_heads) or K[-1] == V[-1]
-        not (enable_gqa and has_heads) or K[-1] == Q[-1] or Q[-1] % K[-1] == 0
+        enable_gqa or not has_heads or K[-1] in (1, Q[-1]) or (Q[-1] == 1): as many heads
+            (axis -3) in `key` as in `query`, or `enable_gqa=True` to share them
+        not (enable_gqa and has_heads) or K[-1] == V[-1]: as many heads (axis -3) in `value`
+            as in `key`
+        not (enable_gqa and has_heads) or K[-1] == Q[-1] or (K[-1] > 0 and Q[-1] % K[-1] ==
+            0): a number of heads (axis -3) in `key` that divides the number in `query`
     """
     return _ops.scaled_dot_product_attention.raw(
         (query, key, value, attn_mask),
@@ -1013,9 +1016,12 @@ def scaled_dot_product_attention_grad(
         B = broadcast(Q, [*K[:-1], 1], [*V[:-1], 1]) if enable_gqa and has_heads else
             broadcast(Q, K, V)
         0 <= dropout_p <= 1
-        enable_gqa or not has_heads or K[-1] in (1, Q[-1]) or (Q[-1] == 1)
-        not (enable_gqa and has_heads) or K[-1] == V[-1]
-        not (enable_gqa and has_heads) or K[-1] == Q[-1] or Q[-1] % K[-1] == 0
+        enable_gqa or not has_heads or K[-1] in (1, Q[-1]) or (Q[-1] == 1): as many heads
+            (axis -3) in `key` as in `query`, or `enable_gqa=True` to share them
+        not (enable_gqa and has_heads) or K[-1] == V[-1]: as many heads (axis -3) in `value`
+            as in `key`
+        not (enable_gqa and has_heads) or K[-1] == Q[-1] or (K[-1] > 0 and Q[-1] % K[-1] ==
+            0): a number of heads (axis -3) in `key` that divides the number in `query`
     """
     return _ops.scaled_dot_product_attention_grad.raw(
         (query, key, value, attn_mask, out, row_max, row_sum, out_grad),
@@ -1081,7 +1087,7 @@ def fused_gemm_epilogue(
         T in (float16, bfloat16, float32, float64)
         K = x.shape[0] if trans_x else C
         N = y.shape[0] if trans_y else y.shape[1]
-        x.ndim == 2 or not trans_x
+        x.ndim == 2 or not trans_x: a matrix as `x` when `trans_x` is set
         y.ndim == 2
     """
     return _ops.fused_gemm_epilogue.raw((x, y, bias), (trans_x, trans_y, activation))
@@ -1267,10 +1273,13 @@ def fused_attention(
         0 <= attn_dropout_rate <= 1
         pre_ln_epsilon >= 0
         ln_epsilon >= 0
-        num_heads > 0 or not transpose_qkv_wb
-        qkv_weight.ndim == (2 if transpose_qkv_wb else 4)
-        H > 0
-        not transpose_qkv_wb or qkv_weight.shape[1] % (3 * num_heads) == 0
+        num_heads > 0 or not transpose_qkv_wb: a positive `num_heads` when `transpose_qkv_wb`
+            is set
+        qkv_weight.ndim == (2 if transpose_qkv_wb else 4): a `qkv_weight` of [3, H, D, E], or
+            of [E, 3 * H * D] when `transpose_qkv_wb` is set
+        H > 0: at least one head
+        not transpose_qkv_wb or qkv_weight.shape[1] % (3 * num_heads) == 0: a `qkv_weight`
+            whose width is a multiple of 3 * `num_heads`
     """
     return _ops.fused_attention.raw(
         (

@@ -50,6 +50,7 @@ def test_signature():
             ValueError,
             r"in `key` that divides the number in `query`, .* `key` of shape \[3, ",
         ),
+        ({"heads": (4,), "key_heads": (0,), "enable_gqa": True}, ValueError, "that divides"),
         ({"heads": (2, 2), "key_heads": (3, 2)}, ValueError, "`key`.*do not broadcast"),
         ({"mask": ("bool", (3, 40, 56))}, ValueError, "`attn_mask` must broadcast"),
         ({"mask": ("float64", (40, 56))}, TypeError, "`attn_mask` must have dtype"),

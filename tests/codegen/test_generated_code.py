@@ -59,7 +59,8 @@ ODD_OPS = f"""\
     kernel: odd.plan
     reference: odd.awkward_grad
   - op: padded
-    args: {{x: "float32[N]", a: "float32[M]", b: "float32[M]", pad: int = 2}}
+    dtypes: {{T: [float32, float64], U: [float16, float32]}}
+    args: {{x: "T[N]", a: "U[M]", b: "U[M]", pad: int = 2}}
     output: {{y: "float32[total]"}}
     optional: [a, b]
     let: {{total: N + pad, twice: 2 * total}}
@@ -67,12 +68,15 @@ ODD_OPS = f"""\
       - N % 2 == 0
       - rule: twice < 20
       - rule: pad >= 0
-        means: a `pad` of 0 or more.
+        means: requires a `pad` of 0 or more.
       - rule: total % 2 == 0
         means: |
           an even length
           after padding
       - M < 5
+      - x.dtype == float32 or pad == 0
+      - rule: U == T
+        means: one dtype
     kernel: odd.plan
     reference: odd.awkward
 """  # noqa: E501
@@ -177,13 +181,26 @@ def test_a_requirement_guards_a_let(lib, heads, rule):
         ({"x": (2,), "pad": -1}, "a `pad` of 0 or more, got `pad` = -1"),
         ({"x": (2,), "pad": 1}, "an even length after padding, got `pad` = 1, `x` of shape [2]"),
         ({"x": (2,), "b": (5,)}, "M < 5, got `a` = None, `b` of shape [5]"),
+        (
+            {"x": Meta([2], "float64")},
+            "x.dtype == float32 or pad == 0, got `pad` = 2, `x` of shape [2], `x.dtype` = float64",
+        ),
+        (
+            {"x": (2,), "b": Meta([2], "float16")},
+            "one dtype, got `x.dtype` = float32, `a.dtype` = None, `b.dtype` = float16",
+        ),
     ],
 )
 def test_an_unmet_requirement_names_the_arguments_behind_it(lib, arguments, message):
-    metas = {k: Meta(v, "float32") if isinstance(v, tuple) else v for k, v in arguments.items()}
+    metas = {k: Meta(v, "float32") if type(v) is tuple else v for k, v in arguments.items()}
     with pytest.raises(ValueError, match="requires") as raised:
         lib.infer_meta.padded(**metas)
     assert str(raised.value) == f"padded: requires {message}"
+
+
+def test_a_requirements_words_reach_the_docs(lib, folder):
+    assert "U == T: one dtype\n" in lib.api.padded.__doc__
+    assert "- `U == T`: one dtype\n" in (folder / "generated" / "reference.md").read_text("utf-8")
 
 
 def test_lists_null_and_optional_outputs(lib):
