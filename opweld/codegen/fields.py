@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from .diagnostics import Report, Severity, brief
-from .nodes import Mapping, Node, Scalar, Sequence
+from .nodes import Mapping, Node, Scalar, Sequence, items_of
 
 MAX_ITEMS = 256
 """In one list or mapping of an entry."""
@@ -92,8 +92,7 @@ class Fields:
         if isinstance(node, Mapping):
             self.wrong_form(node, key, "a list")
             return []
-        items = node.items if isinstance(node, Sequence) else [node] if node else []
-        return [scalar for item in items if (scalar := self.as_scalar(item, key))]
+        return [scalar for item in items_of(node) if (scalar := self.as_scalar(item, key))]
 
     def names(self, key: str, known: Collection[str], what: str) -> dict[str, Scalar]:
         """A list of distinct names, each of which must be in `known`."""

@@ -88,6 +88,11 @@ class Mapping:
 Node = Scalar | Sequence | Mapping
 
 
+def items_of(node: Node | None) -> list[Node]:
+    """A list's items. Any other node is a list of one."""
+    return node.items if isinstance(node, Sequence) else [node] if node else []
+
+
 @dataclass(slots=True)
 class Document:
     """A file's root, and its repeated keys as (first, again), which each dialect judges itself."""
@@ -275,7 +280,7 @@ class _Composer:
             if not isinstance(key, Scalar):
                 raise _UnreadableError(key.span, "yaml-syntax", "expected a name as the key")
             if key.text == "<<" and key.plain:
-                for base in value.items if isinstance(value, Sequence) else [value]:
+                for base in items_of(value):
                     if not isinstance(base, Mapping):
                         raise _UnreadableError(base.span, "yaml-syntax", "`<<` expected a mapping")
                     for name, pair in base.pairs.items():

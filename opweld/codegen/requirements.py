@@ -18,8 +18,7 @@ def read_requirements(fields: Fields, scope: Mapping[str, Symbol]) -> Iterator[R
 
 
 def _items(fields: Fields) -> Iterator[tuple[nodes.Scalar, str]]:
-    node = fields.get("require")
-    for item in node.items if isinstance(node, nodes.Sequence) else [node] if node else []:
+    for item in nodes.items_of(fields.get("require")):
         if isinstance(item, nodes.Mapping):
             worded = Fields(item, "an item of `require`", keys.REQUIREMENT, fields.report)
             worded.require(*keys.required(keys.REQUIREMENT))
