@@ -150,8 +150,7 @@ class FlashBackward {
   void query_gradient(Word head_index, int query_tile) const {
     const Head head(p_, a_, head_index);
     const int query = query_tile * C::kQueries;
-    const int end = ceil_div(key_end_of<Params>(a_, query + C::kQueries - 1), C::kKeys);
-    auto walk = TileWalk<Params>::across(p_, a_, head_index, query_tile, 0, end);
+    auto walk = TileWalk<Params>::across(p_, a_, head_index, query_tile);
     load_queries(head, query_tile, 0);
     QueryGrads grads = {};
     for (Step step = walk.next(); walk.has(step); step = walk.next()) {

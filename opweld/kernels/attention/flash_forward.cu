@@ -224,15 +224,13 @@ void forward(const Params& p, const Arguments& a) {
   const Word head = C::kFolds ? work.head * a.fold.members : work.head;
   const int rank = C::kSplits ? a.split.count.quotient(Word(work.rank)) : work.rank;
   const int query_tile = ceil_div(a.queries, C::kQueries) - 1 - rank;
-  int begin = 0;
-  int end = ceil_div(key_end_of<Params>(a, (query_tile + 1) * C::kQueries - 1), C::kKeys);
   const int split = C::kSplits ? a.split.count.remainder(Word(work.rank)) : 0;
-  if (C::kSplits) {
-    begin = split * a.split.tiles;
-    end = min(end, begin + int(a.split.tiles));
-  }
   FlashForward block(p, a, head, query_tile);
-  block.attend(TileWalk<Params>::across(p, a, head, query_tile, begin, end));
+  auto walk = TileWalk<Params>::across(p, a, head, query_tile);
+  if (C::kSplits) {
+    walk.narrow_to(split * a.split.tiles, a.split.tiles);
+  }
+  block.attend(walk);
   if constexpr (C::kSplits) {
     block.store_partial(split);
   } else {

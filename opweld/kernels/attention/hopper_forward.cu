@@ -144,8 +144,7 @@ class HopperForward {
   Job next_job() const { return uniform(rings_.queries.await(job_turn_)); }
 
   TileWalk<Params> walk_of(Word head, int tile) const {
-    const int end = ceil_div(key_end_of<Params>(a_, (tile + 1) * C::kQueries - 1), C::kKeys);
-    return TileWalk<Params>::across(p_, a_, head, tile, 0, end);
+    return TileWalk<Params>::across(p_, a_, head, tile);
   }
 
   template <class Tile>

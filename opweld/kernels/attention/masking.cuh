@@ -119,10 +119,12 @@ struct Step {
 template <class Params>
 class TileWalk {
  public:
+  // Over the keys that a tile of queries may see.
   template <class Arguments>
-  static TileWalk across(const Params& p, const Arguments& a, Word head, int query_tile, int begin,
-                         int end) {
-    return {p, a, head, query_tile, 0, false, begin, end};
+  static TileWalk across(const Params& p, const Arguments& a, Word head, int query_tile) {
+    using C = Config<Params>;
+    const int end = ceil_div(key_end_of<Params>(a, (query_tile + 1) * C::kQueries - 1), C::kKeys);
+    return {p, a, head, query_tile, 0, false, 0, end};
   }
 
   // Over the queries that may see a tile of keys.
@@ -131,6 +133,12 @@ class TileWalk {
     const int first = first_query_of<Params>(a, key_tile * Config<Params>::kKeys);
     const int end = first < int(a.queries) ? a.query_tiles.value : 0;
     return {p, a, head, 0, key_tile, true, first / Config<Params>::kQueries, end};
+  }
+
+  // Before the first step of a walk across: keep to `count` tiles from `begin` on.
+  void narrow_to(int begin, int count) {
+    next_ = begin;
+    end_ = min(end_, begin + count);
   }
 
   bool has(Step step) const { return step.tile < end_; }

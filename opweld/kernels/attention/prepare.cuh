@@ -27,8 +27,7 @@ template <class Params, class Arguments>
 void find_key_tiles(const Params& p, const Arguments& a, Word head, int query_tile) {
   using C = Config<Params>;
   const int query = query_tile * C::kQueries;
-  const int end = ceil_div(key_end_of<Params>(a, query + C::kQueries - 1), C::kKeys);
-  auto walk = TileWalk<Params>::across(p, a, head, query_tile, 0, end);
+  auto walk = TileWalk<Params>::across(p, a, head, query_tile);
   Step step = walk.next();
   const int first = step.tile;
   int last = -1;
