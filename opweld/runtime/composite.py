@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from sys import modules
 from typing import Any
 
-from . import planner, primitives
+from . import planner, primitives, tracing
 from .abi import Struct
 from .bodies import by_name, resolve
 from .meta import Meta
@@ -59,7 +58,7 @@ class Composite(Op):
     def call(
         self, tensors: tuple[Any, ...], attributes: tuple[Any, ...], generator: Any = None
     ) -> Any:
-        if "torch._dynamo" in modules and modules["torch.compiler"].is_dynamo_compiling():
+        if tracing.dynamo_is_loaded() and tracing.is_compiling():
             return super().call(tensors, attributes, generator)
         arrays = self.primitives_for(tensors)
         return self.result(arrays.evaluate(self, tensors, attributes, generator))
@@ -71,7 +70,7 @@ class Composite(Op):
         generator: Any = None,
         needs: Sequence[str] | None = None,
     ) -> Any:
-        if "torch._dynamo" in modules and modules["torch.compiler"].is_dynamo_compiling():
+        if tracing.dynamo_is_loaded() and tracing.is_compiling():
             return super().raw(tensors, attributes, generator, needs)
         arrays = self.primitives_for(tensors)
         detached = [arrays.detach(each) if arrays.owns(each) else each for each in tensors]

@@ -8,10 +8,9 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from operator import itemgetter
 from pathlib import Path
-from sys import modules
 from typing import Any
 
-from . import adapters
+from . import adapters, tracing
 from .abi import Struct
 from .adapters import Adapter
 from .meta import Meta
@@ -98,7 +97,7 @@ class Op:
     ) -> Any:
         """The public function."""
         # First, and by an import statement: Dynamo can trace that even on a process's first call.
-        if "torch._dynamo" in modules and modules["torch.compiler"].is_dynamo_compiling():
+        if tracing.dynamo_is_loaded() and tracing.is_compiling():
             from .adapters.torch_dynamo import record
 
             return record(self, tensors, attributes, generator)
@@ -117,7 +116,7 @@ class Op:
         needs: Sequence[str] | None = None,
     ) -> Any:
         """The function in `raw`."""
-        if "torch._dynamo" in modules and modules["torch.compiler"].is_dynamo_compiling():
+        if tracing.dynamo_is_loaded() and tracing.is_compiling():
             from .adapters.torch_dynamo import raw
 
             return raw(self, tensors, attributes, generator, needs)

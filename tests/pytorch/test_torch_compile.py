@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -95,6 +96,29 @@ def test_what_a_graph_cannot_hold_runs_beside_it():
         with pytest.raises(torch._dynamo.exc.Unsupported, match=reason):
             torch.compile(function, backend="aot_eager", fullgraph=True)()
         assert_same(torch.compile(function, backend="aot_eager")(), function())
+
+
+@pytest.mark.parametrize("name", ["fused_rms_norm", "fc"])
+def test_another_thread_may_import_meanwhile(name):
+    done, names = threading.Event(), [f"_imported_{i}" for i in range(1000)]
+
+    def keep_importing():
+        while not done.is_set():
+            for each in names:
+                sys.modules[each] = os
+            for each in names:
+                del sys.modules[each]
+
+    call = make(name, "cpu")
+    compiled = torch.compile(call.function(), backend="eager", fullgraph=True)
+    thread = threading.Thread(target=keep_importing)
+    thread.start()
+    try:
+        got = compiled(call.tensors)
+    finally:
+        done.set()
+        thread.join()
+    torch.testing.assert_close(got, call.function()(call.tensors))
 
 
 def test_a_bad_call_names_its_argument():
