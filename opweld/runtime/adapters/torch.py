@@ -34,7 +34,7 @@ from .torch_random import TensorState, draw, from_tensor
 if TYPE_CHECKING:
     from ..op import Op
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 _meta = lru_cache(maxsize=1024)(Meta)
 
@@ -76,7 +76,7 @@ class TorchAdapter(Adapter):
             return addresses
         try:
             for each in tensors:
-                if type(each) not in _PLAIN:
+                if type(each) not in PLAIN_TYPES:
                     key.append(foreign_key(each))  # For a subclass, its type.
                     if not isinstance(each, Tensor):
                         continue
@@ -100,7 +100,7 @@ class TorchAdapter(Adapter):
             or _len_torch_dispatch_stack()
             or _are_functorch_transforms_active()
             or _is_torch_function_mode_enabled()  # The only sign of `make_fx(pre_dispatch=True)`.
-            or type(first) not in _PLAIN
+            or type(first) not in PLAIN_TYPES
             or first.is_meta
         ):
             return self._in_context

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, distributed
 
 from ..adapters import torch_autocast, torch_dispatch
-from ..adapters.torch import ADAPTER
+from ..adapters.torch import ADAPTER, PLAIN_TYPES
 from ..adapters.torch_autograd import hide_from_dynamo
 from ..adapters.torch_random import TensorState
 from ..meta import Size
@@ -45,8 +45,8 @@ class TorchPrimitives(EagerPrimitives):
         return "the CPU" if tensor.is_cpu else str(tensor.device)
 
     def signature(self, tensor: Any) -> Hashable:
-        if type(tensor) not in _PLAIN or tensor.is_nested:  # A subclass may have symbolic sizes.
-            return None
+        if type(tensor) not in PLAIN_TYPES or tensor.is_nested:
+            return None  # A subclass may have symbolic sizes.
         return tensor.shape, tensor.dtype, tensor.device, tensor.layout
 
     def detach(self, tensor: Any) -> Any:
@@ -157,7 +157,6 @@ class TorchPrimitives(EagerPrimitives):
 
 PRIMITIVES = TorchPrimitives()
 
-_PLAIN = (Tensor, torch.nn.Parameter)
 _SUM_GROUPS = 128
 _LARGE_SUM_BYTES = 16 << 20
 
@@ -211,7 +210,7 @@ def _is_transformed(tensors: Sequence[Any]) -> bool:
         or torch.autograd.forward_ad._current_level >= 0
         or torch._C._is_any_autocast_enabled()
         or any(
-            type(each) not in _PLAIN or torch._C._functorch.is_legacy_batchedtensor(each)
+            type(each) not in PLAIN_TYPES or torch._C._functorch.is_legacy_batchedtensor(each)
             for each in tensors
             if each is not None
         )
