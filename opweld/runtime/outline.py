@@ -84,7 +84,8 @@ class _Outline(Interpreter):
         for name, each in zip(op.inputs, tensors, strict=True):
             if each is not None and each.is_skip and not _writes_own_gradient(op, name):
                 raise ValueError(f"{op.name}: `{name}`: {_SKIP_RULE}")
-        self.steps.append(InnerCall(op, [each and each.operand for each in tensors], attributes))
+        operands = [None if each is None else each.operand for each in tensors]
+        self.steps.append(InnerCall(op, operands, attributes))
         return [
             Shaped(self, dense(outputs[name], op.layouts.get(name, ())))
             if name in outputs
@@ -96,7 +97,8 @@ class _Outline(Interpreter):
         return self._epilogues
 
     def linear(self, x: Any, weight: Any, bias: Any, activation: str) -> Any:
-        x_shape, weight_shape, *_ = (_operand(each).shape for each in (x, weight, bias) if each)
+        given = (each for each in (x, weight, bias) if each is not None)
+        x_shape, weight_shape, *_ = (_operand(each).shape for each in given)
         fused = ["the bias"] * (bias is not None) + [activation] * (activation != "none")
         step = f"{list(x_shape)} @ {list(weight_shape)}: {self.product_name}"
         step += f", with {' and '.join(fused)}" if fused else ""

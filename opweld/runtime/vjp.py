@@ -129,4 +129,4 @@ def _record(
             if name in needs
         }
 
-    return [each and each.array for each in results], backward
+    return [None if each is None else each.array for each in results], backward

@@ -69,6 +69,8 @@ FAULTY = {
     ),
     "arithmetic": ("return x * 2", "body-fails", "a body has no operators"),
     "reads_data": ("return __import__('numpy').sum(x)", "body-fails", "cannot read data"),
+    "takes_truth": ("return x if weight else None", "body-fails", "with `is None`"),
+    "compares": ("return x if weight != None else None", "body-fails", "with `is None`"),
     "own_generator": ("return opweld.fused_dropout_add(x, x, p)", "body-fails", "primitives.draw"),
     "uses_raw": ("return api.raw.double(x).y", "body-fails", "not `raw` or `vjp`"),
     "passes_skip_through": (

@@ -15,6 +15,11 @@ from .base import Primitives
 if TYPE_CHECKING:
     from ..op import Op
 
+_NO_TRUTH = (
+    "a composite's body cannot compare an array or take its truth; "
+    "test for an absent one with `is None`"
+)
+
 
 class StandIn:
     """It has what a body may read of any array: `shape`, `ndim` and `dtype`."""
@@ -33,6 +38,14 @@ class StandIn:
 
     def __array__(self, *_: object, **__: object) -> Any:
         raise TypeError("a composite's body cannot read data: use ops and opweld.primitives")
+
+    def __bool__(self) -> bool:
+        raise TypeError(_NO_TRUTH)
+
+    def __eq__(self, other: object) -> bool:
+        raise TypeError(_NO_TRUTH)
+
+    __hash__ = object.__hash__
 
 
 class _StandInAdapter(adapters.Adapter):
