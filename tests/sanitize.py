@@ -1,9 +1,9 @@
 """A small set of calls for compute-sanitizer, on allocations of exactly each tensor's size.
 
-docs/architecture.md has the commands.
+docs/architecture.md has the commands. Arguments pick parts: `rows`, or an attention backend.
 """
 
-import itertools
+import sys
 
 import cupy
 import numpy as np
@@ -22,8 +22,12 @@ ATTENTION = [
     {"L": 130, "S": 259, "D": 64, "dropout_p": 0.1, "mask": ("bool", (2, 1, 1, 259))},
     {"L": 70, "S": 90, "D": 64, "deterministic": True, "mask": ("float16", (70, 90))},
     {"heads": (1, 4), "key_heads": (1, 2), "enable_gqa": True, "L": 1, "S": 1100, "D": 128},
-    {"heads": (8, 12), "L": 260, "S": 600, "is_causal": True, "mask": ("bool", (8, 1, 1, 600))},
     {"heads": (4,), "key_heads": (1,), "L": 300, "S": 140, "D": 24},
+]
+# These fill the GPU, which changes how the tensor-core kernels share out work. `math` has no such
+# path, and racecheck would take many minutes over it.
+MANY_HEADS = [
+    {"heads": (8, 12), "L": 260, "S": 600, "is_causal": True, "mask": ("bool", (8, 1, 1, 600))},
     {"heads": (132,), "L": 260, "S": 270, "D": 24},
 ]
 
@@ -33,8 +37,7 @@ def on_gpu(array, misaligned):
     return flat[misaligned:].reshape(array.shape)
 
 
-def main():
-    cupy.cuda.set_allocator(None)
+def run_rows():
     for case in CASES:
         for shape, misaligned in [*((shape, 0) for shape in SHAPES), ((7, 1024), 1)]:
             arguments = case.arguments(shape, "float16")
@@ -43,14 +46,27 @@ def main():
             }
             _, pullback = opweld.vjp(case.op, **arguments | arrays)
             pullback(*(on_gpu(grad, misaligned) for grad in case.output_grads(shape, "float16")))
-    backends = ["math", "flash"] + ["hopper"] * (cupy.cuda.Device().compute_capability == "90")
-    for backend, options in itertools.product(backends, ATTENTION):
+
+
+def run_attention(backend):
+    for options in ATTENTION + MANY_HEADS * (backend != "math"):
         arguments = attention.arguments(**options, backend=backend)
         arrays = {k: on_gpu(v, 0) for k, v in arguments.items() if isinstance(v, np.ndarray)}
         _, pullback = opweld.vjp(attention.OP, **arguments | arrays)
         pullback(on_gpu(attention.output_grad(arguments), 0))
-    cupy.cuda.Device().synchronize()
-    print(f"ran {len(CASES)} row ops on {len(SHAPES) + 1} shapes, and attention on {backends}")
+
+
+def main():
+    cupy.cuda.set_allocator(None)
+    device = cupy.cuda.Device()
+    parts = ["rows", "math", "flash"] + ["hopper"] * (device.compute_capability == "90")
+    for part in sys.argv[1:] or parts:
+        if part == "rows":
+            run_rows()
+        else:
+            run_attention(part)
+        device.synchronize()
+        print(f"ran {part}", flush=True)
 
 
 if __name__ == "__main__":
