@@ -123,6 +123,8 @@ def test_the_reference_stands_in_for_the_last_kernel():
         ({"heads": (1,), "key_heads": (2,)}, "math", "`query` is broadcast"),
         ({"backend": "flash"}, "flash", "`hopper` was passed over: `backend` is 'flash'"),
         ({"L": 1, "S": 4096}, "flash", "the keys are split 16 ways"),
+        ({"backend": "flash", "S": 384}, "flash", "tiles of 64 queries and 64 keys"),
+        ({"backend": "flash", "S": 385}, "flash", "tiles of 128 queries and 128 keys"),
         ({"L": 32}, "flash", "`hopper` was passed over: its tiles are too tall"),
     ],
 )

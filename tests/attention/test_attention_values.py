@@ -27,6 +27,11 @@ CALLS = {
     ),
     "bias": ("", {"heads": (2,), "L": 70, "S": 140, "mask": ("float32", (70, 140))}),
     "bias by head": ("", {"L": 130, "S": 140, "mask": ("float32", (2, 130, 140))}),
+    "bias, many keys": (
+        "flash",
+        {"heads": (1,), "L": 130, "S": 400, "mask": ("float32", (130, 400))},
+    ),
+    "mask, many keys": ("", {"L": 130, "S": 400, "dropout_p": 0.1, "mask": ("bool", (130, 400))}),
     "bias by key": ("", {**GROUPED, "S": 70, "mask": ("float32", (4, 1, 70))}),
     "bias by query": ("", {"mask": ("float32", (40, 1))}),
     "small": ("math", {"heads": (1,), "S": 70, "dropout_p": 0.2, "mask": ("float32", (70,))}),
@@ -84,7 +89,7 @@ def test_each_side_of_every_tiling(where, D, dropout_p):
     target = target_of(where)
     if target.name == "hopper" and D > 128:
         pytest.skip("too wide for this kernel")
-    for L, S in [(32, 2049), (33, 511), (384, 128), (385, 129)]:
+    for L, S in [(32, 2049), (33, 511), (65, 384), (129, 385), (384, 128), (385, 129)]:
         target.check(attention.arguments((1, 3), L, S, D, dropout_p=dropout_p, **CAUSAL))
 
 

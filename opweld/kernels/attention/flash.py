@@ -17,6 +17,8 @@ _FORWARD = Path(__file__).with_name("flash_forward.cu")
 _BACKWARD = Path(__file__).with_name("flash_backward.cu")
 
 FEW_QUERIES = 32
+_FEW_KEYS = 384
+"""Up to here a block spends much of its life on its first loads, which more blocks hide."""
 _MAX_SPLITS = 64
 _MIN_TILES_IN_SPLIT = 4
 _BLOCK_RESERVE = 1024
@@ -28,6 +30,8 @@ class Tiling(NamedTuple):
     keys: int
     warps: int
     stages: int
+    resident: int = 2
+    """How many forward blocks share a multiprocessor's registers."""
 
     def constants(self, problem: Problem) -> dict[str, int]:
         return {
@@ -58,7 +62,7 @@ def forward(call: Call) -> Plan | NeedsCopy | Unsupported:
     heads = problem.heads.count // members
 
     key_tiles = cdiv(problem.seen_keys, tiling.keys)
-    slots = call.device.multiprocessors * _resident(shared_bytes, call.device)
+    slots = call.device.multiprocessors * _resident(tiling, shared_bytes, call.device)
     wanted = min(slots // (heads * query_tiles), key_tiles // _MIN_TILES_IN_SPLIT, _MAX_SPLITS)
     tiles_in_split = max(cdiv(key_tiles, max(wanted, 1)), 1)
     splits = max(cdiv(key_tiles, tiles_in_split), 1)
@@ -75,9 +79,10 @@ def forward(call: Call) -> Plan | NeedsCopy | Unsupported:
             "offset": problem.reserve(partial_bytes),
         },
     }
+    blocks = heads * query_tiles * splits
     launches = [
         *tensor_cores.survey(problem, arguments, tiling.queries, tiling.keys),
-        Launch("forward", heads * query_tiles * splits, tiling.warps * WARP, shared_bytes),
+        Launch("forward", blocks, tiling.warps * WARP, shared_bytes, tiling.resident),
     ]
     notes = [str(tiling)]
     if members > 1:
@@ -147,17 +152,22 @@ def backward(call: Call) -> Plan | NeedsCopy | Unsupported:
     )
 
 
-def _resident(shared_bytes: int, device: Device) -> int:
-    """How many blocks of four warps share a multiprocessor. Registers allow two."""
-    return min((device.shared_bytes + _BLOCK_RESERVE) // (shared_bytes + _BLOCK_RESERVE), 2)
+def _resident(tiling: Tiling, shared_bytes: int, device: Device) -> int:
+    """How many blocks share a multiprocessor."""
+    fitting = (device.shared_bytes + _BLOCK_RESERVE) // (shared_bytes + _BLOCK_RESERVE)
+    return min(fitting, tiling.resident)
 
 
 def _forward_tiling(problem: Problem, folds: bool) -> tuple[Tiling, int]:
     """As many results as the registers hold. Two stages, unless that costs a resident block."""
     if folds or problem.value_width > 128:
         tiling = Tiling(64, 64, 4, 2)
+    elif max(problem.width, problem.value_width) > 64:
+        tiling = Tiling(128, 64, 4, 2)
+    elif problem.seen_keys <= _FEW_KEYS:
+        tiling = Tiling(64, 64, 4, 2, resident=4)
     else:
-        tiling = Tiling(128, 128 if max(problem.width, problem.value_width) <= 64 else 64, 4, 2)
+        tiling = Tiling(128, 128, 4, 2)
 
     def shared_bytes(tiling: Tiling) -> int:
         stage = tile_bytes(tiling.keys, problem.width) + tile_bytes(
@@ -167,7 +177,8 @@ def _forward_tiling(problem: Problem, folds: bool) -> tuple[Tiling, int]:
         return max(inputs, tile_bytes(tiling.queries, problem.value_width))
 
     candidates = [tiling, tiling._replace(stages=1), Tiling(64, 64, 4, 1)]
-    best = max(candidates, key=lambda each: _resident(shared_bytes(each), problem.call.device))
+    device = problem.call.device
+    best = max(candidates, key=lambda each: _resident(each, shared_bytes(each), device))
     return best, shared_bytes(best)
 
 
