@@ -20,6 +20,22 @@ from support.cases import STATE
 FLOATS = {"T": ["float16", "bfloat16", "float32", "float64"]}
 ROW = "T[*B, H]"
 
+# Each formula has a branch whose slope is infinite or NaN at the zeros and negatives of X.
+X = [[0.0, 4.0, -1.0], [0.0, 0.0, 0.0]]
+SWITCHED_OFF = {
+    "y = cap * tanh(x / cap) if cap > 0 else x": [[1, 1, 1], [1, 1, 1]],
+    "y = where(x > 0, log(x), 0)": [[0, 0.25, 0], [0, 0, 0]],
+    "y = where(x <= 0, 3 * x, where(x < 9, sqrt(x), 1 / x))": [[3, 0.25, 3], [3, 3, 3]],
+    "t = sqrt(x)\ny = where(x > 0, t, 0) + where(x > 1, 2 * t, x)": [[1, 0.75, 1], [1, 1, 1]],
+    "y = where(x > 0, x * rsqrt(sum(relu(x))), 0)": [[0, 0.25, 0], [0, 0, 0]],
+    "y = x + (log(max(x)) if max(x) > 0 else 0)": [[1, 1.75, 1], [1, 1, 1]],
+    "y = maximum(sqrt(abs(x)), 1.5)": [[0, 0.25, 0], [0, 0, 0]],
+    "y = minimum(1 / (x * x), 0.5)": [[0, -1 / 32, 0], [0, 0, 0]],
+    "y = relu(log(abs(x)) - 1)": [[0, 0.25, 0], [0, 0, 0]],
+    "y = max(sqrt(abs(x)) if sum(x) > 0 else x)": [[0, 0.75, 0], [1, 1, 1]],
+    "y = x + dropout(sqrt(x), 1)": [[1, 1, 1], [1, 1, 1]],
+}
+
 MOMENTS = """\
 d = x - mean(x)
 n = d * rsqrt(mean(d * d) + 1e-5)
@@ -90,6 +106,10 @@ def ops(tmp_path_factory):
             {"x": ROW, "w": "float64[H]", "e": "float"},
             {"y": "float64[*B, H]"},
         ),
+        *(
+            op(f"switched_off{i}", formula, {"x": ROW, "cap": "float = 0"})
+            for i, formula in enumerate(SWITCHED_OFF)
+        ),
         op("identity", "y = x"),
         op("divide", "y = x * (1 / d)", {"x": ROW, "d": "float"}),
     ]
@@ -119,6 +139,13 @@ def test_an_output_with_no_gradient_adds_no_nan(ops, backend):
     x = np.zeros((2, 8), np.float32)
     _, grads = differentiate(backend, ops.two_outputs, [np.ones_like(x), None], x=x)
     assert (grads["x"] == 2).all()
+
+
+@pytest.mark.parametrize(("i", "formula"), [*enumerate(SWITCHED_OFF)])
+def test_a_branch_that_is_not_chosen_adds_nothing_to_the_gradient(ops, body, i, formula):
+    x = np.array(X, np.float32)
+    _, grads = differentiate(body, getattr(ops, f"switched_off{i}"), [np.ones_like(x)], x=x)
+    np.testing.assert_allclose(grads["x"], SWITCHED_OFF[formula], rtol=1e-6, equal_nan=False)
 
 
 def test_each_dropout_has_its_own_mask(ops, backend):

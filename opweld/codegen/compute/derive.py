@@ -21,15 +21,19 @@ from .entry import is_mask, module_of
 from .graph import Formula, Graph, Node, Varies, reachable
 from .parse import power
 
+_KEEP_ZEROS = ("+", "-", "neg", "sum", "abs", "relu", "dropout")
+"""Their gradient is zero where the incoming one is, and where they do not choose their argument."""
 
-class _Share(NamedTuple):
-    """One use's part of a node's gradient."""
+
+class _Cotangent(NamedTuple):
+    """A node's gradient, or one use's part of it."""
 
     value: Node
-    along_row: bool
-    """The use was for each element, so a per-row node takes the sum."""
-    sources: frozenset[str]
-    """The incoming gradients that it comes from."""
+    guard: frozenset[Node] = frozenset()
+    """It counts only where all these conditions hold. Elsewhere its branch was not chosen, and
+    `value` may be anything, since that branch's slope may be infinite or NaN."""
+    masked: bool = True
+    """`value` is already zero wherever the guard fails."""
 
 
 def derive(op: Op, span: Span, names: Namespace) -> Gradient:
@@ -41,7 +45,7 @@ def derive(op: Op, span: Span, names: Namespace) -> Gradient:
         **{each.name: formula.roles[each.name.removesuffix("_grad")] for each in incoming},
     }
     formula = replace(formula, roles=roles)
-    adjoints = _Sweep(formula, incoming).run()
+    adjoints = _ReversePass(formula, incoming).run()
 
     # Inputs with one gradient share one output, and one that only passes through needs none.
     passed = {
@@ -84,48 +88,82 @@ def derive(op: Op, span: Span, names: Namespace) -> Gradient:
     return Gradient(lowered, tuple(saves), tuple(sources.items()))
 
 
-class _Sweep:
+class _ReversePass:
     def __init__(self, formula: Formula, incoming: list[Tensor]) -> None:
         self._graph: Graph = formula.graph
-        self._always = frozenset(each.name for each in incoming)
-        self._shares: dict[Node, list[_Share]] = defaultdict(list)
+        self._parts: dict[Node, list[tuple[_Cotangent, bool]]] = defaultdict(list)
+        """Each node's cotangents so far, and whether each has a value for every element."""
+        # An output that got no gradient is a branch that was not chosen. At least one got one.
+        self._any_given = {
+            frozenset([self._graph.leaf("present", each.name)]) for each in incoming
+        }
         for grad in incoming:
             role = formula.roles[grad.name]
-            share = _Share(
-                self._graph.tensor(grad.name, role), role == "full", frozenset([grad.name])
-            )
-            self._shares[formula.results[grad.name.removesuffix("_grad")]].append(share)
+            guard = [self._graph.leaf("present", grad.name)] if grad.optional else []
+            cotangent = _Cotangent(self._graph.tensor(grad.name, role), frozenset(guard))
+            output = formula.results[grad.name.removesuffix("_grad")]
+            self._parts[output].append((cotangent, role == "full"))
 
     def run(self) -> dict[Node, Node]:
         """The gradient of each node that has one."""
         adjoints = {}
-        for node in reversed(reachable(self._shares)):
-            if node.varies == Varies.BY_CALL or node.is_condition or not self._shares[node]:
+        for node in reversed(reachable(self._parts)):
+            if node.varies == Varies.BY_CALL or node.is_condition or not self._parts[node]:
                 continue
-            sources = frozenset().union(*(share.sources for share in self._shares[node]))
-            adjoints[node] = total = self._total(node, sources if node.args else self._always)
-            for arg, value in self._chain(node, total):
-                self._shares[arg].append(_Share(value, node.varies == Varies.BY_ELEMENT, sources))
+            total = self._total(node)
+            adjoints[node] = total.value if node.args else self._where(total, frozenset())
+            for arg, value, chosen in self._pull_back(node, total.value):
+                guard = total.guard if chosen is None else total.guard | {chosen}
+                masked = total.masked and node.op in _KEEP_ZEROS
+                part = _Cotangent(value, guard, masked)
+                self._parts[arg].append((part, node.varies == Varies.BY_ELEMENT))
         return adjoints
 
-    def _total(self, node: Node, sources: frozenset[str]) -> Node:
-        add = partial(self._graph.apply, "+")
-        direct: list[Node] = []
-        along_row: list[Node] = []
-        for share in self._shares[node]:
-            value = share.value
-            if share.sources != sources and value.args:
-                # An output with no gradient adds nothing. As a factor of 0, it could add 0 * inf.
-                given = (self._graph.leaf("present", name) for name in sorted(share.sources))
-                value = self._graph.apply(
-                    "where", reduce(partial(self._graph.apply, "or"), given), value, 0
-                )
-            (along_row if share.along_row and node.varies == Varies.BY_ROW else direct).append(
-                value
-            )
+    def _total(self, node: Node) -> _Cotangent:
+        direct: list[_Cotangent] = []
+        along_row: list[_Cotangent] = []
+        for part, by_element in self._parts[node]:
+            (along_row if by_element and node.varies == Varies.BY_ROW else direct).append(part)
         if along_row:
-            direct.append(self._sum(reduce(add, along_row)))
-        return reduce(add, direct)
+            direct.append(self._sum_along_row(self._add(along_row)))
+        return self._add(direct)
+
+    def _add(self, parts: list[_Cotangent]) -> _Cotangent:
+        """The sum counts wherever any of its terms does."""
+        apply = self._graph.apply
+        common = frozenset.intersection(*(part.guard for part in parts))
+        value = reduce(partial(apply, "+"), (self._where(part, common) for part in parts))
+        rests = list(dict.fromkeys(part.guard - common for part in parts))
+        if not self._one_always_holds(rests):
+            common |= {reduce(partial(apply, "or"), map(self._all, rests))}
+        return _Cotangent(value, common, all(part.masked for part in parts))
+
+    def _one_always_holds(self, guards: list[frozenset[Node]]) -> bool:
+        lone = {condition for guard in guards if len(guard) == 1 for condition in guard}
+        return (
+            not all(guards)
+            or self._any_given.issubset(guards)
+            or any(each.op == "not" and each.args[0] in lone for each in lone)
+        )
+
+    def _sum_along_row(self, part: _Cotangent) -> _Cotangent:
+        """The sum counts in the rows where any element does."""
+        apply = self._graph.apply
+        guard = frozenset(each for each in part.guard if each.varies != Varies.BY_ELEMENT)
+        value = self._sum(self._where(part, guard))
+        if inside := part.guard - guard:
+            guard |= {apply(">", apply("sum", apply("where", self._all(inside), 1, 0)), 0)}
+        return _Cotangent(value, guard, masked=False)
+
+    def _where(self, part: _Cotangent, kept: frozenset[Node]) -> Node:
+        """Its value, with zeros wherever one of its conditions fails, apart from those `kept`."""
+        if part.masked or not (conditions := part.guard - kept):
+            return part.value
+        return self._graph.apply("where", self._all(conditions), part.value, 0)
+
+    def _all(self, conditions: frozenset[Node]) -> Node:
+        ordered = sorted(conditions, key=lambda node: node.index)
+        return reduce(partial(self._graph.apply, "and"), ordered)
 
     def _sum(self, value: Node) -> Node:
         """A sum along the row. Per-row factors go outside, so that it need not wait for them."""
@@ -146,8 +184,33 @@ class _Sweep:
             apply("sum", value),
         )
 
+    def _pull_back(self, node: Node, g: Node) -> Iterator[tuple[Node, Node, Node | None]]:
+        """Each argument, its part of `g`, and the condition under which `node` chose it."""
+        apply = self._graph.apply
+        a, b = (*node.args, node, node)[:2]
+        match node.op:
+            case "where":
+                yield b, g, a
+                yield node.args[2], g, apply("not", a)
+            case "minimum" | "maximum":  # A tie is shared equally.
+                share = apply("where", apply("==", a, b), apply("*", g, 0.5), g)
+                reaches = "<=" if node.op == "minimum" else ">="
+                yield a, share, apply(reaches, a, b)
+                yield b, share, apply(reaches, b, a)
+            case "max":
+                is_largest = apply("==", a, node)
+                ties = apply("sum", apply("where", is_largest, 1, 0))
+                yield a, apply("/", g, ties), is_largest
+            case "relu":  # A NaN is passed on, as it is in the forward.
+                yield a, apply("relu_gradient", a, g), apply("not", apply("<=", a, 0))
+            case "dropout":
+                kept = apply("!=", apply("dropout", 1, value=node.value), 0)
+                yield a, apply("dropout", g, value=node.value), kept
+            case _:
+                yield from ((arg, value, None) for arg, value in self._chain(node, g))
+
     def _chain(self, node: Node, g: Node) -> Iterator[tuple[Node, Node]]:
-        """Each argument's share of `g`, the gradient of `node`."""
+        """The chain rule, for a function that chooses nothing."""
         apply = self._graph.apply
         where, times, over = (partial(apply, op) for op in ("where", "*", "/"))
         a, b = (*node.args, node, node)[:2]
@@ -168,21 +231,8 @@ class _Sweep:
                 slope = times(b, power(self._graph, a, lower))
                 yield a, times(g, slope if b.op == "number" else where(apply("==", b, 0), 0, slope))
                 yield b, times(g, where(apply("==", a, 0), 0, times(node, apply("log", a))))
-            case "where":
-                yield b, where(a, g, 0)
-                yield node.args[2], where(a, 0, g)
-            case "minimum" | "maximum":
-                tie = where(apply("==", a, b), times(g, 0.5), 0)
-                wins = "<" if node.op == "minimum" else ">"
-                yield a, where(apply(wins, a, b), g, tie)
-                yield b, where(apply(wins, b, a), g, tie)
-            case "max":  # Ties share alike.
-                is_largest = apply("==", a, node)
-                yield a, where(is_largest, over(g, apply("sum", where(is_largest, 1, 0))), 0)
             case "sum":
                 yield a, g
-            case "dropout":
-                yield a, apply("dropout", g, value=node.value)
             case "neg":
                 yield a, times(g, -1)
             case "abs":
@@ -206,5 +256,5 @@ class _Sweep:
                         times(g, apply("exp", apply("neg", times(a, a)))), 2 / math.sqrt(math.pi)
                     ),
                 )
-            case "relu" | "gelu" | "silu":
+            case "gelu" | "silu":
                 yield a, apply(f"{node.op}_gradient", a, g)
