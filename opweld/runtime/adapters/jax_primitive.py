@@ -146,8 +146,9 @@ def _refuse_derivative(primals: object, tangents: object, *, call: Staged) -> An
     )
 
 
-def _drop_unused(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+def _drop_unused(used: list[bool], *more: Any) -> tuple[list[bool], Any]:
     """Write no gradient that is not read, and no intermediates if none is."""
+    equation = more[-1]  # From JAX 0.12, the live inputs come before it.
     if not any(used):
         return [False] * len(equation.invars), None
     call = equation.params["call"]

@@ -12,7 +12,6 @@ import numpy as np
 
 from ..adapters import jax_keys
 from ..adapters.jax import ADAPTER
-from ..adapters.jax_primitive import varying_axes
 from ..meta import acc
 from .base import MULTIPLIER, Primitives, increment
 
@@ -52,7 +51,8 @@ class JaxPrimitives(Primitives):
             self.size(group)
         except NameError:
             raise ValueError(
-                f"{op}: `{name}` is {group!r}, which is not an axis of an enclosing `jax.shard_map`"
+                f"{op}: `{name}` is {group!r}, which is not an axis of an enclosing "
+                "`jax.shard_map`, `pmap` or `vmap`"
             ) from None
 
     def rank(self, group: Any) -> Any:
@@ -62,25 +62,20 @@ class JaxPrimitives(Primitives):
         return jax.lax.axis_size(group)
 
     def all_reduce(self, x: Any, group: Any) -> Any:
-        return jax.lax.psum(x, group)
+        return _groups().all_reduce(x, _names(group))
 
     def all_reduce_gradient(self, x: Any, group: Any) -> Any:
-        """The gradient of this cast is the sum. JAX would otherwise add it by itself."""
-        manual = jax.sharding.get_abstract_mesh().manual_axes
-        axes = tuple(each for each in _names(group) if each in manual)
-        shared = tuple(each for each in axes if each not in varying_axes(x))
-        return jax.lax.pcast(x, shared, to="varying") if shared else x
+        return _groups().all_reduce_gradient(x, _names(group))
+
+    def refuse_gradient(self, x: Any, group: Any, reason: str) -> Any:
+        return _groups().refuse_gradient(x, _names(group), reason)
 
     def random_state(
         self, op: Op, generator: Any, tensors: Sequence[Any], groups: Sequence[Any]
     ) -> Any:
         state = super().random_state(op, generator, tensors, groups)
         for group in groups:
-            if not varying_axes(state).isdisjoint(_names(group)):
-                raise ValueError(
-                    f"{op.name}: `generator` differs along {group!r}, so the ranks' copies of a "
-                    "replicated tensor would be dropped differently. Give them all one key"
-                )
+            state = _groups().agreed_state(op.name, state, _names(group))
         return state
 
     def fold(self, state: Any, index: int, group: Any) -> Any:
@@ -92,6 +87,13 @@ class JaxPrimitives(Primitives):
 
 
 PRIMITIVES = JaxPrimitives()
+
+
+def _groups() -> Any:
+    """Imported late, so that only a program with a group wraps one of JAX's rules."""
+    from . import jax_groups
+
+    return jax_groups
 
 
 def _names(group: object) -> tuple[Any, ...]:
