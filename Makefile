@@ -2,13 +2,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+NEWEST ?= $(VENV)/newest
 
 # With an NVIDIA driver, the GPU extra that suits it. Without, NVRTC alone, to compile the kernels.
 DRIVER_CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
 CUDA_EXTRA := $(if $(DRIVER_CUDA),$(if $(filter 12,$(DRIVER_CUDA)),cuda12,cuda13))
 CUDA_SOURCES = $(shell find opweld examples tests \( -name '*.cu' -o -name '*.cuh' \) -not -path '*/generated/*' -not -path '*/build/*')
 
-.PHONY: run test lint bench
+.PHONY: run test test-newest-jax lint bench
 
 run: $(VENV)/.runtime
 	$(BIN)/opweld check
@@ -17,6 +18,11 @@ run: $(VENV)/.runtime
 
 test: $(VENV)/.development
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto
+
+# The newest JAX needs a later Python than the oldest that opweld supports. This takes micromamba.
+test-newest-jax: $(NEWEST)/bin/python
+	$(NEWEST)/bin/python -m pip install --quiet --no-compile --upgrade jax pytest pytest-xdist ".[nvrtc]"
+	OMP_NUM_THREADS=1 $(NEWEST)/bin/python -m pytest --numprocesses=auto tests/arrays -k jax
 
 lint: $(VENV)/.development
 	$(BIN)/ruff check .
@@ -31,6 +37,9 @@ bench: $(VENV)/.development
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+$(NEWEST)/bin/python:
+	micromamba create --quiet --yes --prefix $(abspath $(NEWEST)) --channel conda-forge python=3.13 pip pytorch-cpu
 
 $(VENV)/.runtime: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable ".$(if $(CUDA_EXTRA),[$(CUDA_EXTRA)])"

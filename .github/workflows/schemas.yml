@@ -23,7 +23,7 @@ jobs:
       - name: Install opweld
         run: pip install .
       - name: Check the declarations
-        run: opweld check --strict --format github
+        run: opweld check --strict --run --format github
       - name: Check the generated code
         run: opweld gen --check
       - name: Check that no caller would break

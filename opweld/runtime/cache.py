@@ -45,5 +45,6 @@ def cubin(unit: nvrtc.Unit) -> bytes:
 
 def _key(unit: nvrtc.Unit) -> str:
     sources = [(path.name, text) for path, text in unit.headers().items()]
-    facts = (nvrtc.version(), nvrtc.OPTIONS, unit.options, unit.architecture, unit.source, sources)
+    major, _ = nvrtc.version()  # Any driver of that major version loads the cubin.
+    facts = (major, nvrtc.OPTIONS, unit.options, unit.architecture, unit.source, sources)
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:40]
