@@ -46,7 +46,7 @@ ops:
   - backward_op: skip_layernorm_grad
     forward: skip_layernorm
     saves: [normalized or x, mean, inv_std, scale]
-    grads: {x: sum_grad, y: sum_grad, scale: scale_grad, bias: bias_grad}
+    grads: {x: sum_grad, y: y_grad or sum_grad, scale: scale_grad, bias: bias_grad}
     kernel: kernels.norm.skip_backward
     reference: kernels.norm.skip_reference_grad
 
@@ -63,3 +63,4 @@ ops:
       query_grad: &heads_inside_rows [-2, -3, -1]
       key_grad: *heads_inside_rows
       value_grad: *heads_inside_rows
+    flops: 2 * prod(B) * L * S * (3 * D + 2 * Dv)

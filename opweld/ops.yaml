@@ -116,15 +116,16 @@ ops:
     doc: residual + dropout(x + bias).
     dtypes:
       T: *floats
+      R: [T, acc(T)]
     args:
       x: T[*B, H]
-      residual: T[*B, H]
+      residual: R[*B, H]
       bias: T[H]
       dropout_rate: float = 0.5
       training: bool = true
       mode: *mode
     output:
-      out: T[*B, H]
+      out: R[*B, H]
     describe: *dropout_notes
     optional: [residual, bias]
     keyword_only: [dropout_rate, training, mode]
@@ -140,10 +141,11 @@ ops:
     doc: LayerNorm of residual + dropout(x + bias), over the last axis.
     dtypes:
       T: *floats
+      R: [T, acc(T)]
       W: [T, acc(T)]
     args:
       x: T[*B, H]
-      residual: T[*B, H]
+      residual: R[*B, H]
       bias: T[H]
       ln_scale: W[H]
       ln_bias: W[H]
@@ -152,8 +154,8 @@ ops:
       training: bool = true
       mode: *mode
     output:
-      y: T[*B, H]
-      normalized: T[*B, H]
+      y: R[*B, H]
+      normalized: R[*B, H]
       inv_std: acc(T)[*B]
     describe: *dropout_notes
     optional: [bias, ln_scale, ln_bias]
@@ -174,20 +176,22 @@ ops:
       Without `y` it is a plain LayerNorm.
     dtypes:
       T: *floats
+      R: [T, acc(T)]
       W: [T, acc(T)]
     args:
       x: T[*X]
-      y: T[*X]
+      y: R[*X]
       scale: W[H]
       bias: W[H]
       epsilon: float = 1e-5
       begin_norm_axis: int = -1
     output:
-      out: T[*X]
-      normalized: T[*X]
+      out: R[*X]
+      normalized: R[*X]
       mean: acc(T)[*x.shape[:begin_norm_axis]]
       inv_std: acc(T)[*x.shape[:begin_norm_axis]]
     describe:
+      y: The residual.
       scale: Flat, however many axes are normalised.
     optional: [y, scale, bias]
     intermediate: [normalized, mean, inv_std]
@@ -199,6 +203,7 @@ ops:
     require:
       - -x.ndim <= begin_norm_axis < x.ndim
       - epsilon >= 0
+    autocast: keep  # The result may be the residual stream, and so may either input.
     kernel: kernels.norm.skip_forward
     reference: kernels.norm.skip_reference
     backward: skip_layernorm_grad
@@ -210,15 +215,16 @@ ops:
       With a residual it returns (y, h).
     dtypes:
       T: *floats
+      R: [T, acc(T)]
       W: [T, acc(T)]
     args:
       x: T[*B, H]
       weight: W[H]
-      residual: T[*B, H]
+      residual: R[*B, H]
       epsilon: float = 1e-6
     output:
       y: T[*B, H]
-      h: T[*B, H]
+      h: R[*B, H]
     optional: [residual]
     keyword_only: [epsilon]
     when:
@@ -253,14 +259,16 @@ ops:
     doc: dropout(x) + y.
     dtypes:
       T: *floats
+      R: [T, acc(T)]
     args:
       x: T[*B, H]
-      y: T[*B, H]
+      y: R[*B, H]
       p: float = 0.5
       training: bool = true
     output:
-      out: T[*B, H]
+      out: R[*B, H]
     describe:
+      y: The residual.
       p: *rate
     require:
       - 0 <= p <= 1
@@ -326,6 +334,7 @@ ops:
     reference: kernels.attention.reference.forward
     layout:
       out: [-2, -3, -1]
+    flops: 2 * prod(B) * L * S * (D + Dv)
     backward: scaled_dot_product_attention_grad
 
   - op: fc
@@ -387,9 +396,10 @@ ops:
       normalises the result.
     dtypes:
       T: *floats
+      R: [T, acc(T)]
       W: [T, acc(T)]
     args:
-      x: T[*B, E]
+      x: R[*B, E]
       linear1_weight: T[E, F]
       linear2_weight: T[F, E]
       linear1_bias: T[F]
@@ -409,7 +419,7 @@ ops:
       add_residual: bool = true
       group: group = null
     output:
-      out: T[*B, E]
+      out: R[*B, E]
     describe:
       activation: *exact_gelu
       add_residual: &no_residual If false, the branch alone is returned, or normalised.
@@ -434,10 +444,11 @@ ops:
       With a cache it returns (out, cache_kv_out).
     dtypes:
       T: *floats
+      R: [T, acc(T)]
       W: [T, acc(T)]
       M: [bool, T, float32]
     args:
-      x: T[B, L, E]
+      x: R[B, L, E]
       qkv_weight: T[E, 3 * H * D] if transpose_qkv_wb else T[3, H, D, E]
       linear_weight: T[H * D, E]
       pre_layer_norm: bool = false
@@ -460,8 +471,9 @@ ops:
       transpose_qkv_wb: bool = false
       is_causal: bool = false
       group: group = null
+      shared_mask: bool = null
     output:
-      out: T[B, L, E]
+      out: R[B, L, E]
       cache_kv_out: T[2, B, H, S, D]
     describe:
       cache_kv: The keys and values of earlier tokens. It may be empty.
@@ -472,9 +484,12 @@ ops:
       num_heads: The heads on this rank. Only `transpose_qkv_wb` reads it.
       is_causal: Hide the tokens after each one. The cached tokens come first.
       group: The ranks that the heads are split over. See `opweld.shard`.
+      shared_mask: >-
+        Whether every rank has the same `attn_mask`. A learned mask needs it when a rank has one
+        head, since its shape then cannot tell. `opweld.shard` sets it.
       cache_kv_out: A new array, with this call's keys and values after the cached ones.
     optional: [pre_ln_scale, pre_ln_bias, ln_scale, ln_bias, qkv_bias, linear_bias, cache_kv, attn_mask]
-    keyword_only: [add_residual, num_heads, transpose_qkv_wb, is_causal, group]
+    keyword_only: [add_residual, num_heads, transpose_qkv_wb, is_causal, group, shared_mask]
     when:
       cache_kv_out: present(cache_kv)
     let:

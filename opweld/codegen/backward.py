@@ -13,7 +13,7 @@ from ..runtime.dtype_names import FLOAT_NAMES
 from . import keys, ordering
 from .diagnostics import brief
 from .fields import Fields
-from .forward import Forward, require_keys
+from .forward import Forward, read_flops, require_keys
 from .ir import Attribute, DType, Gradient, Op, Tensor
 from .kernels import function_path, read_kernel, read_layouts
 from .names import check_name
@@ -30,7 +30,8 @@ def read_backward(fields: Fields, name: Scalar, forward: Forward | None) -> Grad
     if forward is None:
         return None
     saves = _read_saves(fields, forward)
-    sources = _read_grads(fields, forward)
+    sources, alternatives = _split_alternatives(_read_grads(fields, forward))
+    flops = read_flops(fields, forward.scope)
     if (op := forward.op) is None:
         return None
 
@@ -41,6 +42,7 @@ def read_backward(fields: Fields, name: Scalar, forward: Forward | None) -> Grad
     for grad in incoming:
         forward.names.claim(grad.name, "an output's gradient", name.span)
     outputs = _gradient_outputs(fields, forward, op, sources, incoming)
+    outputs = _with_alternatives(fields, outputs, incoming, alternatives)
     layouts = read_layouts(fields, [each.name for each in outputs], "a gradient that it computes")
     outputs = tuple(replace(each, layout=layouts.get(each.name, ())) for each in outputs)
     if fields.report.errors != errors:
@@ -53,6 +55,7 @@ def read_backward(fields: Fields, name: Scalar, forward: Forward | None) -> Grad
         doc=doc or default_doc(op),
         kernel=kernel,
         reference=reference,
+        flops=flops,
     )
     return Gradient(lowered, tuple(saves), tuple((k, v.text) for k, v in sources.items()))
 
@@ -103,12 +106,51 @@ def lower(
         aliases=(),
         arg_aliases=(),
         formula=None,
+        flops=None,
         forward=op.name,
     )
 
 
 def default_doc(forward: Op) -> str:
     return f"The gradient of `{forward.name}`."
+
+
+def share(outputs: tuple[Tensor, ...], others: dict[str, str]) -> tuple[Tensor, ...]:
+    """Let each gradient in `others` give way to the one it maps to, when that has its dtype."""
+    kept = {each.name: each for each in outputs if each.name not in others}
+    rare = [replace(each, unless_like=others[each.name]) for each in outputs if each.name in others]
+    for each in rare:
+        if other := kept.get(each.unless_like):
+            kept[other.name] = replace(other, gradient_of=other.gradient_of + each.gradient_of)
+    return (*kept.values(), *rare)
+
+
+def _split_alternatives(sources: dict[str, Scalar]) -> tuple[dict[str, Scalar], dict[str, Scalar]]:
+    """Read `a or b`. Gives each input's gradient `a`, and the `b` of each `a` that has one."""
+    firsts, alternatives = {}, {}
+    for name, source in sources.items():
+        first, choice, second = source.text.partition(" or ")
+        firsts[name] = Scalar(source.at(0, len(first)), first) if choice else source
+        if choice:
+            alternatives[first] = Scalar(source.at(len(first + choice), len(second)), second)
+    return firsts, alternatives
+
+
+def _with_alternatives(
+    fields: Fields,
+    outputs: tuple[Tensor, ...],
+    incoming: list[Tensor],
+    alternatives: dict[str, Scalar],
+) -> tuple[Tensor, ...]:
+    computed = {each.name: each for each in outputs}
+    plain = {each.name: each for each in (*outputs, *incoming) if each.name not in alternatives}
+    for name, other in alternatives.items():
+        if not fields.knows(other, "grads", plain, "another gradient, with no `or` of its own"):
+            continue
+        if name not in computed or computed[name].shape_text != plain[other.text].shape_text:
+            message = f"`{brief(name)}` must be a gradient of its own, shaped like `{other.text}`"
+            fields.report.error(other.span, "wrong-type", message)
+    return share(outputs, {name: other.text for name, other in alternatives.items()})
 
 
 def _read_saves(fields: Fields, forward: Forward) -> dict[str, str | None]:
@@ -177,7 +219,9 @@ def _gradient_outputs(
                 f"`{source.text}` is {twin.type_text}, so it cannot be the gradient of "
                 f"`{name}`, which is {tensor.type_text}"
             )
-            report.error(source.span, "wrong-type", message)
+            alike = twin.shape_text == tensor.shape_text
+            hint = f"write `{name}_grad or {source.text}`" if alike else ""
+            report.error(source.span, "wrong-type", message, hint)
         if not twin and check_name(source, "a gradient", report, ("generator", "needs", "rng")):
             forward.names.claim(source.text, "a gradient", source.span)
         if source.text not in passed_through:

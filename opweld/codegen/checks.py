@@ -96,7 +96,13 @@ def gradient_infer_meta(forward: Op, op: Op) -> list[Block]:
         steps.append(
             (guard, call("_check.like", *_named(tensor), literal(output), f"_forward.{output}"))
         )
-    results = [f"{output.name}={' or '.join(output.gradient_of)}" for output in op.outputs]
+    metas = {output.name: " or ".join(output.gradient_of) for output in op.outputs}
+    results = [
+        f"{each.name}=_rules.unless_like({metas[each.name]}, {metas.get(other, other)})"
+        if (other := each.unless_like)
+        else f"{each.name}={metas[each.name]}"
+        for each in op.outputs
+    ]
     steps.append(("", call(f"return _outputs.{outputs_class(op)}", *results)))
     return _blocks(steps)
 
@@ -202,6 +208,10 @@ def _dtype_steps(op: Op, inputs: list[Tensor]) -> Iterator[_Guarded]:
     unchecked = list(inputs)
     for symbol, choices in op.dtypes:
         allowed = tuple_of(map(spelling.dtype, choices))
+        binders = (each for each in inputs if str(each.dtype) == symbol)
+        is_returned = any(each.dtype.name == symbol for each in op.outputs)
+        if is_returned and not choices[0].literal and all(each.optional for each in binders):
+            yield "", f"{symbol} = {spelling.dtype(choices[0])}"
         for tensor in inputs:
             if str(tensor.dtype) == symbol and not tensor.dtype.literal:
                 unchecked.remove(tensor)

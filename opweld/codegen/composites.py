@@ -17,6 +17,7 @@ from .ir import Library, Op
 from .library import Loaded
 
 TIME_LIMIT_SECONDS = 300
+_PROGRAM = f"from {__package__}.testing import rehearsal; rehearsal.main()"
 
 
 class Finding(NamedTuple):
@@ -59,7 +60,7 @@ def _rehearse(libraries: dict[Path, Library], current: tuple[Path, str]) -> list
         log.touch()
         try:
             done = subprocess.run(
-                [sys.executable, "-B", "-P", "-m", f"{__package__}.testing.rehearsal", scratch],
+                [sys.executable, "-B", "-P", "-c", _PROGRAM, scratch],
                 input=pickle.dumps(libraries),
                 capture_output=True,
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},

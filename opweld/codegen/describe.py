@@ -45,6 +45,7 @@ def _forward_entry(op: Op) -> dict[str, Any]:
             **dict(op.arg_aliases),
             **_value_aliases(op),
         },
+        "autocast": "" if op.autocast == "lower" else op.autocast,
         **_body(op),
         "backward": op.gradient and ("auto" if op.gradient.op.formula else op.gradient.op.name),
     }
@@ -57,7 +58,11 @@ def _body(op: Op) -> dict[str, Any]:
         return {**_functions(op), "infer_meta": op.infer_meta}
     masks = {each.name for each in op.inputs if is_mask(each)}
     absent = {name: bool(value) if name in masks else value for name, value in op.formula.absent}
-    return {"absent": absent, "compute": f"{op.formula.text}\n"}
+    return {
+        "absent": absent,
+        "compute": f"{op.formula.text}\n",
+        "flops": op.flops and op.flops.text,
+    }
 
 
 def _functions(op: Op) -> dict[str, Any]:
@@ -65,6 +70,7 @@ def _functions(op: Op) -> dict[str, Any]:
         "kernel": op.kernel if isinstance(op.kernel, str) else dict(op.kernel),
         "reference": op.reference,
         "layout": {each.name: Inline(each.layout) for each in op.outputs if each.layout},
+        "flops": op.flops and op.flops.text,
     }
 
 
@@ -85,7 +91,12 @@ def _backward_entry(op: Op) -> dict[str, Any]:
     if not (gradient := op.gradient) or gradient.op.formula:
         return {}
     fallbacks = {each.read_without: each.name for each in gradient.op.inputs if each.read_without}
-    plain = all(source == f"{name}_grad" for name, source in gradient.sources)
+    others = {each.name: each.unless_like for each in gradient.op.outputs if each.unless_like}
+    sources = {
+        name: f"{source} or {others[source]}" if source in others else source
+        for name, source in gradient.sources
+    }
+    plain = all(source == f"{name}_grad" for name, source in sources.items())
     return {
         "backward_op": gradient.op.name,
         "forward": op.name,
@@ -95,6 +106,6 @@ def _backward_entry(op: Op) -> dict[str, Any]:
             for name in gradient.saves
             if name not in fallbacks.values()
         ),
-        "grads": Inline(dict(gradient.sources)) if plain else dict(gradient.sources),
+        "grads": Inline(sources) if plain else sources,
         **_functions(gradient.op),
     }

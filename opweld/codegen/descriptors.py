@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from .checks import structural_attributes
-from .ir import Attribute, Op, Tensor, Value
+from .ir import Attribute, Expr, Gradient, Op, Tensor, Value
 from .names import cpp_name
 from .signatures import outputs_class
-from .spelling import Code, Group, call, keyword, literal, tuple_of
+from .spelling import Code, Group, call, expression, keyword, literal, tuple_of
 from .structs import Struct
 
 
@@ -31,6 +31,7 @@ def op_descriptor(op: Op, forward: Op, library: str) -> Code:
         "intermediate": _names(each for each in op.outputs if each.intermediate),
         "types": _mapping((each.name, _type(each)) for each in (*op.args, *op.outputs)),
         "dtypes": _mapping((symbol, tuple(map(str, choices))) for symbol, choices in op.dtypes),
+        "autocast": None if op.autocast == "lower" else literal(op.autocast),
         "layouts": _mapping((each.name, each.layout) for each in op.outputs if each.layout),
         "check_attributes": f"_attributes.{forward.name}",
         "infer_meta": f"_infer_meta.{op.name}",
@@ -44,11 +45,17 @@ def op_descriptor(op: Op, forward: Op, library: str) -> Code:
             "Gradient",
             f"op={gradient.op.name}",
             keyword("saves", literal(gradient.saves)),
-            keyword("sources", _mapping(gradient.sources) or "{}"),
+            keyword("sources", _mapping(_sources(gradient)) or "{}"),
         ),
     }
     given = [keyword(name, value) for name, value in fields.items() if value and value != "None"]
     return call(f"{op.name} = {'Composite' if op.composite else 'Op'}", *given)
+
+
+def _sources(gradient: Gradient) -> Iterable[tuple[str, Value]]:
+    others = {each.name: each.unless_like for each in gradient.op.outputs if each.unless_like}
+    for name, source in gradient.sources:
+        yield name, (source, others[source]) if source in others else (source,)
 
 
 def _body(op: Op) -> dict[str, Code | None]:
@@ -58,6 +65,7 @@ def _body(op: Op) -> dict[str, Code | None]:
         "struct": f"_params.{op.name}",
         "kernel": literal(op.kernel) if isinstance(op.kernel, str) else _mapping(op.kernel),
         "reference": literal(op.reference),
+        "flops": _function_of(op.flops) if op.flops else None,
     }
 
 
@@ -100,6 +108,12 @@ def dispatch(op: Op, method: str) -> Code:
 def renames(op: Op) -> Code:
     """The decorator that accepts an argument under its other names."""
     return call("@_renames", *(keyword(alias, literal(name)) for alias, name in op.arg_aliases))
+
+
+def _function_of(value: Expr) -> Code:
+    """It takes every argument and symbol by keyword. A symbol that is unbound is None."""
+    parameters = "".join(f"{name}=None, " for name in sorted(value.names))
+    return f"lambda {parameters}**_: {expression(value)}"
 
 
 def _type(arg: Tensor | Attribute) -> str:

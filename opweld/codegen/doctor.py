@@ -61,10 +61,14 @@ def _findings() -> Iterator[_Finding]:
         yield "Driver", f"CUDA {cuda // 1000}.{cuda % 1000 // 10}", ""
     for name, capability in cards:
         advice = "" if capability >= MIN_CAPABILITY else "kernels need 8.0 or later"
+        if compiles and not advice and capability not in nvrtc.capabilities():
+            package = "nvidia-cuda-nvrtc" if nvrtc.version()[0] > 12 else "nvidia-cuda-nvrtc-cu12"
+            advice = f"this NVRTC does not know the card: pip install --upgrade {package}"
         yield "GPU", f"{name}, compute capability {capability // 10}.{capability % 10}", advice
     if not cards:
         yield "GPU", "none found", "" if cuda else "a GPU needs NVIDIA's driver"
-    on_gpu = compiles and "cupy" in found and any(each >= MIN_CAPABILITY for _, each in cards)
+    served = [each for each in nvrtc.capabilities() if each >= MIN_CAPABILITY] if compiles else []
+    on_gpu = "cupy" in found and any(each in served for _, each in cards)
     if "torch" in found:
         backends.append("PyTorch (CPU)")
     if "jax" in found:

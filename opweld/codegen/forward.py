@@ -30,6 +30,7 @@ class Forward:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     names: Namespace
+    scope: Mapping[str, Symbol]
     op: Op | None
 
 
@@ -51,6 +52,12 @@ def require_keys(fields: Fields, table: Mapping[str, keys.Key]) -> None:
             fields.report.error(span, "wrong-form", f"`{name}` {fault}", "remove it")
 
 
+def read_flops(fields: Fields, scope: Mapping[str, Symbol]) -> Expr | None:
+    text = fields.scalar("flops")
+    checked = text and expressions.read(text, scope, ("int",), fields.report)
+    return checked[0] if checked else None
+
+
 def _drops(fields: Fields) -> bool:
     return bool(re.search(r"\bdropout\s*\(", fields.text("compute")))
 
@@ -70,6 +77,8 @@ class _Reader:
             f"{camel_case(fields.text('backward'))}Params",
         ]
         self.errors_before = self.report.errors
+        self.defaulted: set[str] = set()
+        """The dtype symbols whose first choice is another symbol, which they have if unbound."""
 
     def read(self) -> Forward:
         fields, owner = self.fields, f"`{brief(self.name.text)}`"
@@ -134,6 +143,8 @@ class _Reader:
             reference,
             infer_meta,
             composite=function_path(fields, "composite"),
+            flops=read_flops(fields, self.scope),
+            autocast=self._autocast(),
         )
         if len(marked) == len(everything) and args and outputs:
             self._check_signature(op)
@@ -142,8 +153,19 @@ class _Reader:
         # An argument whose type cannot be read may have been meant as a tensor.
         tensors = tuple(name for name in args if not attributes.get(name))
         return Forward(
-            fields, self.name, tensors, tuple(outputs), self.names, op if clean else None
+            fields,
+            self.name,
+            tensors,
+            tuple(outputs),
+            self.names,
+            self.scope,
+            op if clean else None,
         )
+
+    def _autocast(self) -> str:
+        if policy := self.fields.scalar("autocast"):
+            self.fields.knows(policy, "autocast", ("lower", "keep"), "`lower` or `keep`")
+        return policy.text if policy else "lower"
 
     def _check_output_order(
         self, outputs: Mapping[str, tuple[Scalar, Scalar]], hidden: Collection[str]
@@ -209,6 +231,8 @@ class _Reader:
                 self._check_dtype_is_bound(
                     choice, name, frozenset(needs if len(needs) == 1 else ())
                 )
+            if choices and (first := choices[0]) and not first.literal:
+                self.defaulted |= set() if self.scope[first.name].needs else {name.text}
             rules.append((name.text, tuple(filter(None, choices))))
             self.scope[name.text] = Symbol("dtype", needs)
         return tuple(rules)
@@ -275,7 +299,8 @@ class _Reader:
             self.report.error(syntax.parsed.scalar.span, "wrong-type", message)
         if dtype is None:
             return None
-        self._check_dtype_is_bound(dtype, name, present)
+        if is_input or dtype.name not in self.defaulted:
+            self._check_dtype_is_bound(dtype, name, present)
         return Tensor(name.text, dtype, dims, name.span, optional=optional or bool(when), when=when)
 
     def _expression(self, text: Scalar, kinds: tuple[Kind, ...]) -> tuple[Expr, Kind] | None:

@@ -91,6 +91,8 @@ class Tensor:
     """A `shape_only` input whose data is read after all when this other input is absent."""
     gradient_of: tuple[str, ...] = ()
     """An output of a gradient op: the inputs that it belongs to, and takes its `Meta` from."""
+    unless_like: str = ""
+    """A gradient with the same values as this other one. It exists only if their dtypes differ."""
     layout: tuple[int, ...] = ()
     """An output's last axes, counted from the end, outermost in memory first."""
 
@@ -182,6 +184,9 @@ class Op:
     """The body of a `compute` op. `kernel` and `reference` then name what is generated from it."""
     composite: str = ""
     """The function that is the body of a composite op, which has no `kernel` or `reference`."""
+    flops: Expr | None = None
+    autocast: str = "lower"
+    """`keep` if autocast must not lower the precision of any input."""
     gradient: Gradient | None = None
     forward: str | None = None
     """On a gradient op, the op that it differentiates."""

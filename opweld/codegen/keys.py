@@ -35,6 +35,7 @@ _KERNEL = Key(
 _LAYOUT = Key(
     "layouts", "An output's last axes in memory order, outermost first, as in `y: [-2, -3, -1]`."
 )
+_FLOPS = Key("text", "How many floating-point operations its matrix products take, for profilers.")
 _REFERENCE = Key(
     "function",
     "The NumPy implementation: `module.function`, relative to this folder. It is given, by "
@@ -70,9 +71,15 @@ FORWARD = {
     "aliases": Key(
         "mapping", "`old name: target`, for the op, an argument, or an enum `[attribute.]value`."
     ),
+    "autocast": Key(
+        "name",
+        "`lower`, the default, lets PyTorch's autocast lower the inputs' precision. With `keep` it "
+        "only makes their dtypes agree.",
+    ),
     "kernel": _KERNEL,
     "reference": _REFERENCE,
     "layout": _LAYOUT,
+    "flops": _FLOPS,
     "compute": Key(
         "text",
         "A formula on one row, in place of `kernel` and `reference`: lines of `name = value` that "
@@ -110,12 +117,14 @@ BACKWARD = {
     ),
     "grads": Key(
         "grads",
-        "The inputs that get a gradient: a list, or a mapping from each to its gradient's name.",
+        "The inputs that get a gradient: a list, or a mapping from each to its gradient's name. "
+        "`a or b` computes `a` only when `b`, which has the same values, has another dtype.",
         required=True,
     ),
     "kernel": _KERNEL,
     "reference": _REFERENCE,
     "layout": _LAYOUT,
+    "flops": _FLOPS,
 }
 
 FUNCTION_BODY = ("kernel", "reference")
@@ -123,7 +132,7 @@ FUNCTION_BODY = ("kernel", "reference")
 
 OTHER_BODIES = {
     "compute": (*FUNCTION_BODY, "infer_meta", "layout", "composite"),
-    "composite": (*FUNCTION_BODY, "layout", "backward"),
+    "composite": (*FUNCTION_BODY, "layout", "flops", "backward"),
 }
 """Each other kind of body, to the keys that cannot go with it."""
 

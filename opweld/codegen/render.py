@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jinja2
 
-from ..runtime.abi import ABI_VERSION
+from ..runtime.abi import ABI_VERSION, declarations_digest
 from . import checks, descriptors, names, signatures, spelling, structs
 from .compute import cuda_source, numpy_source
 from .diagnostics import printable
@@ -17,7 +17,7 @@ from .ir import Library, Op
 
 TEMPLATES = Path(__file__).parent / "templates"
 
-_FILES = (
+FIXED_FILES = (
     "__init__.py",
     "api.py",
     "attributes.py",
@@ -81,8 +81,8 @@ def banner(name: str) -> str:
     }.get(name.rpartition(".")[2], text)
 
 
-def render(library: Library) -> dict[str, str]:
-    """Each file's path inside `generated/`, to its text."""
+def render(library: Library, folder: Path) -> dict[str, str]:
+    """Each file's path inside `generated/`, to its text. `folder` holds the declarations."""
     environment = _environment()
     pairs = [
         (op, each)
@@ -90,7 +90,8 @@ def render(library: Library) -> dict[str, str]:
         for each in ([op.gradient.op] if op.gradient else []) + [op]
     ]
     context = {"library": library, "pairs": pairs, "abi_version": ABI_VERSION}
-    files = {name: environment.get_template(f"{name}.j2").render(context) for name in _FILES}
+    context["digest"] = declarations_digest(folder)
+    files = {name: environment.get_template(f"{name}.j2").render(context) for name in FIXED_FILES}
     header = environment.get_template("params.cuh.j2")
     for forward, op in pairs:
         if not op.composite:

@@ -202,7 +202,7 @@ def fused_residual_dropout_bias(
 
     Args:
         x: T[*B, H].
-        residual: T[*B, H], optional.
+        residual: R[*B, H], optional.
         bias: T[H], optional.
         dropout_rate: float = 0.5. The probability of dropping an element.
         training: bool = true.
@@ -213,10 +213,11 @@ def fused_residual_dropout_bias(
         generator: The source of randomness. By default, the framework's own.
 
     Returns:
-        out: T[*B, H].
+        out: R[*B, H].
 
     Where:
         T in (float16, bfloat16, float32, float64)
+        R in (T, acc(T))
         0 <= dropout_rate <= 1
     """
     return _ops.fused_residual_dropout_bias.call(
@@ -248,7 +249,7 @@ def fused_bias_dropout_residual_layer_norm(
 
     Args:
         x: T[*B, H].
-        residual: T[*B, H].
+        residual: R[*B, H].
         bias: T[H], optional.
         ln_scale: W[H], optional.
         ln_bias: W[H], optional.
@@ -262,10 +263,11 @@ def fused_bias_dropout_residual_layer_norm(
         generator: The source of randomness. By default, the framework's own.
 
     Returns:
-        y: T[*B, H].
+        y: R[*B, H].
 
     Where:
         T in (float16, bfloat16, float32, float64)
+        R in (T, acc(T))
         W in (T, acc(T))
         0 <= dropout_rate <= 1
         ln_epsilon >= 0
@@ -292,17 +294,18 @@ def skip_layernorm(
 
     Args:
         x: T[*X].
-        y: T[*X], optional.
+        y: R[*X], optional. The residual.
         scale: W[H], optional. Flat, however many axes are normalised.
         bias: W[H], optional.
         epsilon: float = 1e-05.
         begin_norm_axis: int = -1.
 
     Returns:
-        out: T[*X].
+        out: R[*X].
 
     Where:
         T in (float16, bfloat16, float32, float64)
+        R in (T, acc(T))
         W in (T, acc(T))
         H = prod(x.shape[begin_norm_axis:])
         -x.ndim <= begin_norm_axis < x.ndim
@@ -326,15 +329,16 @@ def fused_rms_norm(
     Args:
         x: T[*B, H].
         weight: W[H].
-        residual: T[*B, H], optional.
+        residual: R[*B, H], optional.
         epsilon: float = 1e-06.
 
     Returns:
         y: T[*B, H].
-        h: T[*B, H], only if present(residual).
+        h: R[*B, H], only if present(residual).
 
     Where:
         T in (float16, bfloat16, float32, float64)
+        R in (T, acc(T))
         W in (T, acc(T))
         epsilon >= 0
     """
@@ -388,16 +392,17 @@ def fused_dropout_add(
 
     Args:
         x: T[*B, H].
-        y: T[*B, H].
+        y: R[*B, H]. The residual.
         p: float = 0.5. The probability of dropping an element.
         training: bool = true.
         generator: The source of randomness. By default, the framework's own.
 
     Returns:
-        out: T[*B, H].
+        out: R[*B, H].
 
     Where:
         T in (float16, bfloat16, float32, float64)
+        R in (T, acc(T))
         0 <= p <= 1
     """
     return _ops.fused_dropout_add.call((x, y), (p, training), generator)
@@ -567,7 +572,7 @@ def fused_feedforward(
     normalises the result.
 
     Args:
-        x: T[*B, E].
+        x: R[*B, E].
         linear1_weight: T[E, F].
         linear2_weight: T[F, E].
         linear1_bias: T[F], optional.
@@ -591,10 +596,11 @@ def fused_feedforward(
         generator: The source of randomness. By default, the framework's own.
 
     Returns:
-        out: T[*B, E].
+        out: R[*B, E].
 
     Where:
         T in (float16, bfloat16, float32, float64)
+        R in (T, acc(T))
         W in (T, acc(T))
         0 <= dropout1_rate <= 1
         0 <= dropout2_rate <= 1
@@ -659,6 +665,7 @@ def fused_attention(
     transpose_qkv_wb: bool = False,
     is_causal: bool = False,
     group: Any = None,
+    shared_mask: bool | None = None,
     generator: GeneratorLike | None = None,
 ) -> Array | tuple[Array, Array]:
     """A Transformer's self-attention block, with its residual and its LayerNorm.
@@ -668,7 +675,7 @@ def fused_attention(
     With a cache it returns (out, cache_kv_out).
 
     Args:
-        x: T[B, L, E].
+        x: R[B, L, E].
         qkv_weight: T[E, 3 * H * D] if transpose_qkv_wb else T[3, H, D, E].
         linear_weight: T[H * D, E].
         pre_layer_norm: bool = false.
@@ -694,15 +701,19 @@ def fused_attention(
         transpose_qkv_wb: bool = false.
         is_causal: bool = false. Hide the tokens after each one. The cached tokens come first.
         group: group = null. The ranks that the heads are split over. See `opweld.shard`.
+        shared_mask: bool = null. Whether every rank has the same `attn_mask`. A learned mask
+            needs it when a rank has one head, since its shape then cannot tell.
+            `opweld.shard` sets it.
         generator: The source of randomness. By default, the framework's own.
 
     Returns:
-        out: T[B, L, E].
+        out: R[B, L, E].
         cache_kv_out: T[2, B, H, S, D], only if present(cache_kv). A new array, with this
             call's keys and values after the cached ones.
 
     Where:
         T in (float16, bfloat16, float32, float64)
+        R in (T, acc(T))
         W in (T, acc(T))
         M in (bool, T, float32)
         H = num_heads if transpose_qkv_wb else qkv_weight.shape[1]
@@ -747,6 +758,7 @@ def fused_attention(
             transpose_qkv_wb,
             is_causal,
             group,
+            shared_mask,
         ),
         generator,
     )

@@ -351,6 +351,7 @@ def fused_attention(
     transpose_qkv_wb: Any,
     is_causal: Any,
     group: Any,
+    shared_mask: Any,
 ) -> tuple[tuple[Any, ...], bool]:
     pre_layer_norm = _cast.to_bool("fused_attention", "pre_layer_norm", pre_layer_norm)
     pre_ln_epsilon = _cast.to_float("fused_attention", "pre_ln_epsilon", pre_ln_epsilon)
@@ -372,6 +373,8 @@ def fused_attention(
     num_heads = _cast.to_int("fused_attention", "num_heads", num_heads)
     transpose_qkv_wb = _cast.to_bool("fused_attention", "transpose_qkv_wb", transpose_qkv_wb)
     is_causal = _cast.to_bool("fused_attention", "is_causal", is_causal)
+    if shared_mask is not None:
+        shared_mask = _cast.to_bool("fused_attention", "shared_mask", shared_mask)
     if not (0 <= dropout_rate <= 1):
         raise _rules.unmet("fused_attention", "0 <= dropout_rate <= 1", dropout_rate=dropout_rate)
     if not (0 <= attn_dropout_rate <= 1):
@@ -405,4 +408,5 @@ def fused_attention(
         transpose_qkv_wb,
         is_causal,
         group,
+        shared_mask,
     ), _draws

@@ -296,8 +296,9 @@ def fused_residual_dropout_bias(
     _attributes.fused_residual_dropout_bias(dropout_rate, training, mode)
     with _rules.Checker("fused_residual_dropout_bias", x=x) as _check:
         T = _check.bind_dtype("T", "x", x, ("float16", "bfloat16", "float32", "float64"))
+        R = T
         if residual is not None:
-            _check.dtype("residual", residual, T, "T")
+            R = _check.bind_dtype("R", "residual", residual, (T, _rules.acc(T)))
         if bias is not None:
             _check.dtype("bias", bias, T, "T")
         _check.rank("x", x, "[*B, H]", at_least=1)
@@ -307,7 +308,7 @@ def fused_residual_dropout_bias(
             _check.shape("residual", residual, "[*B, H]", (*B, H))
         if bias is not None:
             _check.shape("bias", bias, "[H]", (H,))
-        return _outputs.FusedResidualDropoutBiasOutputs(out=_check.output("out", (*B, H), T))
+        return _outputs.FusedResidualDropoutBiasOutputs(out=_check.output("out", (*B, H), R))
 
 
 def fused_residual_dropout_bias_grad(
@@ -360,11 +361,11 @@ def fused_bias_dropout_residual_layer_norm(
     _attributes.fused_bias_dropout_residual_layer_norm(dropout_rate, ln_epsilon, training, mode)
     with _rules.Checker("fused_bias_dropout_residual_layer_norm", x=x, residual=residual) as _check:
         T = _check.bind_dtype("T", "x", x, ("float16", "bfloat16", "float32", "float64"))
+        R = _check.bind_dtype("R", "residual", residual, (T, _rules.acc(T)))
         if ln_scale is not None:
             W = _check.bind_dtype("W", "ln_scale", ln_scale, (T, _rules.acc(T)))
         if ln_bias is not None:
             W = _check.bind_dtype("W", "ln_bias", ln_bias, (T, _rules.acc(T)))
-        _check.dtype("residual", residual, T, "T")
         if bias is not None:
             _check.dtype("bias", bias, T, "T")
         _check.rank("x", x, "[*B, H]", at_least=1)
@@ -378,8 +379,8 @@ def fused_bias_dropout_residual_layer_norm(
         if ln_bias is not None:
             _check.shape("ln_bias", ln_bias, "[H]", (H,))
         return _outputs.FusedBiasDropoutResidualLayerNormOutputs(
-            y=_check.output("y", (*B, H), T),
-            normalized=_check.output("normalized", (*B, H), T),
+            y=_check.output("y", (*B, H), R),
+            normalized=_check.output("normalized", (*B, H), R),
             inv_std=_check.output("inv_std", B, _rules.acc(T)),
         )
 
@@ -449,12 +450,13 @@ def skip_layernorm(
     begin_norm_axis = _values[1]
     with _rules.Checker("skip_layernorm", x=x) as _check:
         T = _check.bind_dtype("T", "x", x, ("float16", "bfloat16", "float32", "float64"))
+        R = T
+        if y is not None:
+            R = _check.bind_dtype("R", "y", y, (T, _rules.acc(T)))
         if scale is not None:
             W = _check.bind_dtype("W", "scale", scale, (T, _rules.acc(T)))
         if bias is not None:
             W = _check.bind_dtype("W", "bias", bias, (T, _rules.acc(T)))
-        if y is not None:
-            _check.dtype("y", y, T, "T")
         X = _check.bind("X", x.shape, "x", x)
         _check.require(
             -x.ndim <= begin_norm_axis < x.ndim,
@@ -470,8 +472,8 @@ def skip_layernorm(
         if bias is not None:
             _check.shape("bias", bias, "[H]", (H,))
         return _outputs.SkipLayernormOutputs(
-            out=_check.output("out", X, T),
-            normalized=_check.output("normalized", X, T) if y is not None else None,
+            out=_check.output("out", X, R),
+            normalized=_check.output("normalized", X, R) if y is not None else None,
             mean=_check.output(
                 "mean",
                 x.shape[:begin_norm_axis],
@@ -508,7 +510,12 @@ def skip_layernorm_grad(
         _check.like("mean", mean, "mean", _forward.mean)
         _check.like("inv_std", inv_std, "inv_std", _forward.inv_std)
         _check.like("out_grad", out_grad, "out", _forward.out)
-        return _outputs.SkipLayernormGradOutputs(sum_grad=x or y, scale_grad=scale, bias_grad=bias)
+        return _outputs.SkipLayernormGradOutputs(
+            sum_grad=x or y,
+            scale_grad=scale,
+            bias_grad=bias,
+            y_grad=_rules.unless_like(y, x or y),
+        )
 
 
 def fused_rms_norm(
@@ -522,9 +529,10 @@ def fused_rms_norm(
     _attributes.fused_rms_norm(epsilon)
     with _rules.Checker("fused_rms_norm", x=x, weight=weight) as _check:
         T = _check.bind_dtype("T", "x", x, ("float16", "bfloat16", "float32", "float64"))
-        W = _check.bind_dtype("W", "weight", weight, (T, _rules.acc(T)))
+        R = T
         if residual is not None:
-            _check.dtype("residual", residual, T, "T")
+            R = _check.bind_dtype("R", "residual", residual, (T, _rules.acc(T)))
+        W = _check.bind_dtype("W", "weight", weight, (T, _rules.acc(T)))
         _check.rank("x", x, "[*B, H]", at_least=1)
         B = _check.bind("B", x.shape[:-1], "x", x)
         H = _check.bind("H", x.shape[-1], "x", x)
@@ -533,7 +541,7 @@ def fused_rms_norm(
             _check.shape("residual", residual, "[*B, H]", (*B, H))
         return _outputs.FusedRmsNormOutputs(
             y=_check.output("y", (*B, H), T),
-            h=_check.output("h", (*B, H), T) if residual is not None else None,
+            h=_check.output("h", (*B, H), R) if residual is not None else None,
         )
 
 
@@ -553,7 +561,11 @@ def fused_rms_norm_grad(
             _check.like("y_grad", y_grad, "y", _forward.y)
         if h_grad is not None:
             _check.like("h_grad", h_grad, "h", _forward.h)
-        return _outputs.FusedRmsNormGradOutputs(x_grad=x or residual, weight_grad=weight)
+        return _outputs.FusedRmsNormGradOutputs(
+            x_grad=x or residual,
+            weight_grad=weight,
+            residual_grad=_rules.unless_like(residual, x or residual),
+        )
 
 
 def fused_swiglu(gate: Meta, up: Meta) -> _outputs.FusedSwigluOutputs[Meta]:
@@ -618,12 +630,12 @@ def fused_dropout_add(
     _attributes.fused_dropout_add(p, training)
     with _rules.Checker("fused_dropout_add", x=x, y=y) as _check:
         T = _check.bind_dtype("T", "x", x, ("float16", "bfloat16", "float32", "float64"))
-        _check.dtype("y", y, T, "T")
+        R = _check.bind_dtype("R", "y", y, (T, _rules.acc(T)))
         _check.rank("x", x, "[*B, H]", at_least=1)
         B = _check.bind("B", x.shape[:-1], "x", x)
         H = _check.bind("H", x.shape[-1], "x", x)
         _check.shape("y", y, "[*B, H]", (*B, H))
-        return _outputs.FusedDropoutAddOutputs(out=_check.output("out", (*B, H), T))
+        return _outputs.FusedDropoutAddOutputs(out=_check.output("out", (*B, H), R))
 
 
 def fused_dropout_add_grad(
@@ -908,7 +920,13 @@ def fused_feedforward(
         linear1_weight=linear1_weight,
         linear2_weight=linear2_weight,
     ) as _check:
-        T = _check.bind_dtype("T", "x", x, ("float16", "bfloat16", "float32", "float64"))
+        T = _check.bind_dtype(
+            "T",
+            "linear1_weight",
+            linear1_weight,
+            ("float16", "bfloat16", "float32", "float64"),
+        )
+        R = _check.bind_dtype("R", "x", x, (T, _rules.acc(T)))
         if ln1_scale is not None:
             W = _check.bind_dtype("W", "ln1_scale", ln1_scale, (T, _rules.acc(T)))
         if ln1_bias is not None:
@@ -917,7 +935,6 @@ def fused_feedforward(
             W = _check.bind_dtype("W", "ln2_scale", ln2_scale, (T, _rules.acc(T)))
         if ln2_bias is not None:
             W = _check.bind_dtype("W", "ln2_bias", ln2_bias, (T, _rules.acc(T)))
-        _check.dtype("linear1_weight", linear1_weight, T, "T")
         _check.dtype("linear2_weight", linear2_weight, T, "T")
         if linear1_bias is not None:
             _check.dtype("linear1_bias", linear1_bias, T, "T")
@@ -942,7 +959,7 @@ def fused_feedforward(
             _check.shape("ln2_scale", ln2_scale, "[E]", (E,))
         if ln2_bias is not None:
             _check.shape("ln2_bias", ln2_bias, "[E]", (E,))
-        return _outputs.FusedFeedforwardOutputs(out=_check.output("out", (*B, E), T))
+        return _outputs.FusedFeedforwardOutputs(out=_check.output("out", (*B, E), R))
 
 
 def fused_attention(
@@ -974,6 +991,7 @@ def fused_attention(
     transpose_qkv_wb: bool = False,
     is_causal: bool = False,
     group: Any = None,
+    shared_mask: bool | None = None,
     generator: GeneratorLike | None = None,
 ) -> _outputs.FusedAttentionOutputs[Meta]:
     """The outputs of `fused_attention`."""
@@ -990,6 +1008,7 @@ def fused_attention(
         transpose_qkv_wb,
         is_causal,
         group,
+        shared_mask,
     )
     num_heads = _values[8]
     transpose_qkv_wb = _values[9]
@@ -999,7 +1018,13 @@ def fused_attention(
         qkv_weight=qkv_weight,
         linear_weight=linear_weight,
     ) as _check:
-        T = _check.bind_dtype("T", "x", x, ("float16", "bfloat16", "float32", "float64"))
+        T = _check.bind_dtype(
+            "T",
+            "qkv_weight",
+            qkv_weight,
+            ("float16", "bfloat16", "float32", "float64"),
+        )
+        R = _check.bind_dtype("R", "x", x, (T, _rules.acc(T)))
         if pre_ln_scale is not None:
             W = _check.bind_dtype("W", "pre_ln_scale", pre_ln_scale, (T, _rules.acc(T)))
         if pre_ln_bias is not None:
@@ -1010,7 +1035,6 @@ def fused_attention(
             W = _check.bind_dtype("W", "ln_bias", ln_bias, (T, _rules.acc(T)))
         if attn_mask is not None:
             M = _check.bind_dtype("M", "attn_mask", attn_mask, ("bool", T, "float32"))
-        _check.dtype("qkv_weight", qkv_weight, T, "T")
         _check.dtype("linear_weight", linear_weight, T, "T")
         if qkv_bias is not None:
             _check.dtype("qkv_bias", qkv_bias, T, "T")
@@ -1096,7 +1120,7 @@ def fused_attention(
                 (_rules.OrOne(B), _rules.OrOne(H), _rules.OrOne(L), _rules.OrOne(S)),
             )
         return _outputs.FusedAttentionOutputs(
-            out=_check.output("out", (B, L, E), T),
+            out=_check.output("out", (B, L, E), R),
             cache_kv_out=_check.output(
                 "cache_kv_out",
                 (2, B, H, S, D),

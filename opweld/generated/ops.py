@@ -3,6 +3,7 @@
 
 from __future__ import annotations
 
+from opweld.runtime import rules as _rules
 from opweld.runtime.composite import Composite
 from opweld.runtime.op import Gradient, Op
 
@@ -55,7 +56,7 @@ fused_scale_mask_softmax = Op(
     gradient=Gradient(
         op=fused_scale_mask_softmax_grad,
         saves=("mask", "y"),
-        sources={"x": "x_grad"},
+        sources={"x": ("x_grad",)},
     ),
 )
 
@@ -117,7 +118,7 @@ fused_scale_mask_softmax_dropout = Op(
     gradient=Gradient(
         op=fused_scale_mask_softmax_dropout_grad,
         saves=("mask", "softmax_y"),
-        sources={"x": "x_grad"},
+        sources={"x": ("x_grad",)},
     ),
 )
 
@@ -179,7 +180,7 @@ fused_scale_tril_softmax_mask_scale = Op(
     gradient=Gradient(
         op=fused_scale_tril_softmax_mask_scale_grad,
         saves=("softmax_y",),
-        sources={"a": "a_grad"},
+        sources={"a": ("a_grad",)},
     ),
 )
 
@@ -239,7 +240,7 @@ fused_dropout_act_bias = Op(
     gradient=Gradient(
         op=fused_dropout_act_bias_grad,
         saves=("x", "bias"),
-        sources={"x": "x_grad", "bias": "bias_grad"},
+        sources={"x": ("x_grad",), "bias": ("bias_grad",)},
     ),
 )
 
@@ -255,16 +256,16 @@ fused_residual_dropout_bias_grad = Op(
     outputs=_outputs.FusedResidualDropoutBiasGradOutputs,
     types={
         "x": "T",
-        "residual": "T",
+        "residual": "R",
         "bias": "T",
-        "out_grad": "T",
+        "out_grad": "R",
         "dropout_rate": "float",
         "training": "bool",
         "mode": "enum",
         "x_grad": "T",
         "bias_grad": "T",
     },
-    dtypes={"T": ("float16", "bfloat16", "float32", "float64")},
+    dtypes={"T": ("float16", "bfloat16", "float32", "float64"), "R": ("T", "acc(T)")},
     check_attributes=_attributes.fused_residual_dropout_bias,
     infer_meta=_infer_meta.fused_residual_dropout_bias_grad,
     struct=_params.fused_residual_dropout_bias_grad,
@@ -284,14 +285,14 @@ fused_residual_dropout_bias = Op(
     outputs=_outputs.FusedResidualDropoutBiasOutputs,
     types={
         "x": "T",
-        "residual": "T",
+        "residual": "R",
         "bias": "T",
         "dropout_rate": "float",
         "training": "bool",
         "mode": "enum",
-        "out": "T",
+        "out": "R",
     },
-    dtypes={"T": ("float16", "bfloat16", "float32", "float64")},
+    dtypes={"T": ("float16", "bfloat16", "float32", "float64"), "R": ("T", "acc(T)")},
     check_attributes=_attributes.fused_residual_dropout_bias,
     infer_meta=_infer_meta.fused_residual_dropout_bias,
     struct=_params.fused_residual_dropout_bias,
@@ -300,7 +301,7 @@ fused_residual_dropout_bias = Op(
     gradient=Gradient(
         op=fused_residual_dropout_bias_grad,
         saves=(),
-        sources={"x": "x_grad", "residual": "out_grad", "bias": "bias_grad"},
+        sources={"x": ("x_grad",), "residual": ("out_grad",), "bias": ("bias_grad",)},
     ),
 )
 
@@ -325,24 +326,28 @@ fused_bias_dropout_residual_layer_norm_grad = Op(
     outputs=_outputs.FusedBiasDropoutResidualLayerNormGradOutputs,
     types={
         "x": "T",
-        "residual": "T",
+        "residual": "R",
         "bias": "T",
         "ln_scale": "W",
         "ln_bias": "W",
-        "normalized": "T",
+        "normalized": "R",
         "inv_std": "acc(T)",
-        "y_grad": "T",
+        "y_grad": "R",
         "dropout_rate": "float",
         "ln_epsilon": "float",
         "training": "bool",
         "mode": "enum",
         "x_grad": "T",
-        "residual_grad": "T",
+        "residual_grad": "R",
         "bias_grad": "T",
         "ln_scale_grad": "W",
         "ln_bias_grad": "W",
     },
-    dtypes={"T": ("float16", "bfloat16", "float32", "float64"), "W": ("T", "acc(T)")},
+    dtypes={
+        "T": ("float16", "bfloat16", "float32", "float64"),
+        "R": ("T", "acc(T)"),
+        "W": ("T", "acc(T)"),
+    },
     check_attributes=_attributes.fused_bias_dropout_residual_layer_norm,
     infer_meta=_infer_meta.fused_bias_dropout_residual_layer_norm_grad,
     struct=_params.fused_bias_dropout_residual_layer_norm_grad,
@@ -369,7 +374,7 @@ fused_bias_dropout_residual_layer_norm = Op(
     intermediate=("normalized", "inv_std"),
     types={
         "x": "T",
-        "residual": "T",
+        "residual": "R",
         "bias": "T",
         "ln_scale": "W",
         "ln_bias": "W",
@@ -377,11 +382,15 @@ fused_bias_dropout_residual_layer_norm = Op(
         "ln_epsilon": "float",
         "training": "bool",
         "mode": "enum",
-        "y": "T",
-        "normalized": "T",
+        "y": "R",
+        "normalized": "R",
         "inv_std": "acc(T)",
     },
-    dtypes={"T": ("float16", "bfloat16", "float32", "float64"), "W": ("T", "acc(T)")},
+    dtypes={
+        "T": ("float16", "bfloat16", "float32", "float64"),
+        "R": ("T", "acc(T)"),
+        "W": ("T", "acc(T)"),
+    },
     check_attributes=_attributes.fused_bias_dropout_residual_layer_norm,
     infer_meta=_infer_meta.fused_bias_dropout_residual_layer_norm,
     struct=_params.fused_bias_dropout_residual_layer_norm,
@@ -391,11 +400,11 @@ fused_bias_dropout_residual_layer_norm = Op(
         op=fused_bias_dropout_residual_layer_norm_grad,
         saves=("normalized", "inv_std", "ln_scale"),
         sources={
-            "x": "x_grad",
-            "residual": "residual_grad",
-            "bias": "bias_grad",
-            "ln_scale": "ln_scale_grad",
-            "ln_bias": "ln_bias_grad",
+            "x": ("x_grad",),
+            "residual": ("residual_grad",),
+            "bias": ("bias_grad",),
+            "ln_scale": ("ln_scale_grad",),
+            "ln_bias": ("ln_bias_grad",),
         },
     ),
 )
@@ -405,33 +414,44 @@ skip_layernorm_grad = Op(
     library="opweld",
     package=__package__,
     inputs=("x", "y", "scale", "bias", "normalized", "mean", "inv_std", "out_grad"),
-    optional=("y", "scale", "bias", "sum_grad", "scale_grad", "bias_grad"),
+    optional=("y", "scale", "bias", "sum_grad", "scale_grad", "bias_grad", "y_grad"),
     shape_only={"x": "normalized", "y": None, "bias": None},
     attributes=("epsilon", "begin_norm_axis"),
     structural=("begin_norm_axis",),
     outputs=_outputs.SkipLayernormGradOutputs,
     types={
         "x": "T",
-        "y": "T",
+        "y": "R",
         "scale": "W",
         "bias": "W",
-        "normalized": "T",
+        "normalized": "R",
         "mean": "acc(T)",
         "inv_std": "acc(T)",
-        "out_grad": "T",
+        "out_grad": "R",
         "epsilon": "float",
         "begin_norm_axis": "int",
         "sum_grad": "T",
         "scale_grad": "W",
         "bias_grad": "W",
+        "y_grad": "R",
     },
-    dtypes={"T": ("float16", "bfloat16", "float32", "float64"), "W": ("T", "acc(T)")},
+    dtypes={
+        "T": ("float16", "bfloat16", "float32", "float64"),
+        "R": ("T", "acc(T)"),
+        "W": ("T", "acc(T)"),
+    },
+    autocast="keep",
     check_attributes=_attributes.skip_layernorm,
     infer_meta=_infer_meta.skip_layernorm_grad,
     struct=_params.skip_layernorm_grad,
     kernel="kernels.norm.skip_backward",
     reference="kernels.norm.skip_reference_grad",
-    gradient_of={"sum_grad": ("x", "y"), "scale_grad": ("scale",), "bias_grad": ("bias",)},
+    gradient_of={
+        "sum_grad": ("x", "y"),
+        "scale_grad": ("scale",),
+        "bias_grad": ("bias",),
+        "y_grad": ("y",),
+    },
 )
 
 skip_layernorm = Op(
@@ -446,17 +466,22 @@ skip_layernorm = Op(
     intermediate=("normalized", "mean", "inv_std"),
     types={
         "x": "T",
-        "y": "T",
+        "y": "R",
         "scale": "W",
         "bias": "W",
         "epsilon": "float",
         "begin_norm_axis": "int",
-        "out": "T",
-        "normalized": "T",
+        "out": "R",
+        "normalized": "R",
         "mean": "acc(T)",
         "inv_std": "acc(T)",
     },
-    dtypes={"T": ("float16", "bfloat16", "float32", "float64"), "W": ("T", "acc(T)")},
+    dtypes={
+        "T": ("float16", "bfloat16", "float32", "float64"),
+        "R": ("T", "acc(T)"),
+        "W": ("T", "acc(T)"),
+    },
+    autocast="keep",
     check_attributes=_attributes.skip_layernorm,
     infer_meta=_infer_meta.skip_layernorm,
     struct=_params.skip_layernorm,
@@ -465,7 +490,12 @@ skip_layernorm = Op(
     gradient=Gradient(
         op=skip_layernorm_grad,
         saves=("normalized", "x", "mean", "inv_std", "scale"),
-        sources={"x": "sum_grad", "y": "sum_grad", "scale": "scale_grad", "bias": "bias_grad"},
+        sources={
+            "x": ("sum_grad",),
+            "y": ("y_grad", "sum_grad"),
+            "scale": ("scale_grad",),
+            "bias": ("bias_grad",),
+        },
     ),
 )
 
@@ -474,26 +504,35 @@ fused_rms_norm_grad = Op(
     library="opweld",
     package=__package__,
     inputs=("x", "weight", "residual", "y_grad", "h_grad"),
-    optional=("residual", "y_grad", "h_grad", "x_grad", "weight_grad"),
+    optional=("residual", "y_grad", "h_grad", "x_grad", "weight_grad", "residual_grad"),
     attributes=("epsilon",),
     outputs=_outputs.FusedRmsNormGradOutputs,
     types={
         "x": "T",
         "weight": "W",
-        "residual": "T",
+        "residual": "R",
         "y_grad": "T",
-        "h_grad": "T",
+        "h_grad": "R",
         "epsilon": "float",
         "x_grad": "T",
         "weight_grad": "W",
+        "residual_grad": "R",
     },
-    dtypes={"T": ("float16", "bfloat16", "float32", "float64"), "W": ("T", "acc(T)")},
+    dtypes={
+        "T": ("float16", "bfloat16", "float32", "float64"),
+        "R": ("T", "acc(T)"),
+        "W": ("T", "acc(T)"),
+    },
     check_attributes=_attributes.fused_rms_norm,
     infer_meta=_infer_meta.fused_rms_norm_grad,
     struct=_params.fused_rms_norm_grad,
     kernel="generated.compute.fused_rms_norm.backward",
     reference="generated.compute.fused_rms_norm.reference_grad",
-    gradient_of={"x_grad": ("x", "residual"), "weight_grad": ("weight",)},
+    gradient_of={
+        "x_grad": ("x", "residual"),
+        "weight_grad": ("weight",),
+        "residual_grad": ("residual",),
+    },
 )
 
 fused_rms_norm = Op(
@@ -504,8 +543,12 @@ fused_rms_norm = Op(
     optional=("residual",),
     attributes=("epsilon",),
     outputs=_outputs.FusedRmsNormOutputs,
-    types={"x": "T", "weight": "W", "residual": "T", "epsilon": "float", "y": "T", "h": "T"},
-    dtypes={"T": ("float16", "bfloat16", "float32", "float64"), "W": ("T", "acc(T)")},
+    types={"x": "T", "weight": "W", "residual": "R", "epsilon": "float", "y": "T", "h": "R"},
+    dtypes={
+        "T": ("float16", "bfloat16", "float32", "float64"),
+        "R": ("T", "acc(T)"),
+        "W": ("T", "acc(T)"),
+    },
     check_attributes=_attributes.fused_rms_norm,
     infer_meta=_infer_meta.fused_rms_norm,
     struct=_params.fused_rms_norm,
@@ -514,7 +557,11 @@ fused_rms_norm = Op(
     gradient=Gradient(
         op=fused_rms_norm_grad,
         saves=("x", "weight", "residual"),
-        sources={"x": "x_grad", "weight": "weight_grad", "residual": "x_grad"},
+        sources={
+            "x": ("x_grad",),
+            "weight": ("weight_grad",),
+            "residual": ("residual_grad", "x_grad"),
+        },
     ),
 )
 
@@ -551,7 +598,7 @@ fused_swiglu = Op(
     gradient=Gradient(
         op=fused_swiglu_grad,
         saves=("gate", "up"),
-        sources={"gate": "gate_grad", "up": "up_grad"},
+        sources={"gate": ("gate_grad",), "up": ("up_grad",)},
     ),
 )
 
@@ -588,7 +635,7 @@ fused_geglu = Op(
     gradient=Gradient(
         op=fused_geglu_grad,
         saves=("gate", "up"),
-        sources={"gate": "gate_grad", "up": "up_grad"},
+        sources={"gate": ("gate_grad",), "up": ("up_grad",)},
     ),
 )
 
@@ -602,8 +649,8 @@ fused_dropout_add_grad = Op(
     attributes=("p", "training"),
     structural=("training",),
     outputs=_outputs.FusedDropoutAddGradOutputs,
-    types={"x": "T", "y": "T", "out_grad": "T", "p": "float", "training": "bool", "x_grad": "T"},
-    dtypes={"T": ("float16", "bfloat16", "float32", "float64")},
+    types={"x": "T", "y": "R", "out_grad": "R", "p": "float", "training": "bool", "x_grad": "T"},
+    dtypes={"T": ("float16", "bfloat16", "float32", "float64"), "R": ("T", "acc(T)")},
     check_attributes=_attributes.fused_dropout_add,
     infer_meta=_infer_meta.fused_dropout_add_grad,
     struct=_params.fused_dropout_add_grad,
@@ -620,8 +667,8 @@ fused_dropout_add = Op(
     attributes=("p", "training"),
     structural=("training",),
     outputs=_outputs.FusedDropoutAddOutputs,
-    types={"x": "T", "y": "T", "p": "float", "training": "bool", "out": "T"},
-    dtypes={"T": ("float16", "bfloat16", "float32", "float64")},
+    types={"x": "T", "y": "R", "p": "float", "training": "bool", "out": "R"},
+    dtypes={"T": ("float16", "bfloat16", "float32", "float64"), "R": ("T", "acc(T)")},
     check_attributes=_attributes.fused_dropout_add,
     infer_meta=_infer_meta.fused_dropout_add,
     struct=_params.fused_dropout_add,
@@ -630,7 +677,7 @@ fused_dropout_add = Op(
     gradient=Gradient(
         op=fused_dropout_add_grad,
         saves=(),
-        sources={"x": "x_grad", "y": "out_grad"},
+        sources={"x": ("x_grad",), "y": ("out_grad",)},
     ),
 )
 
@@ -683,6 +730,7 @@ scaled_dot_product_attention_grad = Op(
         "math": "kernels.attention.math.backward",
     },
     reference="kernels.attention.reference.backward",
+    flops=lambda B=None, D=None, Dv=None, L=None, S=None, **_: 2 * _rules.prod(B) * L * S * (3 * D + 2 * Dv),  # noqa: E501
     gradient_of={
         "query_grad": ("query",),
         "key_grad": ("key",),
@@ -736,14 +784,15 @@ scaled_dot_product_attention = Op(
         "math": "kernels.attention.math.forward",
     },
     reference="kernels.attention.reference.forward",
+    flops=lambda B=None, D=None, Dv=None, L=None, S=None, **_: 2 * _rules.prod(B) * L * S * (D + Dv),  # noqa: E501
     gradient=Gradient(
         op=scaled_dot_product_attention_grad,
         saves=("query", "key", "value", "attn_mask", "out", "row_max", "row_sum"),
         sources={
-            "query": "query_grad",
-            "key": "key_grad",
-            "value": "value_grad",
-            "attn_mask": "attn_mask_grad",
+            "query": ("query_grad",),
+            "key": ("key_grad",),
+            "value": ("value_grad",),
+            "attn_mask": ("attn_mask_grad",),
         },
     ),
 )
@@ -826,7 +875,7 @@ fused_feedforward = Composite(
     structural=("activation", "pre_layer_norm", "training", "mode", "add_residual", "group"),
     outputs=_outputs.FusedFeedforwardOutputs,
     types={
-        "x": "T",
+        "x": "R",
         "linear1_weight": "T",
         "linear2_weight": "T",
         "linear1_bias": "T",
@@ -845,9 +894,13 @@ fused_feedforward = Composite(
         "mode": "enum",
         "add_residual": "bool",
         "group": "group?",
-        "out": "T",
+        "out": "R",
     },
-    dtypes={"T": ("float16", "bfloat16", "float32", "float64"), "W": ("T", "acc(T)")},
+    dtypes={
+        "T": ("float16", "bfloat16", "float32", "float64"),
+        "R": ("T", "acc(T)"),
+        "W": ("T", "acc(T)"),
+    },
     check_attributes=_attributes.fused_feedforward,
     infer_meta=_infer_meta.fused_feedforward,
     body="kernels.blocks.feedforward",
@@ -894,6 +947,7 @@ fused_attention = Composite(
         "transpose_qkv_wb",
         "is_causal",
         "group",
+        "shared_mask",
     ),
     structural=(
         "pre_layer_norm",
@@ -904,10 +958,11 @@ fused_attention = Composite(
         "transpose_qkv_wb",
         "is_causal",
         "group",
+        "shared_mask",
     ),
     outputs=_outputs.FusedAttentionOutputs,
     types={
-        "x": "T",
+        "x": "R",
         "qkv_weight": "T",
         "linear_weight": "T",
         "pre_layer_norm": "bool",
@@ -930,11 +985,13 @@ fused_attention = Composite(
         "transpose_qkv_wb": "bool",
         "is_causal": "bool",
         "group": "group?",
-        "out": "T",
+        "shared_mask": "bool?",
+        "out": "R",
         "cache_kv_out": "T",
     },
     dtypes={
         "T": ("float16", "bfloat16", "float32", "float64"),
+        "R": ("T", "acc(T)"),
         "W": ("T", "acc(T)"),
         "M": ("bool", "T", "float32"),
     },

@@ -79,6 +79,7 @@ class SkipLayernormGradOutputs(NamedTuple, Generic[Value]):
     sum_grad: Value | None
     scale_grad: Value | None
     bias_grad: Value | None
+    y_grad: Value | None
 
 
 class FusedRmsNormOutputs(NamedTuple, Generic[Value]):
@@ -89,6 +90,7 @@ class FusedRmsNormOutputs(NamedTuple, Generic[Value]):
 class FusedRmsNormGradOutputs(NamedTuple, Generic[Value]):
     x_grad: Value | None
     weight_grad: Value | None
+    residual_grad: Value | None
 
 
 class FusedSwigluOutputs(NamedTuple, Generic[Value]):

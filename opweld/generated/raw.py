@@ -396,7 +396,7 @@ def fused_residual_dropout_bias(
 
     Args:
         x: T[*B, H].
-        residual: T[*B, H], optional.
+        residual: R[*B, H], optional.
         bias: T[H], optional.
         dropout_rate: float = 0.5. The probability of dropping an element.
         training: bool = true.
@@ -407,10 +407,11 @@ def fused_residual_dropout_bias(
         generator: The source of randomness. By default, the framework's own.
 
     Returns:
-        out: T[*B, H].
+        out: R[*B, H].
 
     Where:
         T in (float16, bfloat16, float32, float64)
+        R in (T, acc(T))
         0 <= dropout_rate <= 1
     """
     return _ops.fused_residual_dropout_bias.raw(
@@ -441,9 +442,9 @@ def fused_residual_dropout_bias_grad(
 
     Args:
         x: T[*B, H], a `Meta` will do.
-        residual: T[*B, H], optional, a `Meta` will do.
+        residual: R[*B, H], optional, a `Meta` will do.
         bias: T[H], optional, a `Meta` will do.
-        out_grad: T[*B, H]. The gradient of `out`.
+        out_grad: R[*B, H]. The gradient of `out`.
         dropout_rate: float = 0.5. The probability of dropping an element.
         training: bool = true.
         mode: enum(upscale_in_train, downscale_in_infer) = upscale_in_train,
@@ -459,6 +460,7 @@ def fused_residual_dropout_bias_grad(
 
     Where:
         T in (float16, bfloat16, float32, float64)
+        R in (T, acc(T))
         0 <= dropout_rate <= 1
     """
     return _ops.fused_residual_dropout_bias_grad.raw(
@@ -491,7 +493,7 @@ def fused_bias_dropout_residual_layer_norm(
 
     Args:
         x: T[*B, H].
-        residual: T[*B, H].
+        residual: R[*B, H].
         bias: T[H], optional.
         ln_scale: W[H], optional.
         ln_bias: W[H], optional.
@@ -505,12 +507,13 @@ def fused_bias_dropout_residual_layer_norm(
         generator: The source of randomness. By default, the framework's own.
 
     Returns:
-        y: T[*B, H].
-        normalized: T[*B, H], intermediate.
+        y: R[*B, H].
+        normalized: R[*B, H], intermediate.
         inv_std: acc(T)[*B], intermediate.
 
     Where:
         T in (float16, bfloat16, float32, float64)
+        R in (T, acc(T))
         W in (T, acc(T))
         0 <= dropout_rate <= 1
         ln_epsilon >= 0
@@ -548,13 +551,13 @@ def fused_bias_dropout_residual_layer_norm_grad(
 
     Args:
         x: T[*B, H], a `Meta` will do.
-        residual: T[*B, H], a `Meta` will do.
+        residual: R[*B, H], a `Meta` will do.
         bias: T[H], optional, a `Meta` will do.
         ln_scale: W[H], optional.
         ln_bias: W[H], optional, a `Meta` will do.
-        normalized: T[*B, H].
+        normalized: R[*B, H].
         inv_std: acc(T)[*B].
-        y_grad: T[*B, H]. The gradient of `y`.
+        y_grad: R[*B, H]. The gradient of `y`.
         dropout_rate: float = 0.5. The probability of dropping an element.
         ln_epsilon: float = 1e-05.
         training: bool = true.
@@ -567,13 +570,14 @@ def fused_bias_dropout_residual_layer_norm_grad(
 
     Returns:
         x_grad: T[*B, H], optional. The gradient of `x`.
-        residual_grad: T[*B, H], optional. The gradient of `residual`.
+        residual_grad: R[*B, H], optional. The gradient of `residual`.
         bias_grad: T[H], optional. The gradient of `bias`.
         ln_scale_grad: W[H], optional. The gradient of `ln_scale`.
         ln_bias_grad: W[H], optional. The gradient of `ln_bias`.
 
     Where:
         T in (float16, bfloat16, float32, float64)
+        R in (T, acc(T))
         W in (T, acc(T))
         0 <= dropout_rate <= 1
         ln_epsilon >= 0
@@ -601,20 +605,21 @@ def skip_layernorm(
 
     Args:
         x: T[*X].
-        y: T[*X], optional.
+        y: R[*X], optional. The residual.
         scale: W[H], optional. Flat, however many axes are normalised.
         bias: W[H], optional.
         epsilon: float = 1e-05.
         begin_norm_axis: int = -1.
 
     Returns:
-        out: T[*X].
-        normalized: T[*X], only if present(y), intermediate.
+        out: R[*X].
+        normalized: R[*X], only if present(y), intermediate.
         mean: acc(T)[*x.shape[:begin_norm_axis]], only if not present(y), intermediate.
         inv_std: acc(T)[*x.shape[:begin_norm_axis]], intermediate.
 
     Where:
         T in (float16, bfloat16, float32, float64)
+        R in (T, acc(T))
         W in (T, acc(T))
         H = prod(x.shape[begin_norm_axis:])
         -x.ndim <= begin_norm_axis < x.ndim
@@ -642,24 +647,26 @@ def skip_layernorm_grad(
 
     Args:
         x: T[*X], a `Meta` will do if `normalized` is given.
-        y: T[*X], optional, a `Meta` will do.
+        y: R[*X], optional, a `Meta` will do. The residual.
         scale: W[H], optional. Flat, however many axes are normalised.
         bias: W[H], optional, a `Meta` will do.
-        normalized: T[*X], only if present(y).
+        normalized: R[*X], only if present(y).
         mean: acc(T)[*x.shape[:begin_norm_axis]], only if not present(y).
         inv_std: acc(T)[*x.shape[:begin_norm_axis]].
-        out_grad: T[*X]. The gradient of `out`.
+        out_grad: R[*X]. The gradient of `out`.
         epsilon: float = 1e-05.
         begin_norm_axis: int = -1.
         needs: The inputs whose gradients are wanted. By default, all.
 
     Returns:
-        sum_grad: T[*X], optional. The gradient of `x` and `y`.
+        sum_grad: T[*X], optional. The gradient of `x`.
         scale_grad: W[H], optional. The gradient of `scale`.
         bias_grad: W[H], optional. The gradient of `bias`.
+        y_grad: R[*X], optional. The gradient of `y`.
 
     Where:
         T in (float16, bfloat16, float32, float64)
+        R in (T, acc(T))
         W in (T, acc(T))
         H = prod(x.shape[begin_norm_axis:])
         -x.ndim <= begin_norm_axis < x.ndim
@@ -687,15 +694,16 @@ def fused_rms_norm(
     Args:
         x: T[*B, H].
         weight: W[H].
-        residual: T[*B, H], optional.
+        residual: R[*B, H], optional.
         epsilon: float = 1e-06.
 
     Returns:
         y: T[*B, H].
-        h: T[*B, H], only if present(residual).
+        h: R[*B, H], only if present(residual).
 
     Where:
         T in (float16, bfloat16, float32, float64)
+        R in (T, acc(T))
         W in (T, acc(T))
         epsilon >= 0
     """
@@ -718,18 +726,20 @@ def fused_rms_norm_grad(
     Args:
         x: T[*B, H].
         weight: W[H].
-        residual: T[*B, H], optional.
+        residual: R[*B, H], optional.
         y_grad: T[*B, H], optional. The gradient of `y`.
-        h_grad: T[*B, H], optional. The gradient of `h`.
+        h_grad: R[*B, H], optional. The gradient of `h`.
         epsilon: float = 1e-06.
         needs: The inputs whose gradients are wanted. By default, all.
 
     Returns:
-        x_grad: T[*B, H], optional. The gradient of `x` and `residual`.
+        x_grad: T[*B, H], optional. The gradient of `x`.
         weight_grad: W[H], optional. The gradient of `weight`.
+        residual_grad: R[*B, H], optional. The gradient of `residual`.
 
     Where:
         T in (float16, bfloat16, float32, float64)
+        R in (T, acc(T))
         W in (T, acc(T))
         epsilon >= 0
     """
@@ -839,16 +849,17 @@ def fused_dropout_add(
 
     Args:
         x: T[*B, H].
-        y: T[*B, H].
+        y: R[*B, H]. The residual.
         p: float = 0.5. The probability of dropping an element.
         training: bool = true.
         generator: The source of randomness. By default, the framework's own.
 
     Returns:
-        out: T[*B, H].
+        out: R[*B, H].
 
     Where:
         T in (float16, bfloat16, float32, float64)
+        R in (T, acc(T))
         0 <= p <= 1
     """
     return _ops.fused_dropout_add.raw((x, y), (p, training), generator)
@@ -869,8 +880,8 @@ def fused_dropout_add_grad(
 
     Args:
         x: T[*B, H], a `Meta` will do.
-        y: T[*B, H], a `Meta` will do.
-        out_grad: T[*B, H]. The gradient of `out`.
+        y: R[*B, H], a `Meta` will do. The residual.
+        out_grad: R[*B, H]. The gradient of `out`.
         p: float = 0.5. The probability of dropping an element.
         training: bool = true.
         generator: The `RandomState` that the forward call used, to draw its mask again.
@@ -881,6 +892,7 @@ def fused_dropout_add_grad(
 
     Where:
         T in (float16, bfloat16, float32, float64)
+        R in (T, acc(T))
         0 <= p <= 1
     """
     return _ops.fused_dropout_add_grad.raw((x, y, out_grad), (p, training), generator, needs=needs)
@@ -1128,7 +1140,7 @@ def fused_feedforward(
     normalises the result.
 
     Args:
-        x: T[*B, E].
+        x: R[*B, E].
         linear1_weight: T[E, F].
         linear2_weight: T[F, E].
         linear1_bias: T[F], optional.
@@ -1152,10 +1164,11 @@ def fused_feedforward(
         generator: The source of randomness. By default, the framework's own.
 
     Returns:
-        out: T[*B, E].
+        out: R[*B, E].
 
     Where:
         T in (float16, bfloat16, float32, float64)
+        R in (T, acc(T))
         W in (T, acc(T))
         0 <= dropout1_rate <= 1
         0 <= dropout2_rate <= 1
@@ -1220,6 +1233,7 @@ def fused_attention(
     transpose_qkv_wb: bool = False,
     is_causal: bool = False,
     group: Any = None,
+    shared_mask: bool | None = None,
     generator: GeneratorLike | None = None,
 ) -> _outputs.FusedAttentionOutputs[Array]:
     """A Transformer's self-attention block, with its residual and its LayerNorm.
@@ -1229,7 +1243,7 @@ def fused_attention(
     With a cache it returns (out, cache_kv_out).
 
     Args:
-        x: T[B, L, E].
+        x: R[B, L, E].
         qkv_weight: T[E, 3 * H * D] if transpose_qkv_wb else T[3, H, D, E].
         linear_weight: T[H * D, E].
         pre_layer_norm: bool = false.
@@ -1255,15 +1269,19 @@ def fused_attention(
         transpose_qkv_wb: bool = false.
         is_causal: bool = false. Hide the tokens after each one. The cached tokens come first.
         group: group = null. The ranks that the heads are split over. See `opweld.shard`.
+        shared_mask: bool = null. Whether every rank has the same `attn_mask`. A learned mask
+            needs it when a rank has one head, since its shape then cannot tell.
+            `opweld.shard` sets it.
         generator: The source of randomness. By default, the framework's own.
 
     Returns:
-        out: T[B, L, E].
+        out: R[B, L, E].
         cache_kv_out: T[2, B, H, S, D], only if present(cache_kv). A new array, with this
             call's keys and values after the cached ones.
 
     Where:
         T in (float16, bfloat16, float32, float64)
+        R in (T, acc(T))
         W in (T, acc(T))
         M in (bool, T, float32)
         H = num_heads if transpose_qkv_wb else qkv_weight.shape[1]
@@ -1308,6 +1326,7 @@ def fused_attention(
             transpose_qkv_wb,
             is_causal,
             group,
+            shared_mask,
         ),
         generator,
     )

@@ -9,16 +9,19 @@ from __future__ import annotations
 from typing import Any, Literal
 
 from ..generated import api as ops
+from ..runtime.meta import as_dtype
 from .primitives import (
     Activation,
     RandomSource,
     all_reduce,
     all_reduce_gradient,
+    cast,
     concatenate,
     draw,
     fan_out,
     linear,
     permute,
+    refuse_gradient,
     reshape,
     split,
 )
@@ -28,6 +31,11 @@ _Norm = tuple[Any, Any, float]
 """Scale, bias and epsilon."""
 
 _SWAP_HEADS_AND_ROWS = (0, 2, 1, 3)
+_AMBIGUOUS_MASK = (
+    "fused_attention: `attn_mask` needs a gradient, and with one head on each rank its shape does "
+    "not show whether the ranks share it. Pass `shared_mask=True` if they do, or `False` if each "
+    "has its own head's; `opweld.shard` adds that when it is given the mask"
+)
 
 
 def feedforward(
@@ -69,8 +77,7 @@ def feedforward(
             generator=hidden_rng,
         )
     h = all_reduce(linear(h, linear2_weight), group)
-    residual = x if add_residual else None
-    return _leave(h, linear2_bias, residual, after, dropout2_rate, training, mode, draw(rng))
+    return _leave(h, linear2_bias, x, add_residual, after, dropout2_rate, training, mode, draw(rng))
 
 
 def attention(
@@ -97,6 +104,7 @@ def attention(
     transpose_qkv_wb: bool,
     is_causal: bool,
     group: Any,
+    shared_mask: bool | None,
     rng: RandomSource,
 ) -> tuple[Any, Any]:
     before = (pre_ln_scale, pre_ln_bias, pre_ln_epsilon) if pre_layer_norm else None
@@ -112,8 +120,8 @@ def attention(
     qkv = [permute(reshape(each, by_head), _SWAP_HEADS_AND_ROWS) for each in qkv]
     if cache_kv is not None:
         cache_kv, qkv[1], qkv[2] = _append(cache_kv, qkv[1], qkv[2])
-    if group is not None and _is_replicated_bias(attn_mask, num_heads):
-        attn_mask = all_reduce_gradient(attn_mask, group)
+    if group is not None and attn_mask is not None:
+        attn_mask = _summed_if_shared(attn_mask, num_heads, shared_mask, group)
     h = ops.scaled_dot_product_attention(
         qkv[0],
         qkv[1],
@@ -132,8 +140,7 @@ def attention(
             h, dropout_rate=attn_dropout_rate, training=False, mode=mode
         )
     h = all_reduce(linear(h, linear_weight), group)
-    residual = x if add_residual else None
-    out = _leave(h, linear_bias, residual, after, dropout_rate, training, mode, draw(rng))
+    out = _leave(h, linear_bias, x, add_residual, after, dropout_rate, training, mode, draw(rng))
     return out, cache_kv
 
 
@@ -147,23 +154,33 @@ def _enter(
     parts: int = 1,
 ) -> tuple[list[Any], Any]:
     """The branch's first product, in parts, and the residual."""
-    u = all_reduce_gradient(x if norm is None else ops.skip_layernorm(x, None, *norm), group)
-    pieces, skip = fan_out(u, weight, bias, activation, parts)
-    return list(pieces), skip if norm is None and group is None else x
+    u = cast(x if norm is None else _layer_norm(x, norm), weight.dtype)
+    pieces, skip = fan_out(all_reduce_gradient(u, group), weight, bias, activation, parts)
+    return list(pieces), skip if u is x and group is None else x
+
+
+def _layer_norm(x: Any, norm: _Norm) -> Any:
+    """A float32 stream needs float32 weights, where the block's own may be narrower."""
+    *weights, epsilon = norm
+    if as_dtype(x.dtype) == "float32":
+        weights = [None if each is None else cast(each, x.dtype) for each in weights]
+    return ops.skip_layernorm(x, None, weights[0], weights[1], epsilon)
 
 
 def _leave(
     h: Any,
     bias: Any,
-    residual: Any,
+    x: Any,
+    add_residual: bool,
     norm: _Norm | None,
     rate: float,
     training: bool,
     mode: Mode,
     generator: Any,
 ) -> Any:
-    """norm(residual + dropout(h + bias))."""
-    if norm is not None and residual is not None:
+    """norm(x + dropout(h + bias)), in the dtype of `x`."""
+    residual = x if add_residual else None
+    if norm is not None and add_residual:
         scale, shift, epsilon = norm
         return ops.fused_bias_dropout_residual_layer_norm(
             h, residual, bias, scale, shift, rate, epsilon, training, mode, generator=generator
@@ -171,17 +188,19 @@ def _leave(
     h = ops.fused_residual_dropout_bias(
         h, residual, bias, dropout_rate=rate, training=training, mode=mode, generator=generator
     )
-    return h if norm is None else ops.skip_layernorm(h, None, *norm)
+    h = cast(h, x.dtype)
+    return h if norm is None else _layer_norm(h, norm)
 
 
-def _is_replicated_bias(mask: Any, heads: int) -> bool:
-    """Whether it is additive and every rank's heads share it, so each has part of its gradient.
-
-    With one head on a rank, a head axis of 1 is that rank's share.
-    """
-    if mask is None or str(mask.dtype).endswith("bool"):
-        return False
-    return mask.ndim < 3 or mask.shape[-3] != heads
+def _summed_if_shared(mask: Any, heads: int, shared: bool | None, group: Any) -> Any:
+    """Each rank has only a part of the gradient of an additive mask that all ranks share."""
+    if as_dtype(mask.dtype) == "bool":
+        return mask
+    if shared is None and mask.ndim >= 3 and mask.shape[-3] == heads == 1:
+        return refuse_gradient(mask, group, _AMBIGUOUS_MASK)
+    if shared is None:
+        shared = mask.ndim < 3 or mask.shape[-3] != heads
+    return all_reduce_gradient(mask, group) if shared else mask
 
 
 def _append(cache: Any, key: Any, value: Any) -> tuple[Any, Any, Any]:

@@ -126,8 +126,10 @@ void skip_layernorm_grad(const SkipLayernormGradParams<V>& p) {
     const auto normalized = [&](auto c) {
       return V::normalized::kPresent ? saved(c) : (x(c) - mean) * inv_std;
     };
-    layer_norm_grad(row, dy, normalized, inv_std, scale, sums,
-                    [&](auto c, auto dh) { row.store(p.sum_grad, c, dh); });
+    layer_norm_grad(row, dy, normalized, inv_std, scale, sums, [&](auto c, auto dh) {
+      row.store(p.sum_grad, c, dh);
+      row.store(p.y_grad, c, dh);
+    });
   }
   sums.flush();
 }

@@ -16,7 +16,7 @@ SOURCE = Path(__file__).with_suffix(".cu")
 
 
 def forward(call: Call) -> Plan | NeedsCopy:
-    return rows.plan(call, SOURCE, like="x", weights=["bias", "ln_scale", "ln_bias"])
+    return rows.plan(call, SOURCE, like="y", weights=["bias", "ln_scale", "ln_bias"])
 
 
 def backward(call: Call) -> Plan | NeedsCopy:
@@ -28,7 +28,7 @@ def backward(call: Call) -> Plan | NeedsCopy:
 
 def skip_forward(call: Call) -> Plan | NeedsCopy:
     axis = call.attributes["begin_norm_axis"]
-    return rows.plan(call, SOURCE, like="x", axis=axis, weights=["scale", "bias"])
+    return rows.plan(call, SOURCE, like="out", axis=axis, weights=["scale", "bias"])
 
 
 def skip_backward(call: Call) -> Plan | NeedsCopy:
@@ -116,8 +116,10 @@ def skip_reference_grad(
     else:
         normalized = as_rows(normalized, begin_norm_axis)
     dy = as_rows(out_grad, begin_norm_axis)
+    sum_grad = _normalize_grad(normalized, inv_std, times(dy, scale)).reshape(out_grad.shape)
     return {
-        "sum_grad": _normalize_grad(normalized, inv_std, times(dy, scale)).reshape(out_grad.shape),
+        "sum_grad": sum_grad,
+        "y_grad": sum_grad,
         "scale_grad": column_sum(dy * normalized),
         "bias_grad": column_sum(dy),
     }

@@ -15,7 +15,7 @@ SOURCE = Path(__file__).with_suffix(".cu")
 
 
 def forward(call: Call) -> Plan | NeedsCopy:
-    return rows.plan(call, SOURCE, like="x", weights=["bias"], held=0)
+    return rows.plan(call, SOURCE, like="out", weights=["bias"], held=0)
 
 
 def backward(call: Call) -> Plan | NeedsCopy:

@@ -12,7 +12,7 @@ from typing import Any, Literal, get_args
 
 from ..generated.api import fused_dropout_act_bias
 from ..runtime.dtype_names import FLOAT_NAMES
-from ..runtime.meta import Size
+from ..runtime.meta import DTypeLike, Size, as_dtype
 from ..runtime.primitives import Primitives, find
 from ..runtime.primitives.base import RandomSource
 
@@ -21,6 +21,7 @@ __all__ = [
     "RandomSource",
     "all_reduce",
     "all_reduce_gradient",
+    "cast",
     "concatenate",
     "draw",
     "fan_out",
@@ -28,6 +29,7 @@ __all__ = [
     "group_size",
     "linear",
     "permute",
+    "refuse_gradient",
     "reshape",
     "split",
 ]
@@ -53,9 +55,8 @@ def fan_out(
 ) -> tuple[Sequence[Any], Any]:
     """`split(linear(...), parts, -1)`, and `x` again for a skip connection: with a faster gradient.
 
-    The parts' gradients are never joined, and their products are added in place to the second
-    result's. So that result may go only to an op that writes a new gradient for it, which
-    `opweld check` enforces. It need not be used.
+    The parts' gradients are never joined, and their products are added to the second result's
+    gradient in their epilogues. That result need not be used.
     """
     arrays = _check_product("fan_out", x, weight, bias, activation)
     _check_parts("fan_out", weight, parts, 1)
@@ -64,6 +65,15 @@ def fan_out(
     pieces, skip = arrays.fan_out(x, weight, None, "none", parts)
     biases = [bias] * parts if bias is None or parts == 1 else arrays.split(bias, parts, 0)
     return [_activate(*each, activation) for each in zip(pieces, biases, strict=True)], skip
+
+
+def cast(x: Any, dtype: DTypeLike) -> Any:
+    """`x` in another floating-point dtype, or `x` itself if it has that one."""
+    arrays = find("cast", "x", x)
+    source, target = arrays.dtype_name(x), as_dtype(dtype)
+    if source not in FLOAT_NAMES or target.name not in FLOAT_NAMES:
+        raise TypeError(f"cast: both dtypes must be floating-point, got {source} and {target}")
+    return x if source == target.name else arrays.cast(x, target)
 
 
 def reshape(x: Any, shape: Sequence[Size]) -> Any:
@@ -120,6 +130,16 @@ def all_reduce_gradient(x: Any, group: Any) -> Any:
     if group is None:
         return x
     return _grouped("all_reduce_gradient", x, group).all_reduce_gradient(x, group)
+
+
+def refuse_gradient(x: Any, group: Any, reason: str) -> Any:
+    """`x` itself, where it is not known whether its gradient must be summed over the ranks.
+
+    If that gradient is needed and the framework cannot tell either, `reason` is raised.
+    """
+    if group_size(x, group) == 1:
+        return x
+    return _grouped("refuse_gradient", x, group).refuse_gradient(x, group, reason)
 
 
 def group_rank(x: Any, group: Any) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ..runtime import cast
+from ..runtime.meta import as_dtype
 from .primitives import concatenate, split
 
 
@@ -38,7 +39,7 @@ def shard(
 
     `arguments` holds any of the op's, by name, as one process would pass them. Those that go with
     heads or hidden units are cut, into new arrays, and `num_heads` is divided. The rest are
-    returned as they are.
+    returned as they are. `shared_mask` is added where the mask's shape no longer tells.
     """
     name = getattr(op, "__name__", repr(op))
     if name not in ("fused_attention", "fused_feedforward"):
@@ -66,7 +67,19 @@ def shard(
     for key, cut in cuts.items():
         if arguments.get(key) is not None:
             result[key] = _share(key, arguments[key], cut, rank, size)
+    if mask is not None and _may_be_ambiguous(result):
+        result["shared_mask"] = "attn_mask" not in cuts
     return result
+
+
+def _may_be_ambiguous(share: Mapping[str, Any]) -> bool:
+    """Whether a head axis of 1 in an additive mask could be this rank's head, or every head."""
+    mask, weight = share["attn_mask"], share.get("qkv_weight")
+    heads = 1 if weight is None else weight.shape[1]
+    if share.get("transpose_qkv_wb"):
+        heads = share["num_heads"]
+    is_additive = as_dtype(mask.dtype) != "bool"
+    return is_additive and mask.ndim >= 3 and mask.shape[-3] == heads == 1
 
 
 def _share(name: str, x: Any, cut: _Cut, rank: int, size: int) -> Any:

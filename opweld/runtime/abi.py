@@ -5,12 +5,14 @@ Every member of a parameter struct is a whole number of 8-byte words, so there i
 
 from __future__ import annotations
 
+import hashlib
+import json
 import struct
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-ABI_VERSION = 1
+ABI_VERSION = 2
 
 MAX_ROW_AXES = 4
 """How many leading axes an input may have once the neighbours that can be merged are."""
@@ -76,10 +78,29 @@ def pack_row_layout(
     return (head + b"".join(packed)).ljust(SLOT_BYTES["input"] - 8, b"\0")
 
 
-def require_abi(version: int, file: str) -> None:
+def require_abi(version: int, file: str, digest: str = "") -> None:
+    """Refuse generated code that this opweld cannot run, or whose declarations have changed."""
+    library = Path(file).parent.parent
     if version != ABI_VERSION:
-        library = Path(file).parent.parent
-        raise ImportError(
-            f"the code in {library / 'generated'} came from an incompatible opweld (interface "
-            f'{version}; this one has {ABI_VERSION}). Regenerate it: opweld gen "{library}"'
-        )
+        why = f"came from an incompatible opweld (interface {version}; this one has {ABI_VERSION})"
+    elif declarations_digest(library) not in (digest, None):
+        why = "is out of date: its YAML has changed"
+    else:
+        return
+    raise ImportError(
+        f'the code in {library / "generated"} {why}. Regenerate it: opweld gen "{library}"'
+    )
+
+
+def declarations_digest(library: Path) -> str | None:
+    """A checksum of a library's YAML, whatever its encoding and line ends.
+
+    It is None if the library was installed without its YAML, which then cannot be edited.
+    """
+    paths = [library / "ops.yaml", library / "backward.yaml"]
+    if not paths[0].is_file():
+        return None
+    contents = (path.read_bytes() for path in paths if path.is_file())
+    texts = (data.decode(json.detect_encoding(data), "replace") for data in contents)
+    lines = [line for text in texts for line in text.rstrip("\0\x1a\r\n").splitlines()]
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()[:32]

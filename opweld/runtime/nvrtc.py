@@ -59,6 +59,11 @@ def version() -> tuple[int, int]:
     return major, minor
 
 
+def capabilities() -> list[int]:
+    """The compute capabilities that it can compile for, as in 90."""
+    return list(_checked(_nvrtc().nvrtcGetSupportedArchs()))
+
+
 def compile_unit(unit: Unit, extra_options: Sequence[str] = ()) -> tuple[bytes, str]:
     """The cubin and the compiler's log."""
     return _compile(unit, extra_options, "CUBIN")

@@ -24,8 +24,13 @@ MAX_PLANS = 1024
 class Gradient:
     op: Op
     saves: tuple[str, ...]
-    sources: Mapping[str, str]
-    """Each differentiable input, to the output or input of `op` that is its gradient."""
+    sources: Mapping[str, tuple[str, ...]]
+    """Each differentiable input's gradient is the first of these tensors of `op` that exists."""
+
+    def of(self, name: str, found: Mapping[str, Any]) -> Any:
+        """The gradient of the input `name`, among the gradient op's tensors by name."""
+        candidates = (found.get(source) for source in self.sources[name])
+        return next((each for each in candidates if each is not None), None)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -49,6 +54,8 @@ class Op:
     or `float?` for an attribute that may be None."""
     dtypes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """Each dtype symbol's choices."""
+    flops: Callable[..., int] | None = None
+    autocast: str = "lower"
     layouts: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """The outputs that are not in C order. See `plan.memory_order`."""
     attributes: tuple[str, ...] = ()

@@ -14,11 +14,6 @@ from .primitives import Primitives
 from .primitives.stand_ins import Interpreter, StandIn
 from .random import RandomState
 
-_SKIP_RULE = (
-    "the second result of `fan_out` has its gradient added to in place, so it can go only to an "
-    "op that writes a new gradient for that input alone"
-)
-
 
 class InnerCall(NamedTuple):
     op: Op
@@ -33,10 +28,9 @@ Step = InnerCall | str
 class Shaped(StandIn):
     """An array with no data."""
 
-    def __init__(self, outline: _Outline, operand: Operand, is_skip: bool = False) -> None:
+    def __init__(self, outline: _Outline, operand: Operand) -> None:
         super().__init__(outline, operand.shape, operand.dtype)
         self.operand = operand
-        self.is_skip = is_skip
 
 
 def outline(
@@ -53,9 +47,7 @@ def outline(
     """
     arrays = _Outline(framework, epilogues)
     tensors = [None if each is None else Shaped(arrays, each) for each in operands]
-    for result in op.evaluate(tensors, attributes, RandomState(0)):
-        if result is not None:
-            _operand(result)
+    op.evaluate(tensors, attributes, RandomState(0))
     return arrays.steps
 
 
@@ -81,9 +73,6 @@ class _Outline(Interpreter):
         outputs = planner.infer(op, metas, attributes, op.public).outputs
         if draws:
             self.random_state(op, generator, tensors, ())
-        for name, each in zip(op.inputs, tensors, strict=True):
-            if each is not None and each.is_skip and not _writes_own_gradient(op, name):
-                raise ValueError(f"{op.name}: `{name}`: {_SKIP_RULE}")
         operands = [None if each is None else each.operand for each in tensors]
         self.steps.append(InnerCall(op, operands, attributes))
         return [
@@ -104,11 +93,9 @@ class _Outline(Interpreter):
         step += f", with {' and '.join(fused)}" if fused else ""
         return self._new((*x_shape[:-1], weight_shape[1]), x, step)
 
-    def fan_out(
-        self, x: Any, weight: Any, bias: Any, activation: str, parts: int
-    ) -> tuple[Sequence[Any], Any]:
-        pieces, _ = super().fan_out(x, weight, bias, activation, parts)
-        return pieces, Shaped(self, x.operand, is_skip=True)
+    def cast(self, x: Any, dtype: Any) -> Any:
+        self.steps.append(f"cast {list(x.shape)} to {dtype}: a copy")
+        return Shaped(self, dense(Meta(x.shape, dtype)))
 
     def reshape(self, x: Any, shape: tuple[int, ...]) -> Any:
         operand = _operand(x)
@@ -150,6 +137,9 @@ class _Outline(Interpreter):
         self.steps.append(f"all-reduce the gradient of {list(x.shape)}, on the way back")
         return Shaped(self, _operand(x))
 
+    def refuse_gradient(self, x: Any, group: Any, reason: str) -> Any:
+        return x
+
     def random_state(
         self, op: Op, generator: Any, tensors: Sequence[Any], groups: Sequence[Any]
     ) -> Any:
@@ -184,13 +174,4 @@ def view_strides(operand: Operand, shape: Sequence[int]) -> tuple[int, ...] | No
 
 
 def _operand(x: Shaped) -> Operand:
-    if x.is_skip:
-        raise ValueError(_SKIP_RULE)
     return x.operand
-
-
-def _writes_own_gradient(op: Op, name: str) -> bool:
-    if op.gradient is None or name not in op.gradient.sources:
-        return True
-    source, grad_op = op.gradient.sources[name], op.gradient.op
-    return grad_op.gradient_of.get(source) == (name,) and source not in grad_op.layouts

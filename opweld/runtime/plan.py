@@ -56,6 +56,8 @@ class Call:
     device: Device
     metas: Mapping[str, Meta] = field(default_factory=dict)
     """Every input that is present, with data or without."""
+    deterministic: bool = False
+    """The framework has been told that results must repeat bit for bit."""
 
 
 class View(NamedTuple):

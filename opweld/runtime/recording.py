@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .dtype_names import FLOAT_NAMES
+from .meta import as_dtype
 from .primitives.base import section
 from .primitives.eager import EagerPrimitives
 from .primitives.stand_ins import Interpreter, StandIn
@@ -114,6 +115,12 @@ class Recording(Interpreter):
         )
         skip.node.sources = x.node.sources
         return results, skip
+
+    def cast(self, x: Any, dtype: Any) -> Any:
+        cast, before = self._arrays.cast, as_dtype(x.dtype)
+        return self._record([x], [cast(x.array, dtype)], lambda grads, _: [cast(grads[0], before)])[
+            0
+        ]
 
     def reshape(self, x: Any, shape: tuple[int, ...]) -> Any:
         reshape, before = self._arrays.reshape, x.shape

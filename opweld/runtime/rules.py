@@ -103,6 +103,11 @@ def _plain(a: Size, b: Size) -> bool:
     )
 
 
+def unless_like(gradient: Meta | None, other: Meta | None) -> Meta | None:
+    """A gradient is left out if another with the same values has its dtype too."""
+    return None if gradient and other and gradient.dtype == other.dtype else gradient
+
+
 def unmet(op: str, rule: str, /, **values: object) -> ValueError:
     got = ", ".join(
         f"`{name}` of shape {_show(value.shape)}"

@@ -65,4 +65,4 @@ class Tape:
         else:  # What only passes through is still held to its output's shape and dtype.
             attributes, _ = grad_op.check_attributes(*self._attributes)
             planner.check(grad_op, self._adapter, operands, attributes, wanted)
-        return {name: found.get(sources[name]) for name in needs if name in sources}
+        return {name: op.gradient.of(name, found) for name in needs if name in sources}

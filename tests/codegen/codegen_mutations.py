@@ -119,7 +119,7 @@ def _exercise_library(library, original):
 def generated(library):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "generated").mkdir()
-        for name, source in render.render(library).items():
+        for name, source in render.render(library, Path()).items():
             if name.endswith(".py"):
                 Path(folder, "generated", name).write_text(source, "utf-8")
         with imported(Path(folder)) as modules:

@@ -1,8 +1,10 @@
 """`check`, `gen`, `list`, `show` and `doctor`, as a user runs them."""
 
+import itertools
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -188,13 +190,80 @@ def test_a_failed_write_changes_nothing(run, make_library, monkeypatch, generate
     before, replace = snapshot(folder), os.replace
 
     def fail_on_raw(source, target):
-        if target.name == "raw.py" and source.suffix == ".new":
+        if target.name == "raw.py":
             raise OSError("the disk is full")
         replace(source, target)
 
     monkeypatch.setattr(os, "replace", fail_on_raw)
     assert run("gen") == (1, "", "error: the disk is full\n")
     assert snapshot(folder) == before
+
+
+@pytest.mark.parametrize("command", [("gen",), ("new", "gain")])
+@pytest.mark.parametrize("how", ["signal", "exception"])
+def test_an_interruption_leaves_nothing_half_done(run, make_library, monkeypatch, command, how):
+    folder = make_library()
+    run("gen")
+    make_library(edit(FORWARD, "1.0", "2.0"))
+    before, replace, renames = snapshot(folder), os.replace, itertools.count()
+
+    def interrupt_after_the_second(source, target):
+        replace(source, target)
+        if next(renames) == 1:
+            if how == "exception":
+                raise KeyboardInterrupt
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(os, "replace", interrupt_after_the_second)
+    assert run(*command).status != 0
+    if how == "exception":
+        assert snapshot(folder) == before
+    else:
+        assert run("gen", "--check").status == run("check").status == 0
+        assert ("gain" in (folder / "ops.yaml").read_text()) == ("gain" in command)
+
+
+def test_a_users_file_in_generated_is_not_overwritten(run, make_library):
+    folder = make_library()
+    run("gen")
+    (folder / "generated" / "include" / "gain.cuh").write_text("// Mine.\n")
+    before = snapshot(folder)
+    status, _, err = run("new", "gain")
+    assert (status, snapshot(folder)) == (2, before)
+    assert "gain.cuh was not written by `opweld gen`" in err
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "is_stale"),
+    [
+        ("ops.yaml", lambda text: text.replace("1.0", "3.0").encode(), True),
+        ("backward.yaml", lambda text: text.replace("[x, weight]", "[x]").encode(), True),
+        ("ops.yaml", lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"), False),
+        ("ops.yaml", lambda text: text.replace("\n", "\r").encode("utf-16"), False),
+        ("backward.yaml", lambda text: text.rstrip().encode(), False),
+    ],
+)
+def test_stale_code_is_not_imported(run, make_library, file, change, is_stale):
+    folder = make_library()
+    run("gen")
+    (folder / file).write_bytes(change((folder / file).read_text()))
+    program = "import sys, demo; assert 'yaml' not in sys.modules"
+    environment = os.environ | {"PYTHONPATH": str(project.BUILT_IN.parent)}
+    done = subprocess.run(
+        [sys.executable, "-c", program], cwd=folder.parent, env=environment, capture_output=True
+    )
+    assert (done.returncode, b"ImportError" in done.stderr) == (is_stale, is_stale)
+    assert (b"opweld gen" in done.stderr) == is_stale
+    assert run("gen", "--check").status == is_stale
+
+
+def test_doctor_says_when_nvrtc_does_not_know_the_card(run, monkeypatch):
+    pytest.importorskip("cuda.bindings.nvrtc", reason="needs the `nvrtc` extra")
+    monkeypatch.setenv("COLUMNS", "200")
+    for capability in (90, 990):
+        cards = 13000, [("A card", capability)]
+        monkeypatch.setattr("opweld.codegen.doctor._driver", lambda cards=cards: cards)
+        assert ("NVRTC does not know the card" in run("doctor").out) == (capability == 990)
 
 
 def test_broken_output_does_not_block_its_repair(tmp_path):

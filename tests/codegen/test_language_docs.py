@@ -43,7 +43,7 @@ def test_each_example_gives_its_code_and_its_fix_removes_it(run, tmp_path, code)
         (tmp_path / name).write_text(text)
 
     def found():
-        report = run("check", "--format", "json", ".", "paddle.yaml", "oneflow.yaml").out
+        report = run("check", "--run", "--format", "json", ".", "paddle.yaml", "oneflow.yaml").out
         return {(each["severity"], each["code"]) for each in json.loads(report)["diagnostics"]}
 
     assert found() == set()

@@ -73,12 +73,6 @@ FAULTY = {
     "compares": ("return x if weight != None else None", "body-fails", "with `is None`"),
     "own_generator": ("return opweld.fused_dropout_add(x, x, p)", "body-fails", "primitives.draw"),
     "uses_raw": ("return api.raw.double(x).y", "body-fails", "not `raw` or `vjp`"),
-    "passes_skip_through": (
-        "return opweld.fused_residual_dropout_bias(x, fan_out(x, weight)[1], training=False)",
-        "body-fails",
-        "added to in place",
-    ),
-    "returns_skip": ("return fan_out(x, weight)[1]", "body-fails", "added to in place"),
     "exits": ("os._exit(3)", "body-fails", "ended Python with status 3"),
 }
 
@@ -112,7 +106,7 @@ def library(tmp_path_factory):
 
 
 def diagnostics(run, *args):
-    return json.loads(run("check", "--format", "json", *args).out)["diagnostics"]
+    return json.loads(run("check", "--run", "--format", "json", *args).out)["diagnostics"]
 
 
 def test_check_locates_each_fault_and_ignores_the_generated_folder(run, tmp_path):
@@ -135,10 +129,17 @@ def test_check_locates_each_fault_and_ignores_the_generated_folder(run, tmp_path
         assert (fault["code"], words in fault["message"]) == (code, True), fault
         with open(fault["file"]) as file:
             line = file.readlines()[fault["line"] - 1].strip()
-        at_entry = name in ("too_many", "returns_skip", "exits")
+        at_entry = name in ("too_many", "exits")
         place = "y: T" if code == "body-mismatch" else f"def {name}("
         assert line.startswith(f"composite: bodies.{name}" if at_entry else place), fault
-    assert diagnostics(run, "--no-run", folder) == []
+    assert run("check", folder).status == run("check", "--no-run", folder).status == 0
+
+
+def test_opweld_test_runs_bodies_with_a_group_too(run, tmp_path):
+    folder = write(tmp_path / "grouped_demo", {"grouped": FAULTY["with_a_group"][0]})
+    assert run("gen", folder).status == 0
+    outcome = run("test", folder, "--op", "grouped", "--no-kernels")
+    assert (outcome.status, "bodies.py:5: the body of `grouped` raises" in outcome.out) == (1, True)
 
 
 def test_the_manuals_example(run, tmp_path):

@@ -38,10 +38,12 @@ def run_together(*commands, on_gpu):
     return outputs
 
 
+@pytest.mark.parametrize("subject", ["groups", "training"])
 @pytest.mark.parametrize("name", backends.parameters(["torch-cpu", "torch-cuda"]))
-def test_two_ranks_under_gloo_match_one_process(name, tmp_path):
+def test_two_ranks_under_gloo_match_one_process(name, subject, tmp_path):
     script, store = Path(__file__).with_name("two_ranks.py"), (tmp_path / "store").as_uri()
-    outputs = run_together(*([script, i, store, name] for i in (0, 1)), on_gpu="cuda" in name)
+    commands = ([script, rank, store, name, subject] for rank in (0, 1))
+    outputs = run_together(*commands, on_gpu="cuda" in name)
     assert all("passed" in each for each in outputs)
 
 

@@ -1,8 +1,11 @@
-"""What each rank runs for test_tensor_parallel.py: `two_ranks.py RANK STORE BACKEND`."""
+"""What each rank runs for test_tensor_parallel.py: `two_ranks.py RANK STORE BACKEND SUBJECT`."""
 
+import copy
 import datetime
+import functools
 import gc
 import itertools
+import os
 import sys
 import weakref
 from unittest import mock
@@ -11,6 +14,8 @@ import numpy as np
 import pytest
 import torch
 from torch import distributed
+from torch.distributed.fsdp import fully_shard
+from torch.utils.checkpoint import checkpoint
 
 import opweld
 from opweld import primitives
@@ -55,6 +60,42 @@ def split_masks_differ_and_replicated_ones_agree(op, arguments, inner, group):
             assert (differ(y), differ(x_grad), differ(weight_grad)) == (False, False, rate > 0)
 
 
+def replicated_outputs_agree_whatever_the_ranks_drew(arguments, group):
+    def block(x):
+        return FEEDFORWARD(**arguments | {"x": x}, group=group)
+
+    compiled = torch.compile(block, backend="aot_eager", fullgraph=True)
+    checkpointed = functools.partial(checkpoint, block, use_reentrant=False)
+    torch.manual_seed(0)
+    x = arguments["x"].detach().requires_grad_()
+    for step in (block, compiled, checkpointed):
+        first = step(x)
+        if RANK == 0:
+            torch.randint(10, (3,), device=x.device)
+        second = step(x)
+        assert not torch.equal(first, second)
+        assert not any(map(differ, (first, second, *torch.autograd.grad(second, x, first))))
+    assert not differ(FEEDFORWARD(**arguments, generator=opweld.Generator(RANK), group=group))
+
+
+def fsdp_gives_one_processs_gradients():
+    torch.manual_seed(0)
+    layers = [opweld.nn.FusedTransformerEncoderLayer(8, 2, 12, 0.0) for _ in range(2)]
+    whole = torch.nn.Sequential(*layers).to(TORCH.device)
+    sharded = copy.deepcopy(whole)
+    if TORCH.on_gpu:  # Gloo does not scatter CUDA tensors.
+        return
+    mesh = distributed.init_device_mesh(TORCH.device, (SIZE,))
+    for part in (*sharded, sharded):
+        fully_shard(part, mesh=mesh)
+    x = torch.randn(SIZE, 3, 5, 8, device=TORCH.device)
+    for _ in range(2):
+        sharded(x[RANK]).sin().mean().backward()
+        whole(x.flatten(0, 1)).sin().mean().backward()
+    for got, want in zip(sharded.parameters(), whole.parameters(), strict=True):
+        torch.testing.assert_close(got.grad.full_tensor(), want.grad)
+
+
 def check_everything(group):
     arguments = TORCH.arrays(blocks.feedforward_arguments())
     x = arguments["x"]
@@ -64,11 +105,6 @@ def check_everything(group):
         TypeError, match=r"fused_feedforward: `group` must be None under opweld.vjp"
     ):
         opweld.vjp(FEEDFORWARD, **arguments, group=group)
-    torch.manual_seed(RANK)
-    with pytest.raises(RuntimeError, match=r"fused_feedforward: the ranks .* different random"):
-        FEEDFORWARD(**arguments, group=group)
-
-    torch.manual_seed(0)
     for pre_norm, transposed in itertools.product([False, True], repeat=2):
         options = {"pre_layer_norm": pre_norm}
         arguments = blocks.feedforward_arguments() | {"add_residual": transposed}
@@ -81,6 +117,13 @@ def check_everything(group):
         matches_one_process(ATTENTION, arguments | {"attn_mask": shared}, group, all_reduces)
     one_head_each = opweld.shard(ATTENTION, arguments, 0, blocks.HEADS // SIZE)
     matches_one_process(ATTENTION, one_head_each, group)
+    shared = one_head_each | {"attn_mask": mask[:1, :1]}
+    matches_one_process(ATTENTION, shared, group, all_reduces=3)
+    unsaid = TORCH.arrays(opweld.shard(ATTENTION, shared, RANK, SIZE)) | {"shared_mask": None}
+    ATTENTION(**unsaid, group=group)
+    unsaid["attn_mask"].requires_grad_()
+    with pytest.raises(ValueError, match="does not show whether the ranks share it"):
+        ATTENTION(**unsaid, group=group)
     inner = {"weight": "linear2_weight", "rate": "dropout1_rate"}
     split_masks_differ_and_replicated_ones_agree(
         FEEDFORWARD, blocks.feedforward_arguments(), inner, group
@@ -95,6 +138,13 @@ def main():
     limit = datetime.timedelta(seconds=120)
     distributed.init_process_group("gloo", sys.argv[2], limit, SIZE, RANK)
     group = weakref.ref(distributed.group.WORLD)
+    if sys.argv[4] == "training":
+        arguments = TORCH.arrays(blocks.feedforward_arguments())
+        replicated_outputs_agree_whatever_the_ranks_drew(arguments, group())
+        fsdp_gives_one_processs_gradients()
+        distributed.barrier()
+        print("passed", flush=True)
+        os._exit(0)  # Each of FSDP and the compiler keeps the group alive.
     check_everything(group())
     distributed.destroy_process_group()
     # A group that lives on keeps Gloo's threads, and one of them can abort Python as it exits.

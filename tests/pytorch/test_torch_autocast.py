@@ -6,11 +6,22 @@ from torch_calls import assert_same, every_op, make, with_gradients
 
 import opweld
 
+STREAMS = (
+    "fused_attention",
+    "fused_bias_dropout_residual_layer_norm",
+    "fused_dropout_add",
+    "fused_feedforward",
+    "fused_residual_dropout_bias",
+    "skip_layernorm",
+)
+"""The ops whose first output is the residual stream."""
+
 
 def by_hand(call, dtype):
-    """The call with explicit casts: norm weights and masks stay as they are."""
-    types = vars(call.op)["op"].types
-    return call(**{key: t.to(dtype) for key, t in call.tensors.items() if types[key] == "T"})
+    """The call with explicit casts: residuals, norm weights and masks stay as they are."""
+    op = vars(call.op)["op"]
+    lowered = [key for key in call.tensors if op.types[key] == "T" and op.name != "skip_layernorm"]
+    return call(**{key: call.tensors[key].to(dtype) for key in lowered})
 
 
 @every_op
@@ -20,7 +31,7 @@ def test_inputs_take_the_active_dtype_and_gradients_their_inputs(device, name, d
     with torch.autocast(device, dtype):
         result = call()
     got = with_gradients(result, call.tensors)
-    assert got[0].dtype == dtype
+    assert got[0].dtype == (torch.float32 if name in STREAMS else dtype)
     assert got[-1].dtype == torch.float32
     assert_same(got, with_gradients(by_hand(call, dtype), call.tensors))
 
@@ -38,8 +49,8 @@ def test_mixed_inputs_and_an_infinite_gradient(device, route):
     weight = torch.full((8,), 1.0004, device=device)  # 1 in float16.
     inputs = [each.requires_grad_() for each in (x, residual, weight)]
     y = norm(*inputs)
-    assert_same(y, opweld.skip_layernorm(x, residual.half(), weight))
-    assert not torch.equal(y, opweld.skip_layernorm(x, residual.half(), weight.half()))
+    assert_same(y, opweld.skip_layernorm(x, residual, weight))
+    assert not torch.equal(y, opweld.skip_layernorm(x, residual, weight.half()))
     dy = torch.ones_like(y)
     dy[1, 2] = torch.inf
     with torch.autocast(device, torch.bfloat16):  # A backward pass is never cast again.
@@ -50,10 +61,10 @@ def test_mixed_inputs_and_an_infinite_gradient(device, route):
 
 def test_weights_that_the_declaration_does_not_allow_become_float32(device):
     x, scale, bias = torch.randn(3, 8, device=device)
+    x = x.bfloat16()
     with torch.autocast(device, torch.bfloat16):
         other_half = opweld.skip_layernorm(x, None, scale.half())
         unlike = opweld.skip_layernorm(x, None, scale.bfloat16(), bias)
-    x = x.bfloat16()
     assert_same(other_half, opweld.skip_layernorm(x, None, scale.half().float()))
     assert_same(unlike, opweld.skip_layernorm(x, None, scale.bfloat16().float(), bias))
 

@@ -164,7 +164,7 @@ def test_a_layer_with_dropout_compiles_whole_under_autocast(device):
             return function(x, src_key_padding_mask=padding(device))
 
     y = run(compiled, 1)
-    assert y.dtype == torch.bfloat16
+    assert y.dtype == torch.float32
     assert torch.equal(y, run(compiled, 1)) and not torch.equal(y, run(compiled, 2))
     if device == "cpu":  # On a GPU, an eager call takes its state from the generator's offset.
         assert_same(y, run(layer, 1))

@@ -64,9 +64,9 @@ def test_signature(case):
             "(from `x`, shape [8, 128, 1024]), got [768]",
         ),
         (
-            lambda: opweld.skip_layernorm(X, X.astype(np.float32)),
+            lambda: opweld.skip_layernorm(X, X.astype(np.float64)),
             TypeError,
-            "skip_layernorm: `y` must have dtype float16 (from `x`), got float32",
+            "skip_layernorm: `y` must have dtype float16 or float32 (as `x` is float16), got float64",
         ),
         (
             lambda: opweld.skip_layernorm(X, bias=np.ones(1024)),

@@ -27,7 +27,7 @@ def check(
     strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
     run: Annotated[
         bool, typer.Option(help="Run composites' bodies on shapes. That imports their library.")
-    ] = True,
+    ] = False,
 ) -> None:
     """Report every fault in native, Paddle or OneFlow files."""
     report = Report()

@@ -41,14 +41,15 @@ def gen(
         assert loaded.library is not None
         # A body is often written after its declaration has been generated.
         check_bodies(loaded.declared, each, report, "warning")
-        changes[each] = writer.pending_changes(each / "generated", render.render(loaded.library))
+        files = render.render(loaded.library, each)
+        changes[each] = writer.pending_changes(each / "generated", files)
         if not (check or (each / "__init__.py").exists()):
             package = render.package_init(loaded.library)
             changes[each].append(writer.Change(each / "__init__.py", "missing", package))
     print_diagnostics(report.diagnostics)
+    if not check:
+        writer.apply([change for pending in changes.values() for change in pending])
     for each, pending in changes.items():
-        if not check:
-            writer.apply(pending, each)
         for change in pending:
             done = "removed" if change.text is None else "wrote"
             print(f"{change.path}: {change.state}" if check else f"{done} {change.path}")

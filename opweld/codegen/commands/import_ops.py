@@ -103,7 +103,6 @@ def _write(imported: list[Imported], library: str, folder: Path) -> None:
     for path in texts:
         if path.exists():
             raise UsageError(f"{path} exists: leave out `--out`, and paste the entries into it")
-    folder.mkdir(parents=True, exist_ok=True)
-    writer.apply([writer.Change(path, "missing", text) for path, text in texts.items()], folder)
+    writer.apply([writer.Change(path, "missing", text) for path, text in texts.items()])
     print(*(f"wrote {path}" for path in texts), sep="\n")
     print(f"`opweld check {folder}` points at each {MARK}")

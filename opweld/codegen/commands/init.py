@@ -31,13 +31,12 @@ def init(
 ) -> None:
     """Start a project: a library with one working op, its tests and a CI workflow."""
     from .. import scaffold
-    from ..scaffold.files import written
 
     library = name / scaffold.package_name(name)
     if name.is_file() or os.path.lexists(library):
         taken = name if name.is_file() else library
         raise UsageError(f"{taken} already exists, so nothing was written")
     files = scaffold.project_files(name)
-    with written(files, {}):
+    with scaffold.written(files, {}):
         generate(library, files)
     print(f"\nNext:\n  cd {shlex.quote(str(name))}\n  opweld test")

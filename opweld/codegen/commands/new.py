@@ -24,7 +24,6 @@ def new(
 ) -> None:
     """Add a hand-written op: two YAML entries, a .cu and a .py, which work as they stand."""
     from .. import scaffold
-    from ..scaffold.files import written
 
     folder, *others = [folder] if folder else project.default_libraries()
     if others:
@@ -35,7 +34,7 @@ def new(
         raise UsageError(f"{folder} is not a library: name a folder with an {project.OPS_FILE}")
     files = scaffold.op_files(folder, before[0], op)
     entries = scaffold.op_entries(folder, op)
-    with written(files, entries):
+    with scaffold.written(files, entries):
         report = Report()
         after = workspace.read([folder], report).libraries
         if not after or replace(after[0], ops=after[0].ops[:-1]) != before[0]:

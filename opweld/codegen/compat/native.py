@@ -170,6 +170,8 @@ def _compare_bodies(old: Op, new: Op, renamed: Mapping[str, str]) -> Iterator[Ch
     for was_output, output in zip(old.public_outputs, new.public_outputs, strict=False):
         if was_output.layout != output.layout:  # A caller may `view` it, or pass on its address.
             yield breaking(f"the layout of `{output.name}` is now {[*output.layout] or 'C order'}")
+    if old.autocast != new.autocast:
+        yield breaking(f"`autocast` is now `{new.autocast}`, which changes the outputs' dtypes")
     if old.infer_meta != new.infer_meta:
         text = f"`infer_meta` was `{old.infer_meta or None}` and is `{new.infer_meta or None}`"
         yield unproven(text, "it accepts and gives the same")

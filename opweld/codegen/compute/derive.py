@@ -49,7 +49,7 @@ def derive(op: Op, span: Span, names: Namespace) -> Gradient:
 
     # Inputs with one gradient share one output, and one that only passes through needs none.
     passed = {
-        (formula.graph.tensor(each.name, roles[each.name]), each.type_text): each.name
+        (formula.graph.tensor(each.name, roles[each.name]), each.type_text): each
         for each in incoming
         if not each.optional
     }
@@ -60,11 +60,18 @@ def derive(op: Op, span: Span, names: Namespace) -> Gradient:
         key = (adjoints.get(leaf) or formula.graph.number(0), tensor.type_text)
         if key not in passed:
             owners.setdefault(key, []).append(tensor)
-        sources[tensor.name] = f"{owners[key][0].name}_grad" if key in owners else passed[key]
+        sources[tensor.name] = f"{owners[key][0].name}_grad" if key in owners else passed[key].name
     results = {f"{group[0].name}_grad": value for (value, _), group in owners.items()}
     outputs = tuple(
         backward.gradient_output(f"{group[0].name}_grad", group) for group in owners.values()
     )
+    # Gradients that differ only in their dtype's symbol are one in a call where the dtypes agree.
+    first = {(value, each.shape_text): each.name for (value, _), each in passed.items()}
+    twins = {
+        each.name: first.setdefault((results[each.name], each.shape_text), each.name)
+        for each in outputs
+    }
+    outputs = backward.share(outputs, {name: twin for name, twin in twins.items() if twin != name})
     for tensor in (*incoming, *outputs):
         names.claim(tensor.name, "a gradient", span)
 
@@ -94,9 +101,7 @@ class _ReversePass:
         self._parts: dict[Node, list[tuple[_Cotangent, bool]]] = defaultdict(list)
         """Each node's cotangents so far, and whether each has a value for every element."""
         # An output that got no gradient is a branch that was not chosen. At least one got one.
-        self._any_given = {
-            frozenset([self._graph.leaf("present", each.name)]) for each in incoming
-        }
+        self._any_given = {frozenset([self._graph.leaf("present", each.name)]) for each in incoming}
         for grad in incoming:
             role = formula.roles[grad.name]
             guard = [self._graph.leaf("present", grad.name)] if grad.optional else []

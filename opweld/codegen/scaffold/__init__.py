@@ -1,9 +1,11 @@
-"""The files that `opweld init` and `opweld new` write. This module only makes their text."""
+"""The files that `opweld init` and `opweld new` write."""
 
 from __future__ import annotations
 
+import os
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import jinja2
@@ -13,6 +15,7 @@ from ..ir import Library
 from ..names import PACKAGE_NAMES, camel_case, check_name, cpp_name
 from ..nodes import Scalar
 from ..project import OPS_FILE, UsageError
+from ..transaction import transaction
 from . import appending
 
 _TEMPLATES = Path(__file__).parent / "templates"
@@ -82,6 +85,19 @@ def op_entries(folder: Path, op: str) -> dict[Path, bytes]:
         data = path.read_bytes() if path.exists() else b"format: 1\nops: []\n"
         edited[path] = appending.with_entry(data, _render(template, op=op), path)
     return edited
+
+
+def written(
+    new: Mapping[Path, bytes], edited: Mapping[Path, bytes]
+) -> AbstractContextManager[None]:
+    """Write the files, and undo it all if the block raises. None of `new` may exist."""
+    for path in new:
+        if os.path.lexists(path):
+            raise UsageError(f"{path} already exists, so nothing was written")
+    for path in edited:
+        if path.exists() and not os.access(path, os.W_OK):
+            raise UsageError(f"{path} is read-only, so nothing was written")
+    return transaction({**new, **edited})
 
 
 def _check(name: str, what: str, reserved: Collection[str]) -> None:

@@ -19,11 +19,12 @@ from . import compiling, planning
 from .composites import CompositeTrial, trial_of
 from .coverage import untried
 from .drawing import draw
-from .faults import Fault, blamed_on
+from .faults import Fault, blamed_on, shown
 from .gradients import check_gradients
 from .libraries import Subject
 from .planning import Planned
 from .recipes import Recipe
+from .rehearsal import rehearse
 from .shrinking import shrink
 from .tolerance import Oracle
 from .trials import Tensors, Trial
@@ -98,6 +99,8 @@ def check_subject(subject: Subject, calls: int, seed: int, kernels: Kernels) -> 
             f"`{subject.op.name}`: on no call were the results finite and smooth in float64. "
             "Pass data on which they are to `opweld.testing.check_call`",
         )
+    if subject.op.composite:
+        _check_body_on_shapes(subject)
     if kernels == "run":
         _compile_ahead(recipes)
     levels = set()
@@ -108,6 +111,14 @@ def check_subject(subject: Subject, calls: int, seed: int, kernels: Kernels) -> 
     composite = bool(subject.op.composite)
     left = tuple(untried(subject.op, recipes).values())
     return Result(subject.op.name, len(recipes), tuple(sorted(confirmed)), reached, composite, left)
+
+
+def _check_body_on_shapes(subject: Subject) -> None:
+    """What `opweld check --run` does: many more calls than have data, half with a group."""
+    folder = vars(subject.function)["op"].generated_folder.parent
+    for each in rehearse(folder, subject):
+        place = f"{shown(each.line[0])}:{each.line[1]}: " if each.line else ""
+        raise Fault("composite", f"{place}{each.message}, {each.hint}")
 
 
 def _trial(recipe: Recipe) -> Trial:

@@ -57,7 +57,7 @@ def subjects(libraries: Sequence[Location], names: Sequence[str] = ()) -> list[S
     found: list[tuple[set[str], Subject]] = []
     for library in libraries:
         folder, declared = folder_of(library), declarations(library)
-        if changes := writer.pending_changes(folder / "generated", render.render(declared)):
+        if changes := writer.pending_changes(folder / "generated", render.render(declared, folder)):
             raise UsageError(
                 f'{changes[0].path} is {changes[0].state}: run `opweld gen "{folder}"` first'
             )

@@ -45,13 +45,14 @@ class _FreshCode:
         if folder not in (*self._declared, project.BUILT_IN.resolve()):
             return None
         library = self._declared.get(folder) or libraries.declarations(folder)
-        for file, text in render.render(library).items():
+        for file, text in render.render(library, folder).items():
             (self._scratch / name / file).parent.mkdir(parents=True, exist_ok=True)
             (self._scratch / name / file).write_text(text, "utf-8")
         return importlib.util.spec_from_file_location(name, self._scratch / name / "__init__.py")
 
 
-def main(scratch: Path) -> None:
+def main() -> None:
+    scratch = Path(sys.argv[1])
     declared: dict[Path, Library] = pickle.load(sys.stdin.buffer)
     sys.meta_path.insert(0, _FreshCode(declared, scratch))
     with (scratch / "log").open("wb", buffering=0) as log:
@@ -71,10 +72,10 @@ def _rehearse_library(
             api = api or _import_api(folder, spare_name)
         except Exception as error:
             message = f"cannot import the library: {type(error).__name__}: {error}"
-            hint = "`--no-run` skips composites' bodies"
+            hint = "without `--run`, `opweld check` imports nothing"
             yield Finding(folder, op.name, "body-fails", message, hint, _line(error, folder))
             return
-        yield from _rehearse(folder, libraries.Subject(op, getattr(api, op.name)))
+        yield from rehearse(folder, libraries.Subject(op, getattr(api, op.name)))
 
 
 def _import_api(folder: Path, spare_name: str) -> ModuleType:
@@ -88,7 +89,7 @@ def _import_api(folder: Path, spare_name: str) -> ModuleType:
     return api
 
 
-def _rehearse(folder: Path, subject: libraries.Subject) -> Iterator[Finding]:
+def rehearse(folder: Path, subject: libraries.Subject) -> Iterator[Finding]:
     """One finding for each place at fault, on the plainest call that shows it."""
     op: Composite = vars(subject.function)["op"]
     try:
@@ -147,7 +148,3 @@ def _line(error: Exception, folder: Path) -> tuple[Path, int] | None:
         if file != primitives and is_own(Path(file), folder.resolve())
     ]
     return own[-1] if own else None
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

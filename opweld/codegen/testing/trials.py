@@ -44,8 +44,10 @@ class Trial:
         """The inputs that get a gradient."""
         if gradient := self.op.gradient:
             self.needs = [name for name in gradient.sources if is_float(self.inputs.get(name))]
-            for name in self.needs:
-                self.metas[gradient.sources[name]] = self.metas[name]
+            known = self.metas | {f"{name}_grad": each for name, each in checked.outputs.items()}
+            metas = [known.get(name) for name in gradient.op.inputs]
+            wanted = gradient.op.everything
+            self.metas = known | planner.infer(gradient.op, metas, on_cpu, wanted).outputs
 
     @property
     def kernel_names(self) -> list[str]:
@@ -93,9 +95,10 @@ class Trial:
         assert gradient is not None
         known = {**inputs, **outputs, **grads}
         known |= self.reference(gradient.op, known, np.float64)
+        found = {name: gradient.of(name, known) for name in self.needs}
         return {
-            name: known.get(gradient.sources[name], np.zeros(inputs[name].shape))
-            for name in self.needs
+            name: np.zeros(inputs[name].shape) if each is None else each
+            for name, each in found.items()
         }
 
     def takes_grad(self, output: str) -> bool:

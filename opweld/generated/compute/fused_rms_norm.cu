@@ -68,6 +68,7 @@ void fused_rms_norm_grad_kernel(const FusedRmsNormGradParams<V>& p) {
       const auto d_h = total + where(V::y_grad::kPresent, h * product_2, Acc(0.0));
       row.store(p.x_grad, c, d_h);
       sums.template add<0>(c, where(V::y_grad::kPresent, y_grad(c) * (h * inv_rms), Acc(0.0)));
+      row.store(p.residual_grad, c, d_h);
     });
   }
   sums.flush();

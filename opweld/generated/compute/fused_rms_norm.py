@@ -70,4 +70,5 @@ def reference_grad(
     return {
         "x_grad": _rows.full(d_h),
         "weight_grad": _rows.column_sum(_formula.where(has_y_grad, y_grad * (h * inv_rms), 0.0)),
+        "residual_grad": _rows.full(d_h),
     }

@@ -17,12 +17,12 @@ struct FusedBiasDropoutResidualLayerNormParams {
   static constexpr auto mode = static_cast<typename Choices::mode>(Variant::mode);
 
   typename Variant::x x;  // T[*B, H]
-  typename Variant::residual residual;  // T[*B, H]
+  typename Variant::residual residual;  // R[*B, H]
   typename Variant::bias bias;  // T[H]
   typename Variant::ln_scale ln_scale;  // W[H]
   typename Variant::ln_bias ln_bias;  // W[H]
-  typename Variant::y y;  // T[*B, H]
-  typename Variant::normalized normalized;  // T[*B, H]
+  typename Variant::y y;  // R[*B, H]
+  typename Variant::normalized normalized;  // R[*B, H]
   typename Variant::inv_std inv_std;  // acc(T)[*B]
   double dropout_rate;  // float = 0.5
   double ln_epsilon;  // float = 1e-05

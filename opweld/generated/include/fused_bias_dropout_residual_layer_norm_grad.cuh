@@ -17,11 +17,11 @@ struct FusedBiasDropoutResidualLayerNormGradParams {
   static constexpr auto mode = static_cast<typename Choices::mode>(Variant::mode);
 
   typename Variant::ln_scale ln_scale;  // W[H]
-  typename Variant::normalized normalized;  // T[*B, H]
+  typename Variant::normalized normalized;  // R[*B, H]
   typename Variant::inv_std inv_std;  // acc(T)[*B]
-  typename Variant::y_grad y_grad;  // T[*B, H]
+  typename Variant::y_grad y_grad;  // R[*B, H]
   typename Variant::x_grad x_grad;  // T[*B, H]
-  typename Variant::residual_grad residual_grad;  // T[*B, H]
+  typename Variant::residual_grad residual_grad;  // R[*B, H]
   typename Variant::bias_grad bias_grad;  // T[H]
   typename Variant::ln_scale_grad ln_scale_grad;  // W[H]
   typename Variant::ln_bias_grad ln_bias_grad;  // W[H]

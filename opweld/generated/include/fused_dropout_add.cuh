@@ -12,8 +12,8 @@ struct FusedDropoutAddParams {
   static constexpr bool training = Variant::training;
 
   typename Variant::x x;  // T[*B, H]
-  typename Variant::y y;  // T[*B, H]
-  typename Variant::out out;  // T[*B, H]
+  typename Variant::y y;  // R[*B, H]
+  typename Variant::out out;  // R[*B, H]
   double p;  // float = 0.5
 
   struct Sizes {

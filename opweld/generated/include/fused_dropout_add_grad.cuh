@@ -11,7 +11,7 @@ struct FusedDropoutAddGradParams {
   static constexpr bool kRandom = Variant::kRandom;  // training and p > 0
   static constexpr bool training = Variant::training;
 
-  typename Variant::out_grad out_grad;  // T[*B, H]
+  typename Variant::out_grad out_grad;  // R[*B, H]
   typename Variant::x_grad x_grad;  // T[*B, H]
   double p;  // float = 0.5
 

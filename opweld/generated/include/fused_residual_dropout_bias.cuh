@@ -17,9 +17,9 @@ struct FusedResidualDropoutBiasParams {
   static constexpr auto mode = static_cast<typename Choices::mode>(Variant::mode);
 
   typename Variant::x x;  // T[*B, H]
-  typename Variant::residual residual;  // T[*B, H]
+  typename Variant::residual residual;  // R[*B, H]
   typename Variant::bias bias;  // T[H]
-  typename Variant::out out;  // T[*B, H]
+  typename Variant::out out;  // R[*B, H]
   double dropout_rate;  // float = 0.5
 
   struct Sizes {

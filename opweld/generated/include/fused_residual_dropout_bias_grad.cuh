@@ -16,7 +16,7 @@ struct FusedResidualDropoutBiasGradParams {
   static constexpr bool training = Variant::training;
   static constexpr auto mode = static_cast<typename Choices::mode>(Variant::mode);
 
-  typename Variant::out_grad out_grad;  // T[*B, H]
+  typename Variant::out_grad out_grad;  // R[*B, H]
   typename Variant::x_grad x_grad;  // T[*B, H]
   typename Variant::bias_grad bias_grad;  // T[H]
   double dropout_rate;  // float = 0.5

@@ -11,9 +11,9 @@ struct FusedRmsNormParams {
 
   typename Variant::x x;  // T[*B, H]
   typename Variant::weight weight;  // W[H]
-  typename Variant::residual residual;  // T[*B, H]
+  typename Variant::residual residual;  // R[*B, H]
   typename Variant::y y;  // T[*B, H]
-  typename Variant::h h;  // T[*B, H]
+  typename Variant::h h;  // R[*B, H]
   double epsilon;  // float = 1e-06
 
   struct Sizes {

@@ -7,15 +7,16 @@
 
 template <class Variant>
 struct FusedRmsNormGradParams {
-  static constexpr int kBytes = 792;
+  static constexpr int kBytes = 800;
 
   typename Variant::x x;  // T[*B, H]
   typename Variant::weight weight;  // W[H]
-  typename Variant::residual residual;  // T[*B, H]
+  typename Variant::residual residual;  // R[*B, H]
   typename Variant::y_grad y_grad;  // T[*B, H]
-  typename Variant::h_grad h_grad;  // T[*B, H]
+  typename Variant::h_grad h_grad;  // R[*B, H]
   typename Variant::x_grad x_grad;  // T[*B, H]
   typename Variant::weight_grad weight_grad;  // W[H]
+  typename Variant::residual_grad residual_grad;  // R[*B, H]
   double epsilon;  // float = 1e-06
 
   struct Sizes {

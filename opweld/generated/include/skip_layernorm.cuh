@@ -10,11 +10,11 @@ struct SkipLayernormParams {
   static constexpr int kBytes = 680;
 
   typename Variant::x x;  // T[*X]
-  typename Variant::y y;  // T[*X]
+  typename Variant::y y;  // R[*X]
   typename Variant::scale scale;  // W[H]
   typename Variant::bias bias;  // W[H]
-  typename Variant::out out;  // T[*X]
-  typename Variant::normalized normalized;  // T[*X]
+  typename Variant::out out;  // R[*X]
+  typename Variant::normalized normalized;  // R[*X]
   typename Variant::mean mean;  // acc(T)[*x.shape[:begin_norm_axis]]
   typename Variant::inv_std inv_std;  // acc(T)[*x.shape[:begin_norm_axis]]
   double epsilon;  // float = 1e-05

@@ -7,17 +7,18 @@
 
 template <class Variant>
 struct SkipLayernormGradParams {
-  static constexpr int kBytes = 944;
+  static constexpr int kBytes = 952;
 
   typename Variant::x x;  // T[*X]
   typename Variant::scale scale;  // W[H]
-  typename Variant::normalized normalized;  // T[*X]
+  typename Variant::normalized normalized;  // R[*X]
   typename Variant::mean mean;  // acc(T)[*x.shape[:begin_norm_axis]]
   typename Variant::inv_std inv_std;  // acc(T)[*x.shape[:begin_norm_axis]]
-  typename Variant::out_grad out_grad;  // T[*X]
+  typename Variant::out_grad out_grad;  // R[*X]
   typename Variant::sum_grad sum_grad;  // T[*X]
   typename Variant::scale_grad scale_grad;  // W[H]
   typename Variant::bias_grad bias_grad;  // W[H]
+  typename Variant::y_grad y_grad;  // R[*X]
   double epsilon;  // float = 1e-05
   opweld::Index begin_norm_axis;  // int = -1
 

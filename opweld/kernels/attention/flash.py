@@ -115,7 +115,7 @@ def backward(call: Call) -> Plan | NeedsCopy | Unsupported:
     threads = tiling.warps * WARP
     for_keys = "key_grad" in call.outputs or "value_grad" in call.outputs
     for_queries = "query_grad" in call.outputs
-    sums = for_keys and for_queries and not call.attributes["deterministic"]
+    sums = for_keys and for_queries and not problem.deterministic
 
     heads, query_tiles = problem.heads.count, cdiv(problem.queries, tiling.queries)
     arguments = problem.arguments()

@@ -166,7 +166,7 @@ def _why_flash_differentiates(problem: Problem, unordered: bool) -> str:
     call = problem.call
     if "key_grad" not in call.outputs and "value_grad" not in call.outputs:
         return "neither `key` nor `value` needs a gradient"
-    if call.attributes["deterministic"] and unordered:
+    if problem.deterministic and unordered:
         return "bulk reductions have no fixed order"
     if problem.mask and not problem.mask_has_rows:
         steps = zip(problem.head_strides["attn_mask"], problem.own_steps("key"), strict=True)

@@ -36,6 +36,7 @@ class Problem:
         self.value_width: int = value[-1]
         self.scale = float(default_scale(call.attributes["scale"], self.width))
         self.causal: bool = call.attributes["is_causal"]
+        self.deterministic: bool = call.deterministic or call.attributes["deterministic"]
         self.diagonal = diagonal(
             self.queries, self.keys, self.causal, call.attributes["causal_align"]
         )

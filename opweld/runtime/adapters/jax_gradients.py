@@ -82,7 +82,7 @@ def _backward(
         wanted = grad_op.wanted(saved.needs)
         results = stage(grad_op, operands, attributes, saved.state, wanted, layouts)
         found.update(zip(grad_op.outputs._fields, results, strict=True))
-    needed = {name: found.get(sources[name]) for name in saved.needs if name in sources}
+    needed = {name: op.gradient.of(name, found) for name in saved.needs if name in sources}
     return tuple(map(needed.get, op.inputs)), None
 
 

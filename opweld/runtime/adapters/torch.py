@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
-import ml_dtypes
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, is_grad_enabled
@@ -22,6 +21,7 @@ from torch._C import (
 )
 from torch.autograd import forward_ad
 
+from .. import dlpack
 from ..gpu import borrow_stream
 from ..meta import Meta, as_dtype
 from ..plan import VECTOR_BYTES, Operand, contiguous_strides
@@ -154,15 +154,18 @@ class TorchAdapter(Adapter):
         return generator.advance() if isinstance(generator, Generator) else draw(generator, device)
 
     def to_numpy(self, tensor: Any) -> NDArray[Any]:
-        if tensor.dtype == torch.bfloat16:
-            return np.asarray(tensor.detach().view(torch.int16)).view(ml_dtypes.bfloat16)
-        return np.asarray(tensor.detach())
+        # `Tensor.numpy()` would forbid resizing the storage for ever, which FSDP2 has to do.
+        return dlpack.to_numpy(tensor.detach())
 
     def from_numpy(self, array: NDArray[Any]) -> Any:
-        if array.dtype == ml_dtypes.bfloat16:
-            # Detached, because autograd forbids in-place work on an output that is a view.
-            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).detach()
-        return torch.from_numpy(array)
+        """A copy in torch's own memory, which can be resized as any other result can."""
+        strides = tuple(stride // array.itemsize for stride in array.strides)
+        tensor = torch.empty_strided(
+            array.shape, strides, dtype=getattr(torch, array.dtype.name), device="cpu"
+        )
+        if array.size:
+            ctypes.memmove(tensor.data_ptr(), array.ctypes.data, array.nbytes)
+        return tensor
 
     def operand(self, tensor: Any) -> Operand:
         misalignment = tensor.data_ptr() % VECTOR_BYTES

@@ -1,8 +1,9 @@
 """Autocast, read from an op's dtype symbols.
 
-The first symbol that allows the active dtype takes it. Every other tensor keeps its dtype if the
-declaration allows that, as it does for a norm's float32 weights, and otherwise takes float32 or
-the active dtype. As in PyTorch, float64 is left alone.
+The first symbol that allows the active dtype takes it, unless the op declares `autocast: keep`.
+Every other tensor keeps its dtype if the declaration allows that, as it does for a norm's float32
+weights and for a residual, and otherwise takes float32 or the active dtype. As in PyTorch, float64
+is left alone.
 """
 
 from __future__ import annotations
@@ -45,6 +46,7 @@ def _targets(
     if torch.float64 in given:
         return (None,) * len(given)
     leading = next((symbol for symbol, choices in op.dtypes.items() if active in choices), None)
+    leading = leading if op.autocast == "lower" else None
     bound: dict[str, str] = {}
     for symbol, choices in op.dtypes.items():
         present = {

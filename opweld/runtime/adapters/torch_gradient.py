@@ -103,4 +103,4 @@ def _gradients(
         tensors = [found[name] for name in grad_op.inputs]
         results = gradient(Operands(tensors, ctx.attributes, ctx.state, wanted))
         found.update(zip(grad_op.outputs._fields, results, strict=True))
-    return {name: found.get(sources[name]) for name in needs}
+    return {name: op.gradient.of(name, found) for name in needs}

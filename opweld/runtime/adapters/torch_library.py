@@ -11,7 +11,7 @@ import torch
 from torch._compile import _disable_dynamo
 
 from ..composite import Composite
-from . import torch_autocast, torch_composite, torch_gradient, torch_kernels
+from . import torch_autocast, torch_composite, torch_flops, torch_gradient, torch_kernels
 from .torch_schema import Operands, Schema
 
 if TYPE_CHECKING:
@@ -82,6 +82,7 @@ class Registered:
         self._implement(self.public)
 
     def __call__(self, call: Operands) -> list[Any]:
+        torch_flops.update_counters()
         return self.public.spread(self.public.overload(*self.schema.pack(call)))
 
     def _implement(self, entry: Entry) -> None:
@@ -107,6 +108,8 @@ class Registered:
         library.impl(overload, torch_gradient.kernel(self, entry), "Autograd", with_keyset=True)
         torch.library.register_fake(overload, kernel(partial(torch_kernels.fake, op)), lib=library)
         torch.library.register_vmap(overload, partial(torch_kernels.batched, overload), lib=library)
+        if op.flops:
+            torch_flops.register(op, self.schema, overload.overloadpacket)
         if not op.gradient_of:
             for key in _AUTOCAST:
                 library.impl(overload, partial(self._autocast, overload, key), key)

@@ -55,7 +55,10 @@ def to_tensor(state: RandomState | DeviceState | TensorState, device: torch.devi
         assert isinstance(state.owner, Tensor)
         return state.owner
     words = [word - 2**64 * (word >= 2**63) for word in (state.seed, state.offset)]
-    return torch.tensor(words, dtype=torch.int64, device=device)
+    if torch.device(device).type != "cuda":
+        return torch.tensor(words, dtype=torch.int64, device=device)
+    # A copy from the host would wait for the stream, and could not be captured in a graph.
+    return torch.stack([torch.full((), word, dtype=torch.int64, device=device) for word in words])
 
 
 def from_tensor(state: Tensor) -> RandomState | DeviceState:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from ..adapters import Adapter
 from ..meta import Meta, Size
 from ..random import DeviceState, RandomState
@@ -84,6 +86,9 @@ class Primitives:
         y = self.linear(x, weight, bias, activation)
         return self.split(y, parts, y.ndim - 1) if parts > 1 else (y,), x
 
+    def cast(self, x: Any, dtype: np.dtype[Any]) -> Any:
+        return x.astype(dtype)
+
     # Rearranging. The first three give views where the framework has them.
 
     def reshape(self, x: Any, shape: tuple[Size, ...]) -> Any:
@@ -120,6 +125,10 @@ class Primitives:
 
     def all_reduce_gradient(self, x: Any, group: Any) -> Any:
         """`x`. Its gradient is summed over the ranks."""
+        raise NotImplementedError
+
+    def refuse_gradient(self, x: Any, group: Any, reason: str) -> Any:
+        """`x`. Raises a ValueError if its gradient is needed, and nothing says if it is shared."""
         raise NotImplementedError
 
     # Randomness

@@ -38,6 +38,10 @@ class CupyPrimitives(EagerPrimitives):
                 out = _activated(out, activation)
         return out.reshape((*x.shape[:-1], weight.shape[1]))
 
+    def cast(self, x: Any, dtype: np.dtype[Any]) -> Any:
+        with self._near(x):
+            return x.astype(dtype)
+
     def concatenate(self, arrays: Sequence[Any], axis: int) -> Any:
         # `cupy.concatenate` may upload a table of addresses, which a graph cannot capture.
         shape = list(arrays[0].shape)

@@ -19,6 +19,9 @@ class EagerPrimitives(Primitives):
     def zeros(self, shape: tuple[int, ...], like: Any) -> Any:
         raise NotImplementedError
 
+    def copy(self, x: Any) -> Any:
+        return self.concatenate([self.reshape(x, (1, *x.shape))], 0).reshape(x.shape)
+
     def add(self, a: Any, b: Any) -> Any:
         return a + b
 
@@ -42,7 +45,7 @@ class EagerPrimitives(Primitives):
         """The gradients of x, weight and bias in `fan_out`, or None for one that is not needed.
 
         `grads` has one for each part, or None. They are never joined: each part's products add to
-        the gradient of x, which starts as `skip_grad` itself, and fill a slice of the weight's.
+        the gradient of x, which starts as a copy of `skip_grad`, and fill a slice of the weight's.
         """
         if all(each is None for each in grads):
             return [skip_grad if needs[0] else None, None, None]
@@ -56,7 +59,8 @@ class EagerPrimitives(Primitives):
         allocate = self.empty if len(parts) == len(grads) else self.zeros
         x_grad = weight_grad = bias_grad = None
         if needs[0]:
-            x_grad = self.rows(self.empty(x.shape, x) if skip_grad is None else skip_grad)
+            x_grad = self.empty(x.shape, x) if skip_grad is None else self.copy(skip_grad)
+            x_grad = self.rows(x_grad)
             for i, (grad, start, stop) in enumerate(parts):
                 accumulate = i > 0 or skip_grad is not None
                 self.multiply_into(x_grad, grad, section(weight, 1, start, stop).T, accumulate)

@@ -24,6 +24,10 @@ class NumpyPrimitives(EagerPrimitives):
                 y += _wide(bias)
             return y.astype(as_dtype(x.dtype), copy=False).reshape(*x.shape[:-1], y.shape[1])
 
+    def cast(self, x: Any, dtype: np.dtype[Any]) -> Any:
+        with np.errstate(all="ignore"):
+            return np.asarray(x).astype(dtype)
+
     def reshape(self, x: Any, shape: tuple[int, ...]) -> Any:
         return np.asarray(x).reshape(shape)  # An `np.matrix` would stay two-dimensional.
 

@@ -79,6 +79,9 @@ class TorchPrimitives(EagerPrimitives):
         *pieces, skip = _FanOut.apply(x, weight, bias, parts)  # type: ignore[no-untyped-call]
         return pieces, skip if x.requires_grad else x
 
+    def cast(self, x: Any, dtype: Any) -> Any:
+        return x.to(getattr(torch, dtype.name))
+
     def permute(self, x: Any, axes: tuple[int, ...]) -> Any:
         return x.permute(axes)
 
@@ -113,15 +116,20 @@ class TorchPrimitives(EagerPrimitives):
     def all_reduce_gradient(self, x: Any, group: Any) -> Any:
         return torch_groups.AllReduceGradient.apply(x, group)  # type: ignore[no-untyped-call]
 
+    def refuse_gradient(self, x: Any, group: Any, reason: str) -> Any:
+        if _needs_gradient([x]):
+            raise ValueError(reason)
+        return x
+
     def random_state(
         self, op: Op, generator: Any, tensors: Sequence[Any], groups: Sequence[Any]
     ) -> Any:
         if isinstance(generator, TensorState) or torch_dispatch.is_needed(tensors):
-            return torch_dispatch.random_state(op, self.adapter, tensors, generator)
-        state = super().random_state(op, generator, tensors, groups)
-        if groups and not _is_transformed(tensors):
-            for group in groups:
-                torch_groups.check_seeded_alike(op.name, state, group, _first(tensors).device)
+            state = torch_dispatch.random_state(op, self.adapter, tensors, generator)
+        else:
+            state = super().random_state(op, generator, tensors, groups)
+        for group in groups:
+            state = torch_groups.agreed_state(state, group, _first(tensors))
         return state
 
     def fold(self, state: Any, index: int, group: Any) -> Any:

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import Tensor, distributed
 
 from ..adapters.torch_dispatch import is_abstract, is_needed
-from ..random import RandomState
-
-_seeded_alike: WeakSet[Any] = WeakSet()
+from ..adapters.torch_random import TensorState, from_tensor, to_tensor
 
 
 class AllReduce(torch.autograd.Function):
@@ -48,19 +45,18 @@ class AllReduceGradient(torch.autograd.Function):
         return AllReduce.apply(grad, ctx.group), None  # type: ignore[no-untyped-call]
 
 
-def check_seeded_alike(op: str, state: object, group: Any, device: torch.device) -> None:
-    """Once for each group, since it waits for the device. Unlike masks would go unnoticed."""
-    if group in _seeded_alike or not isinstance(state, RandomState):
-        return
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        return
-    mine = torch.tensor([state.seed - 2**63, state.offset - 2**63], device=device)
-    states = [torch.empty_like(mine) for _ in range(distributed.get_world_size(group))]
-    distributed.all_gather(states, mine, group=group)
-    if not all(torch.equal(each, mine) for each in states):
-        raise RuntimeError(
-            f"{op}: the ranks of the group have different random states, so their copies of a "
-            "replicated tensor would be dropped differently. Call torch.manual_seed with one seed "
-            "on all of them, or pass each the same `generator`"
-        )
-    _seeded_alike.add(group)
+def agreed_state(state: Any, group: Any, like: Tensor) -> Any:
+    """The first rank's random state, as the ranks may have drawn differently between calls.
+
+    On a GPU it stays in device memory, so the host does not wait for the other ranks.
+    """
+    if distributed.get_world_size(group) == 1:
+        return state
+    words = to_tensor(state, like.device)
+    if is_needed([like]) and is_abstract([like]):
+        collectives = torch.ops._c10d_functional
+        pending = collectives.broadcast(words, 0, group.group_name)
+        return TensorState(collectives.wait_tensor(pending))
+    words = words.clone()
+    distributed.broadcast(words, group=group, group_src=0)
+    return from_tensor(words)

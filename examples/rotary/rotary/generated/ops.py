@@ -45,5 +45,5 @@ rotary_embedding = Op(
     struct=_params.rotary_embedding,
     kernel="rope.plan",
     reference="rope.reference",
-    gradient=Gradient(op=rotary_embedding_grad, saves=("cos", "sin"), sources={"x": "x_grad"}),
+    gradient=Gradient(op=rotary_embedding_grad, saves=("cos", "sin"), sources={"x": ("x_grad",)}),
 )
