@@ -22,7 +22,7 @@ test: $(VENV)/.development
 # The newest JAX needs a later Python than the oldest that opweld supports. This takes micromamba.
 test-newest-jax: $(NEWEST)/bin/python
 	$(NEWEST)/bin/python -m pip install --quiet --no-compile --upgrade jax pytest pytest-xdist ".[nvrtc]"
-	OMP_NUM_THREADS=1 $(NEWEST)/bin/python -m pytest --numprocesses=auto tests/arrays -k jax
+	OMP_NUM_THREADS=1 $(NEWEST)/bin/python -m pytest --numprocesses=auto tests/runtime/frameworks/jax
 
 lint: $(VENV)/.development
 	$(BIN)/ruff check .

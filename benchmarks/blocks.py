@@ -178,7 +178,7 @@ def _from_cupy(block: Block, inputs: Inputs, dy: Tensor) -> tuple[list[float], i
     """The two times and the peak memory, on CuPy's views of the same tensors."""
     import cupy
 
-    from opweld.codegen.testing.timing import microseconds
+    from opweld.cli.measuring.timing import microseconds
 
     torch.cuda.synchronize()
     arrays = {name: cupy.from_dlpack(each.detach()) for name, each in inputs.items()}

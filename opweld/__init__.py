@@ -3,9 +3,7 @@
 Every name loads on first use, so that the generator still runs when its own output is broken.
 """
 
-import sys
 from importlib import import_module
-from importlib.machinery import ModuleSpec
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
@@ -18,21 +16,20 @@ _NAMES = {
     "manual_seed": "runtime.random",
     "register_with_torch": "runtime.integrations",
     "register_with_transformers": "nn",
-    "shard": "kernels.sharding",
+    "shard": "kernels.ops.sharding",
     "vjp": "runtime.vjp",
 }
-_ALIASED_MODULES = {"primitives": ".kernels.primitives", "testing": ".codegen.testing"}
 _GENERATED_MODULES = ("infer_meta", "raw")
-_SUBPACKAGES = ("codegen", "generated", "kernels", "nn", "runtime")
+_MODULES = ("codegen", "generated", "kernels", "nn", "primitives", "runtime", "testing")
 
 if TYPE_CHECKING:
     from . import nn as nn
-    from .codegen import testing as testing
+    from . import primitives as primitives
+    from . import testing as testing
     from .generated import infer_meta as infer_meta
     from .generated import raw as raw
     from .generated.api import *  # noqa: F403
-    from .kernels import primitives as primitives
-    from .kernels.sharding import shard as shard
+    from .kernels.ops.sharding import shard as shard
     from .nn import register_with_transformers as register_with_transformers
     from .runtime.explain import explain as explain
     from .runtime.integrations import register_with_torch as register_with_torch
@@ -53,9 +50,7 @@ else:
             value = getattr(import_module(f".{_NAMES[name]}", __name__), name)
         elif name in _GENERATED_MODULES:
             value = import_module(f".generated.{name}", __name__)
-        elif name in _ALIASED_MODULES:
-            value = import_module(_ALIASED_MODULES[name], __name__)
-        elif name in _SUBPACKAGES:
+        elif name in _MODULES:
             value = import_module(f".{name}", __name__)
         elif not name.startswith("_") and name in _public_names():
             value = getattr(import_module(".generated.api", __name__), name)
@@ -66,20 +61,3 @@ else:
 
     def __dir__() -> list[str]:
         return sorted(["__version__", *_public_names()])
-
-    class _Aliases:
-        """Lets `import opweld.primitives` find a module that lies deeper in the package."""
-
-        def find_spec(self, name, path=None, target=None):
-            package, _, alias = name.partition(".")
-            if package == __name__ and alias in _ALIASED_MODULES:
-                return ModuleSpec(name, self)
-            return None
-
-        def create_module(self, spec):
-            return None
-
-        def exec_module(self, module):
-            sys.modules[module.__name__] = __getattr__(module.__name__.partition(".")[2])
-
-    sys.meta_path.append(_Aliases())

@@ -1,6 +1,6 @@
 """`python -m opweld` is the `opweld` command."""
 
-from .codegen.cli import main
+from .cli import main
 
 if __name__ == "__main__":
     main()

@@ -6,59 +6,59 @@ ops:
     forward: fused_scale_mask_softmax
     saves: [mask, y]
     grads: [x]
-    kernel: kernels.softmax.backward
-    reference: kernels.softmax.reference_grad
+    kernel: kernels.ops.softmax.backward
+    reference: kernels.ops.softmax.reference_grad
 
   - backward_op: fused_scale_mask_softmax_dropout_grad
     forward: fused_scale_mask_softmax_dropout
     saves: [mask, softmax_y]
     grads: [x]
-    kernel: kernels.softmax.backward
-    reference: kernels.softmax.dropout_reference_grad
+    kernel: kernels.ops.softmax.backward
+    reference: kernels.ops.softmax.dropout_reference_grad
 
   - backward_op: fused_scale_tril_softmax_mask_scale_grad
     forward: fused_scale_tril_softmax_mask_scale
     saves: [softmax_y]
     grads: [a]
-    kernel: kernels.softmax.backward
-    reference: kernels.softmax.tril_reference_grad
+    kernel: kernels.ops.softmax.backward
+    reference: kernels.ops.softmax.tril_reference_grad
 
   - backward_op: fused_dropout_act_bias_grad
     forward: fused_dropout_act_bias
     saves: [x, bias]
     grads: [x, bias]
-    kernel: kernels.pointwise.backward
-    reference: kernels.pointwise.activation_reference_grad
+    kernel: kernels.ops.pointwise.backward
+    reference: kernels.ops.pointwise.activation_reference_grad
 
   - backward_op: fused_residual_dropout_bias_grad
     forward: fused_residual_dropout_bias
     grads: {x: x_grad, residual: out_grad, bias: bias_grad}
-    kernel: kernels.pointwise.backward
-    reference: kernels.pointwise.residual_reference_grad
+    kernel: kernels.ops.pointwise.backward
+    reference: kernels.ops.pointwise.residual_reference_grad
 
   - backward_op: fused_bias_dropout_residual_layer_norm_grad
     forward: fused_bias_dropout_residual_layer_norm
     saves: [normalized, inv_std, ln_scale]
     grads: [x, residual, bias, ln_scale, ln_bias]
-    kernel: kernels.norm.backward
-    reference: kernels.norm.reference_grad
+    kernel: kernels.ops.norm.backward
+    reference: kernels.ops.norm.reference_grad
 
   - backward_op: skip_layernorm_grad
     forward: skip_layernorm
     saves: [normalized or x, mean, inv_std, scale]
     grads: {x: sum_grad, y: y_grad or sum_grad, scale: scale_grad, bias: bias_grad}
-    kernel: kernels.norm.skip_backward
-    reference: kernels.norm.skip_reference_grad
+    kernel: kernels.ops.norm.skip_backward
+    reference: kernels.ops.norm.skip_reference_grad
 
   - backward_op: scaled_dot_product_attention_grad
     forward: scaled_dot_product_attention
     saves: [query, key, value, attn_mask, out, row_max, row_sum]
     grads: [query, key, value, attn_mask]
     kernel:
-      hopper: kernels.attention.hopper.backward
-      flash: kernels.attention.flash.backward
-      math: kernels.attention.math.backward
-    reference: kernels.attention.reference.backward
+      hopper: kernels.ops.attention.hopper.backward
+      flash: kernels.ops.attention.flash.backward
+      math: kernels.ops.attention.math.backward
+    reference: kernels.ops.attention.reference.backward
     layout:
       query_grad: &heads_inside_rows [-2, -3, -1]
       key_grad: *heads_inside_rows

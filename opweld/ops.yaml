@@ -21,8 +21,8 @@ ops:
       mask: True keeps. It broadcasts to `x`.
       fill_value: The score of a hidden position. It is not scaled.
     keyword_only: [fill_value, scale]
-    kernel: kernels.softmax.forward
-    reference: kernels.softmax.reference
+    kernel: kernels.ops.softmax.forward
+    reference: kernels.ops.softmax.reference
     backward: fused_scale_mask_softmax_grad
 
   - op: fused_scale_mask_softmax_dropout
@@ -47,8 +47,8 @@ ops:
     require:
       - 0 <= p <= 1
     random: training and p > 0
-    kernel: kernels.softmax.forward
-    reference: kernels.softmax.dropout_reference
+    kernel: kernels.ops.softmax.forward
+    reference: kernels.ops.softmax.dropout_reference
     backward: fused_scale_mask_softmax_dropout_grad
 
   - op: fused_scale_tril_softmax_mask_scale
@@ -77,8 +77,8 @@ ops:
     require:
       - 0 <= p <= 1
     random: training and p > 0
-    kernel: kernels.softmax.forward
-    reference: kernels.softmax.tril_reference
+    kernel: kernels.ops.softmax.forward
+    reference: kernels.ops.softmax.tril_reference
     backward: fused_scale_tril_softmax_mask_scale_grad
 
   - op: fused_dropout_act_bias
@@ -108,8 +108,8 @@ ops:
     random: training and dropout_rate > 0
     aliases: &mode_aliases
       downgrade_in_infer: downscale_in_infer
-    kernel: kernels.pointwise.forward
-    reference: kernels.pointwise.activation_reference
+    kernel: kernels.ops.pointwise.forward
+    reference: kernels.ops.pointwise.activation_reference
     backward: fused_dropout_act_bias_grad
 
   - op: fused_residual_dropout_bias
@@ -133,8 +133,8 @@ ops:
       - 0 <= dropout_rate <= 1
     random: training and dropout_rate > 0
     aliases: *mode_aliases
-    kernel: kernels.pointwise.forward
-    reference: kernels.pointwise.residual_reference
+    kernel: kernels.ops.pointwise.forward
+    reference: kernels.ops.pointwise.residual_reference
     backward: fused_residual_dropout_bias_grad
 
   - op: fused_bias_dropout_residual_layer_norm
@@ -165,8 +165,8 @@ ops:
       - ln_epsilon >= 0
     random: training and dropout_rate > 0
     aliases: *mode_aliases
-    kernel: kernels.norm.forward
-    reference: kernels.norm.reference
+    kernel: kernels.ops.norm.forward
+    reference: kernels.ops.norm.reference
     backward: fused_bias_dropout_residual_layer_norm_grad
 
   - op: skip_layernorm
@@ -204,8 +204,8 @@ ops:
       - -x.ndim <= begin_norm_axis < x.ndim
       - epsilon >= 0
     autocast: keep  # The result may be the residual stream, and so may either input.
-    kernel: kernels.norm.skip_forward
-    reference: kernels.norm.skip_reference
+    kernel: kernels.ops.norm.skip_forward
+    reference: kernels.ops.norm.skip_reference
     backward: skip_layernorm_grad
 
   - op: fused_rms_norm
@@ -328,10 +328,10 @@ ops:
         means: a number of heads (axis -3) in `key` that divides the number in `query`
     random: dropout_p > 0
     kernel:
-      hopper: kernels.attention.hopper.forward
-      flash: kernels.attention.flash.forward
-      math: kernels.attention.math.forward
-    reference: kernels.attention.reference.forward
+      hopper: kernels.ops.attention.hopper.forward
+      flash: kernels.ops.attention.flash.forward
+      math: kernels.ops.attention.math.forward
+    reference: kernels.ops.attention.reference.forward
     layout:
       out: [-2, -3, -1]
     flops: 2 * prod(B) * L * S * (D + Dv)
@@ -360,7 +360,7 @@ ops:
       - 1 <= in_num_col_dims < input.ndim
     aliases:
       "": none
-    composite: kernels.products.fc
+    composite: kernels.ops.products.fc
 
   - op: fused_gemm_epilogue
     doc: activation(x @ y + bias), where either matrix may be given transposed.
@@ -385,7 +385,7 @@ ops:
       - rule: x.ndim == 2 or not trans_x
         means: a matrix as `x` when `trans_x` is set
       - y.ndim == 2
-    composite: kernels.products.gemm_epilogue
+    composite: kernels.ops.products.gemm_epilogue
 
   - op: fused_feedforward
     doc: |
@@ -433,7 +433,7 @@ ops:
       - ln2_epsilon >= 0
     random: training and (dropout1_rate > 0 or dropout2_rate > 0)
     aliases: *mode_aliases
-    composite: kernels.blocks.feedforward
+    composite: kernels.ops.blocks.feedforward
 
   - op: fused_attention
     doc: |
@@ -513,4 +513,4 @@ ops:
     aliases:
       <<: *mode_aliases
       fused_multi_head_attention: fused_attention
-    composite: kernels.blocks.attention
+    composite: kernels.ops.blocks.attention

@@ -4,6 +4,8 @@ import pytest
 
 from support import backends
 
+pytest_plugins = ["support.command_fixtures", "support.library_fixtures", "support.torch_fixtures"]
+
 
 @pytest.fixture(params=backends.parameters(backends.NAMES))
 def backend(request):

@@ -16,8 +16,8 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - {framework: JAX, tests: tests/arrays}
-          - {framework: PyTorch, tests: tests/pytorch tests/composites}
+          - {framework: JAX, tests: tests/runtime/frameworks/jax}
+          - {framework: PyTorch, tests: tests/runtime/frameworks/torch tests/nn tests/kernels/ops/blocks}
     name: ${{ matrix.framework }}
     steps:
       - uses: actions/checkout@v4

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from . import project, upstream
-from .diagnostics import Report
-from .ir import Library
-from .library import Loaded, load_documents
-from .nodes import Document, read_file
-from .project import OPS_FILE, UsageError
+from . import upstream
+from .frontend.library import Loaded, load_documents
+from .ir.ops import Library
+from .source import project
+from .source.diagnostics import Report
+from .source.nodes import Document, read_file
+from .source.project import OPS_FILE, UsageError
 from .upstream.model import Catalog, Dialect
 
 

@@ -3,4 +3,4 @@
 
 from opweld.runtime.abi import require_abi
 
-require_abi(2, __file__, digest="ab375a3609a3a81d2c9dc3118907c26e")
+require_abi(2, __file__, digest="157d53d884b9dc3a0fb5e4e74971323e")

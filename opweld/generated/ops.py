@@ -34,8 +34,8 @@ fused_scale_mask_softmax_grad = Op(
     check_attributes=_attributes.fused_scale_mask_softmax,
     infer_meta=_infer_meta.fused_scale_mask_softmax_grad,
     struct=_params.fused_scale_mask_softmax_grad,
-    kernel="kernels.softmax.backward",
-    reference="kernels.softmax.reference_grad",
+    kernel="kernels.ops.softmax.backward",
+    reference="kernels.ops.softmax.reference_grad",
     gradient_of={"x_grad": ("x",)},
 )
 
@@ -51,8 +51,8 @@ fused_scale_mask_softmax = Op(
     check_attributes=_attributes.fused_scale_mask_softmax,
     infer_meta=_infer_meta.fused_scale_mask_softmax,
     struct=_params.fused_scale_mask_softmax,
-    kernel="kernels.softmax.forward",
-    reference="kernels.softmax.reference",
+    kernel="kernels.ops.softmax.forward",
+    reference="kernels.ops.softmax.reference",
     gradient=Gradient(
         op=fused_scale_mask_softmax_grad,
         saves=("mask", "y"),
@@ -86,8 +86,8 @@ fused_scale_mask_softmax_dropout_grad = Op(
     check_attributes=_attributes.fused_scale_mask_softmax_dropout,
     infer_meta=_infer_meta.fused_scale_mask_softmax_dropout_grad,
     struct=_params.fused_scale_mask_softmax_dropout_grad,
-    kernel="kernels.softmax.backward",
-    reference="kernels.softmax.dropout_reference_grad",
+    kernel="kernels.ops.softmax.backward",
+    reference="kernels.ops.softmax.dropout_reference_grad",
     gradient_of={"x_grad": ("x",)},
 )
 
@@ -113,8 +113,8 @@ fused_scale_mask_softmax_dropout = Op(
     check_attributes=_attributes.fused_scale_mask_softmax_dropout,
     infer_meta=_infer_meta.fused_scale_mask_softmax_dropout,
     struct=_params.fused_scale_mask_softmax_dropout,
-    kernel="kernels.softmax.forward",
-    reference="kernels.softmax.dropout_reference",
+    kernel="kernels.ops.softmax.forward",
+    reference="kernels.ops.softmax.dropout_reference",
     gradient=Gradient(
         op=fused_scale_mask_softmax_dropout_grad,
         saves=("mask", "softmax_y"),
@@ -148,8 +148,8 @@ fused_scale_tril_softmax_mask_scale_grad = Op(
     check_attributes=_attributes.fused_scale_tril_softmax_mask_scale,
     infer_meta=_infer_meta.fused_scale_tril_softmax_mask_scale_grad,
     struct=_params.fused_scale_tril_softmax_mask_scale_grad,
-    kernel="kernels.softmax.backward",
-    reference="kernels.softmax.tril_reference_grad",
+    kernel="kernels.ops.softmax.backward",
+    reference="kernels.ops.softmax.tril_reference_grad",
     gradient_of={"a_grad": ("a",)},
 )
 
@@ -175,8 +175,8 @@ fused_scale_tril_softmax_mask_scale = Op(
     check_attributes=_attributes.fused_scale_tril_softmax_mask_scale,
     infer_meta=_infer_meta.fused_scale_tril_softmax_mask_scale,
     struct=_params.fused_scale_tril_softmax_mask_scale,
-    kernel="kernels.softmax.forward",
-    reference="kernels.softmax.tril_reference",
+    kernel="kernels.ops.softmax.forward",
+    reference="kernels.ops.softmax.tril_reference",
     gradient=Gradient(
         op=fused_scale_tril_softmax_mask_scale_grad,
         saves=("softmax_y",),
@@ -208,8 +208,8 @@ fused_dropout_act_bias_grad = Op(
     check_attributes=_attributes.fused_dropout_act_bias,
     infer_meta=_infer_meta.fused_dropout_act_bias_grad,
     struct=_params.fused_dropout_act_bias_grad,
-    kernel="kernels.pointwise.backward",
-    reference="kernels.pointwise.activation_reference_grad",
+    kernel="kernels.ops.pointwise.backward",
+    reference="kernels.ops.pointwise.activation_reference_grad",
     gradient_of={"x_grad": ("x",), "bias_grad": ("bias",)},
 )
 
@@ -235,8 +235,8 @@ fused_dropout_act_bias = Op(
     check_attributes=_attributes.fused_dropout_act_bias,
     infer_meta=_infer_meta.fused_dropout_act_bias,
     struct=_params.fused_dropout_act_bias,
-    kernel="kernels.pointwise.forward",
-    reference="kernels.pointwise.activation_reference",
+    kernel="kernels.ops.pointwise.forward",
+    reference="kernels.ops.pointwise.activation_reference",
     gradient=Gradient(
         op=fused_dropout_act_bias_grad,
         saves=("x", "bias"),
@@ -269,8 +269,8 @@ fused_residual_dropout_bias_grad = Op(
     check_attributes=_attributes.fused_residual_dropout_bias,
     infer_meta=_infer_meta.fused_residual_dropout_bias_grad,
     struct=_params.fused_residual_dropout_bias_grad,
-    kernel="kernels.pointwise.backward",
-    reference="kernels.pointwise.residual_reference_grad",
+    kernel="kernels.ops.pointwise.backward",
+    reference="kernels.ops.pointwise.residual_reference_grad",
     gradient_of={"x_grad": ("x",), "bias_grad": ("bias",)},
 )
 
@@ -296,8 +296,8 @@ fused_residual_dropout_bias = Op(
     check_attributes=_attributes.fused_residual_dropout_bias,
     infer_meta=_infer_meta.fused_residual_dropout_bias,
     struct=_params.fused_residual_dropout_bias,
-    kernel="kernels.pointwise.forward",
-    reference="kernels.pointwise.residual_reference",
+    kernel="kernels.ops.pointwise.forward",
+    reference="kernels.ops.pointwise.residual_reference",
     gradient=Gradient(
         op=fused_residual_dropout_bias_grad,
         saves=(),
@@ -351,8 +351,8 @@ fused_bias_dropout_residual_layer_norm_grad = Op(
     check_attributes=_attributes.fused_bias_dropout_residual_layer_norm,
     infer_meta=_infer_meta.fused_bias_dropout_residual_layer_norm_grad,
     struct=_params.fused_bias_dropout_residual_layer_norm_grad,
-    kernel="kernels.norm.backward",
-    reference="kernels.norm.reference_grad",
+    kernel="kernels.ops.norm.backward",
+    reference="kernels.ops.norm.reference_grad",
     gradient_of={
         "x_grad": ("x",),
         "residual_grad": ("residual",),
@@ -394,8 +394,8 @@ fused_bias_dropout_residual_layer_norm = Op(
     check_attributes=_attributes.fused_bias_dropout_residual_layer_norm,
     infer_meta=_infer_meta.fused_bias_dropout_residual_layer_norm,
     struct=_params.fused_bias_dropout_residual_layer_norm,
-    kernel="kernels.norm.forward",
-    reference="kernels.norm.reference",
+    kernel="kernels.ops.norm.forward",
+    reference="kernels.ops.norm.reference",
     gradient=Gradient(
         op=fused_bias_dropout_residual_layer_norm_grad,
         saves=("normalized", "inv_std", "ln_scale"),
@@ -444,8 +444,8 @@ skip_layernorm_grad = Op(
     check_attributes=_attributes.skip_layernorm,
     infer_meta=_infer_meta.skip_layernorm_grad,
     struct=_params.skip_layernorm_grad,
-    kernel="kernels.norm.skip_backward",
-    reference="kernels.norm.skip_reference_grad",
+    kernel="kernels.ops.norm.skip_backward",
+    reference="kernels.ops.norm.skip_reference_grad",
     gradient_of={
         "sum_grad": ("x", "y"),
         "scale_grad": ("scale",),
@@ -485,8 +485,8 @@ skip_layernorm = Op(
     check_attributes=_attributes.skip_layernorm,
     infer_meta=_infer_meta.skip_layernorm,
     struct=_params.skip_layernorm,
-    kernel="kernels.norm.skip_forward",
-    reference="kernels.norm.skip_reference",
+    kernel="kernels.ops.norm.skip_forward",
+    reference="kernels.ops.norm.skip_reference",
     gradient=Gradient(
         op=skip_layernorm_grad,
         saves=("normalized", "x", "mean", "inv_std", "scale"),
@@ -725,11 +725,11 @@ scaled_dot_product_attention_grad = Op(
     infer_meta=_infer_meta.scaled_dot_product_attention_grad,
     struct=_params.scaled_dot_product_attention_grad,
     kernel={
-        "hopper": "kernels.attention.hopper.backward",
-        "flash": "kernels.attention.flash.backward",
-        "math": "kernels.attention.math.backward",
+        "hopper": "kernels.ops.attention.hopper.backward",
+        "flash": "kernels.ops.attention.flash.backward",
+        "math": "kernels.ops.attention.math.backward",
     },
-    reference="kernels.attention.reference.backward",
+    reference="kernels.ops.attention.reference.backward",
     flops=lambda B=None, D=None, Dv=None, L=None, S=None, **_: 2 * _rules.prod(B) * L * S * (3 * D + 2 * Dv),  # noqa: E501
     gradient_of={
         "query_grad": ("query",),
@@ -779,11 +779,11 @@ scaled_dot_product_attention = Op(
     infer_meta=_infer_meta.scaled_dot_product_attention,
     struct=_params.scaled_dot_product_attention,
     kernel={
-        "hopper": "kernels.attention.hopper.forward",
-        "flash": "kernels.attention.flash.forward",
-        "math": "kernels.attention.math.forward",
+        "hopper": "kernels.ops.attention.hopper.forward",
+        "flash": "kernels.ops.attention.flash.forward",
+        "math": "kernels.ops.attention.math.forward",
     },
-    reference="kernels.attention.reference.forward",
+    reference="kernels.ops.attention.reference.forward",
     flops=lambda B=None, D=None, Dv=None, L=None, S=None, **_: 2 * _rules.prod(B) * L * S * (D + Dv),  # noqa: E501
     gradient=Gradient(
         op=scaled_dot_product_attention_grad,
@@ -817,7 +817,7 @@ fc = Composite(
     dtypes={"T": ("float16", "bfloat16", "float32", "float64")},
     check_attributes=_attributes.fc,
     infer_meta=_infer_meta.fc,
-    body="kernels.products.fc",
+    body="kernels.ops.products.fc",
 )
 
 fused_gemm_epilogue = Composite(
@@ -841,7 +841,7 @@ fused_gemm_epilogue = Composite(
     dtypes={"T": ("float16", "bfloat16", "float32", "float64")},
     check_attributes=_attributes.fused_gemm_epilogue,
     infer_meta=_infer_meta.fused_gemm_epilogue,
-    body="kernels.products.gemm_epilogue",
+    body="kernels.ops.products.gemm_epilogue",
 )
 
 fused_feedforward = Composite(
@@ -903,7 +903,7 @@ fused_feedforward = Composite(
     },
     check_attributes=_attributes.fused_feedforward,
     infer_meta=_infer_meta.fused_feedforward,
-    body="kernels.blocks.feedforward",
+    body="kernels.ops.blocks.feedforward",
     takes_rng=True,
 )
 
@@ -997,6 +997,6 @@ fused_attention = Composite(
     },
     check_attributes=_attributes.fused_attention,
     infer_meta=_infer_meta.fused_attention,
-    body="kernels.blocks.attention",
+    body="kernels.ops.blocks.attention",
     takes_rng=True,
 )

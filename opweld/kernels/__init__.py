@@ -1,1 +1,1 @@
-"""CUDA sources, and beside each family its launch plans and NumPy references."""
+"""The kit that any library writes its plans, references and kernels with."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from ..generated import api as ops
-from ..kernels.primitives import Activation
+from ..primitives import Activation
 from ..runtime import cast
 
 _ACTIVATIONS = {name: name for name in get_args(Activation)}

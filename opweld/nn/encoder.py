@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..kernels.primitives import Activation
+from ..primitives import Activation
 from .blocks import FusedFeedForward, FusedMultiHeadAttention
 
 _NAME = "FusedTransformerEncoderLayer"

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from . import planner, primitives, tracing
+from . import dynamo, planner, primitives
 from .abi import Struct
 from .bodies import by_name, resolve
 from .meta import Meta
@@ -58,7 +58,7 @@ class Composite(Op):
     def call(
         self, tensors: tuple[Any, ...], attributes: tuple[Any, ...], generator: Any = None
     ) -> Any:
-        if tracing.dynamo_is_loaded() and tracing.is_compiling():
+        if dynamo.dynamo_is_loaded() and dynamo.is_compiling():
             return super().call(tensors, attributes, generator)
         arrays = self.primitives_for(tensors)
         return self.result(arrays.evaluate(self, tensors, attributes, generator))
@@ -70,7 +70,7 @@ class Composite(Op):
         generator: Any = None,
         needs: Sequence[str] | None = None,
     ) -> Any:
-        if tracing.dynamo_is_loaded() and tracing.is_compiling():
+        if dynamo.dynamo_is_loaded() and dynamo.is_compiling():
             return super().raw(tensors, attributes, generator, needs)
         arrays = self.primitives_for(tensors)
         detached = [arrays.detach(each) if arrays.owns(each) else each for each in tensors]

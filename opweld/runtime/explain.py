@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from . import gpu, planner
+from . import planner
 from .abi import BACKEND
 from .binding import bind
 from .composite import Composite
+from .cuda import gpu
 from .meta import Meta
 from .op import Op
 from .outline import InnerCall, outline

@@ -10,7 +10,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from . import adapters, tracing
+from . import adapters, dynamo
 from .abi import Struct
 from .adapters import Adapter
 from .meta import Meta
@@ -104,7 +104,7 @@ class Op:
     ) -> Any:
         """The public function."""
         # First, and by an import statement: Dynamo can trace that even on a process's first call.
-        if tracing.dynamo_is_loaded() and tracing.is_compiling():
+        if dynamo.dynamo_is_loaded() and dynamo.is_compiling():
             from .adapters.torch_dynamo import record
 
             return record(self, tensors, attributes, generator)
@@ -123,7 +123,7 @@ class Op:
         needs: Sequence[str] | None = None,
     ) -> Any:
         """The function in `raw`."""
-        if tracing.dynamo_is_loaded() and tracing.is_compiling():
+        if dynamo.dynamo_is_loaded() and dynamo.is_compiling():
             from .adapters.torch_dynamo import raw
 
             return raw(self, tensors, attributes, generator, needs)

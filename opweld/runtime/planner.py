@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from . import choice, gpu
+from . import choice
 from .abi import BACKEND
 from .bodies import resolve
 from .cpu import ReferenceRunner
+from .cuda import gpu
 from .dtype_names import FLOAT_NAMES
 from .meta import Meta
 from .plan import Call, Device, NeedsCopy, Operand, Plan, Unsupported, dense

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from opweld.runtime import adapters, gpu, tensor_maps
-from opweld.runtime.nvrtc import Unit
+from opweld.runtime import adapters
+from opweld.runtime.cuda import gpu, tensor_maps
+from opweld.runtime.cuda.nvrtc import Unit
+from opweld.runtime.cuda.variant import entry_point
 from opweld.runtime.plan import Device, Plan, TensorMap
-from opweld.runtime.variant import entry_point
 from support import backends
 
 from .arrays import ADAPTER, Array

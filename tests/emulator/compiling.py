@@ -6,7 +6,7 @@ import secrets
 from functools import lru_cache
 from pathlib import Path
 
-from opweld.runtime import cache, nvrtc
+from opweld.runtime.cuda import cache, nvrtc
 
 from .kernel import Kernel
 from .ptx import Module

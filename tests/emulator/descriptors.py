@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opweld.runtime.cuda.tensor_maps import DESCRIPTOR_BYTES
 from opweld.runtime.plan import TensorMap
-from opweld.runtime.tensor_maps import DESCRIPTOR_BYTES
 
 from .faults import Fault
 

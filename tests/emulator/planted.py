@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from opweld.runtime import nvrtc
+from opweld.runtime.cuda import nvrtc
 from support.planning import H100
 
 from .arrays import Array

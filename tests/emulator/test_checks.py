@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from opweld.runtime import tensor_maps
+from opweld.runtime.cuda import tensor_maps
 from opweld.runtime.plan import TensorMap
 from support.planning import H100
 

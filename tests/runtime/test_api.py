@@ -66,7 +66,7 @@ def test_signature(case):
         (
             lambda: opweld.skip_layernorm(X, X.astype(np.float64)),
             TypeError,
-            "skip_layernorm: `y` must have dtype float16 or float32 (as `x` is float16), got float64",
+            "`y` must have dtype float16 or float32 (as `x` is float16), got float64",
         ),
         (
             lambda: opweld.skip_layernorm(X, bias=np.ones(1024)),
@@ -272,7 +272,7 @@ def test_a_tracer_that_would_freeze_the_result_is_refused(torch_backend):
 
 def test_explain_on_the_cpu():
     found = opweld.explain(opweld.skip_layernorm, X)
-    assert (found.backend, found.body) == ("numpy", "kernels.norm.skip_reference")
+    assert (found.backend, found.body) == ("numpy", "kernels.ops.norm.skip_reference")
     assert "the inputs are in host memory" in str(found)
     with pytest.raises(ValueError, match="`y` must have shape"):
         opweld.explain(opweld.skip_layernorm, X, X[0])

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 import opweld
-from opweld.kernels.attention.dropout import keep_mask
+from opweld.kernels.ops.attention.dropout import keep_mask
 
 from . import backends
 from .cases import STATE, epsilon

@@ -10,7 +10,7 @@ import torch
 import yaml
 from torch.nn import functional
 
-from opweld.codegen import cli
+from opweld import cli
 from opweld.kernels.dropout import keep_mask
 
 ARGS = {

@@ -1,6 +1,6 @@
 """Plan an op's kernels for a card that is not there."""
 
-from opweld.codegen.testing import planning
+from opweld.testing import planning
 
 H100, A100, RTX_3090 = (planning.ARCHITECTURES[name] for name in ("sm_90", "sm_80", "sm_86"))
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 
-from ..diagnostics import Report
-from ..nodes import Document, Mapping, Sequence
+from ..source.diagnostics import Report
+from ..source.nodes import Document, Mapping, Sequence
 from . import oneflow, paddle, paddle_links
 from .model import Catalog, Dialect
 

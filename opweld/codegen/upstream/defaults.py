@@ -14,7 +14,7 @@ import warnings
 from dataclasses import dataclass
 
 from ...runtime.dtype_names import DTYPE_NAMES
-from ..diagnostics import Report, brief
+from ..source.diagnostics import Report, brief
 from .model import Kind, Parameter
 
 Item = bool | int | float | str

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..diagnostics import printable
-from ..nodes import Mapping, Node, Sequence
-from ..printing import Inline, dump_entries
+from ..source.diagnostics import printable
+from ..source.nodes import Mapping, Node, Sequence
+from ..source.printing import Inline, dump_entries
 from .model import Catalog, Entry
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from ..diagnostics import Report, Span, brief
-from ..nodes import Mapping, Scalar
+from ..source.diagnostics import Report, Span, brief
+from ..source.nodes import Mapping, Scalar
 
 Dialect = Literal["Paddle", "OneFlow"]
 Kind = Literal["tensor", "bool", "int", "float", "number", "str", "dtype", "generator", "other"]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
-from ..diagnostics import Report, brief
-from ..fields import Fields, within_limits
-from ..nodes import Mapping, Node, Scalar
+from ..source.diagnostics import Report, brief
+from ..source.fields import Fields, within_limits
+from ..source.nodes import Mapping, Node, Scalar
 from .defaults import check_default
 from .model import Entry, Parameter, Result, Signature, Type
 from .text import MalformedError, Piece, check_distinct, check_identifier

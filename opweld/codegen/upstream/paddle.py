@@ -6,10 +6,10 @@ import re
 from collections.abc import Collection
 from dataclasses import replace
 
-from .. import ordering
-from ..diagnostics import Report, brief
-from ..fields import Fields, within_limits
-from ..nodes import Mapping, Node, Scalar
+from ..source import ordering
+from ..source.diagnostics import Report, brief
+from ..source.fields import Fields, within_limits
+from ..source.nodes import Mapping, Node, Scalar
 from .model import Entry, Signature
 from .paddle_signatures import read_args, read_forward, read_output
 from .text import MalformedError, Piece, check_identifier, is_identifier

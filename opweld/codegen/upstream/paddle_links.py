@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from .. import ordering
-from ..diagnostics import Report, Severity, Span, brief, count
+from ..source import ordering
+from ..source.diagnostics import Report, Severity, Span, brief, count
 from .model import Catalog, Entry, Parameter, Restated, Result, Signature
 
 _EXEMPT = "fused_attention_grad"

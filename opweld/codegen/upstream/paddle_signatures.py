@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable
 from typing import TypeVar
 
-from ..diagnostics import Report, brief
-from ..nodes import Scalar
+from ..source.diagnostics import Report, brief
+from ..source.nodes import Scalar
 from .defaults import check_default
 from .model import Parameter, Restated, Result, Signature, Type
 from .text import MalformedError, Piece, check_distinct, check_identifier

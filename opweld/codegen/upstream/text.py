@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import NoReturn
 
-from ..diagnostics import FaultCode, Report, Span, brief
-from ..names import usable_name
-from ..nodes import Scalar
+from ..source.diagnostics import FaultCode, Report, Span, brief
+from ..source.names import usable_name
+from ..source.nodes import Scalar
 from .model import Parameter, Result
 
 MAX_SIGNATURE_LENGTH = 10_000

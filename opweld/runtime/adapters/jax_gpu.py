@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
-from .. import dlpack, gpu, planner
+from .. import dlpack, planner
+from ..cuda import gpu
 from ..meta import Meta
 from ..plan import VECTOR_BYTES, Operand, dense
 from ..random import DeviceState

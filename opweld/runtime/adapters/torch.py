@@ -22,7 +22,7 @@ from torch._C import (
 from torch.autograd import forward_ad
 
 from .. import dlpack
-from ..gpu import borrow_stream
+from ..cuda.gpu import borrow_stream
 from ..meta import Meta, as_dtype
 from ..plan import VECTOR_BYTES, Operand, contiguous_strides
 from ..random import DeviceState, Generator, RandomState

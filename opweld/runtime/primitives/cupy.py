@@ -9,8 +9,8 @@ from typing import Any
 import cupy
 import numpy as np
 
-from .. import cublas
 from ..adapters.cupy import ADAPTER
+from ..cuda import cublas
 from .base import section
 from .eager import EagerPrimitives
 

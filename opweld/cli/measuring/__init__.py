@@ -1,0 +1,1 @@
+"""What `opweld bench` measures with."""

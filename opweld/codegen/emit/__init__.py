@@ -1,0 +1,1 @@
+"""From the IR to Python, CUDA, NumPy, YAML and the JSON Schema."""

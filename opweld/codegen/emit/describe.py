@@ -1,0 +1,111 @@
+"""Print the IR for a reader: a library as a list, and an op as the YAML that declares it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..frontend.backward import default_doc
+from ..frontend.formulas import is_mask
+from ..ir.ops import Library, Op
+from ..source.printing import Inline, dump_entries
+
+
+def listing(library: Library) -> str:
+    width = max((len(op.name) for op in library.ops), default=0)
+    summaries = ((op.name, " ".join(op.doc.partition("\n\n")[0].split())) for op in library.ops)
+    return "\n".join(f"{name:{width}}  {summary}".rstrip() for name, summary in summaries)
+
+
+def declaration(op: Op) -> str:
+    """The op's entry, and its gradient's. Reading them back gives the same IR."""
+    return dump_entries([entry for entry in (_forward_entry(op), _backward_entry(op)) if entry])
+
+
+def _forward_entry(op: Op) -> dict[str, Any]:
+    tensors = (*op.inputs, *op.outputs)
+    return {
+        "op": op.name,
+        "doc": op.doc,
+        "dtypes": {symbol: Inline(map(str, choices)) for symbol, choices in op.dtypes},
+        "args": {arg.name: arg.type_text for arg in op.args},
+        "output": {output.name: output.type_text for output in op.outputs},
+        "describe": {each.name: each.doc for each in (*op.args, *op.outputs) if each.doc},
+        "optional": Inline(each.name for each in tensors if each.optional and not each.when),
+        "intermediate": Inline(each.name for each in op.outputs if each.intermediate),
+        "keyword_only": Inline(arg.name for arg in op.args if arg.keyword_only),
+        "when": {each.name: each.when.text for each in op.outputs if each.when},
+        "let": {name: value.text for name, value in op.lets},
+        "require": [
+            {"rule": each.rule.text, "means": each.means} if each.means else each.rule.text
+            for each in op.requirements
+        ],
+        "random": op.random and op.random.text,
+        "aliases": {
+            **dict.fromkeys(op.aliases, op.name),
+            **dict(op.arg_aliases),
+            **_value_aliases(op),
+        },
+        "autocast": "" if op.autocast == "lower" else op.autocast,
+        **_body(op),
+        "backward": op.gradient and ("auto" if op.gradient.op.formula else op.gradient.op.name),
+    }
+
+
+def _body(op: Op) -> dict[str, Any]:
+    if op.composite:
+        return {"composite": op.composite, "infer_meta": op.infer_meta}
+    if not op.formula:
+        return {**_functions(op), "infer_meta": op.infer_meta}
+    masks = {each.name for each in op.inputs if is_mask(each)}
+    absent = {name: bool(value) if name in masks else value for name, value in op.formula.absent}
+    return {
+        "absent": absent,
+        "compute": f"{op.formula.text}\n",
+        "flops": op.flops and op.flops.text,
+    }
+
+
+def _functions(op: Op) -> dict[str, Any]:
+    return {
+        "kernel": op.kernel if isinstance(op.kernel, str) else dict(op.kernel),
+        "reference": op.reference,
+        "layout": {each.name: Inline(each.layout) for each in op.outputs if each.layout},
+        "flops": op.flops and op.flops.text,
+    }
+
+
+def _value_aliases(op: Op) -> dict[str, str]:
+    """A bare value means that value of every enum that has it, unless it names something else."""
+    taken = {op.name, *(arg.name for arg in op.args)}
+    aliases = {}
+    for attribute in op.attributes:
+        for pair in attribute.value_aliases:
+            alias, value = pair
+            sharing = [each for each in op.attributes if value in each.choices]
+            bare = value not in taken and all(pair in each.value_aliases for each in sharing)
+            aliases[alias] = value if bare else f"{attribute.name}.{value}"
+    return aliases
+
+
+def _backward_entry(op: Op) -> dict[str, Any]:
+    if not (gradient := op.gradient) or gradient.op.formula:
+        return {}
+    fallbacks = {each.read_without: each.name for each in gradient.op.inputs if each.read_without}
+    others = {each.name: each.unless_like for each in gradient.op.outputs if each.unless_like}
+    sources = {
+        name: f"{source} or {others[source]}" if source in others else source
+        for name, source in gradient.sources
+    }
+    plain = all(source == f"{name}_grad" for name, source in sources.items())
+    return {
+        "backward_op": gradient.op.name,
+        "forward": op.name,
+        "doc": "" if gradient.op.doc == default_doc(op) else gradient.op.doc,
+        "saves": Inline(
+            f"{name} or {fallbacks[name]}" if name in fallbacks else name
+            for name in gradient.saves
+            if name not in fallbacks.values()
+        ),
+        "grads": Inline(sources) if plain else sources,
+        **_functions(gradient.op),
+    }

@@ -1,0 +1,131 @@
+"""The expressions that describe an op, and its parameter struct, to the runtime."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ..ir.ops import Attribute, Expr, Gradient, Op, Tensor, Value
+from ..source.names import cpp_name
+from .checks import structural_attributes
+from .python_code import Code, Group, call, expression, keyword, literal, tuple_of
+from .signatures import outputs_class
+from .structs import Struct
+
+
+def op_descriptor(op: Op, forward: Op, library: str) -> Code:
+    gradient = op.gradient
+    fields: dict[str, Code | None] = {
+        "name": literal(op.name),
+        "library": literal(library),
+        "package": "__package__",
+        "inputs": _names(op.inputs),
+        "optional": _names(
+            each for each in (*op.inputs, *op.outputs) if each.optional and not each.when
+        ),
+        "shape_only": _mapping(
+            (each.name, each.read_without) for each in op.inputs if each.shape_only
+        ),
+        "attributes": _names(op.attributes),
+        "structural": literal(structural_attributes(forward) or None),
+        "outputs": f"_outputs.{outputs_class(op)}",
+        "intermediate": _names(each for each in op.outputs if each.intermediate),
+        "types": _mapping((each.name, _type(each)) for each in (*op.args, *op.outputs)),
+        "dtypes": _mapping((symbol, tuple(map(str, choices))) for symbol, choices in op.dtypes),
+        "autocast": None if op.autocast == "lower" else literal(op.autocast),
+        "layouts": _mapping((each.name, each.layout) for each in op.outputs if each.layout),
+        "check_attributes": f"_attributes.{forward.name}",
+        "infer_meta": f"_infer_meta.{op.name}",
+        **_body(op),
+        "gradient_of": _mapping(
+            (each.name, each.gradient_of) for each in op.outputs if each.gradient_of
+        ),
+        "gradient": None
+        if gradient is None
+        else call(
+            "Gradient",
+            f"op={gradient.op.name}",
+            keyword("saves", literal(gradient.saves)),
+            keyword("sources", _mapping(_sources(gradient)) or "{}"),
+        ),
+    }
+    given = [keyword(name, value) for name, value in fields.items() if value and value != "None"]
+    return call(f"{op.name} = {'Composite' if op.composite else 'Op'}", *given)
+
+
+def _sources(gradient: Gradient) -> Iterable[tuple[str, Value]]:
+    others = {each.name: each.unless_like for each in gradient.op.outputs if each.unless_like}
+    for name, source in gradient.sources:
+        yield name, (source, others[source]) if source in others else (source,)
+
+
+def _body(op: Op) -> dict[str, Code | None]:
+    if op.composite:
+        return {"body": literal(op.composite), "takes_rng": "True" if op.random else None}
+    return {
+        "struct": f"_params.{op.name}",
+        "kernel": literal(op.kernel) if isinstance(op.kernel, str) else _mapping(op.kernel),
+        "reference": literal(op.reference),
+        "flops": _function_of(op.flops) if op.flops else None,
+    }
+
+
+def struct_descriptor(op: Op, struct: Struct) -> Code:
+    members: list[Code] = [
+        call("Member", *map(literal, (each.name, each.cpp_name, each.slot)))
+        for each in (*struct.members, *struct.sizes)
+    ]
+    if struct.random:
+        members.append('Member("rng", "rng", "rng")')
+    members.append('Member("frame", "frame", "frame")')
+    constants = [
+        call(
+            "Constant",
+            *map(literal, (each.name, cpp_name(each.name), each.choices or (False, True))),
+        )
+        for each in struct.constants
+    ]
+    return call(
+        f"{op.name} = Struct",
+        keyword("name", literal(struct.name)),
+        keyword("header", literal(f"{op.name}.cuh")),
+        keyword("members", tuple_of(members)),
+        keyword("constants", tuple_of(constants)),
+    )
+
+
+def dispatch(op: Op, method: str) -> Code:
+    """The one statement of a generated function."""
+    args: list[Code] = [
+        tuple_of(each.name for each in group) for group in (op.inputs, op.attributes)
+    ]
+    if op.random:
+        args.append("generator")
+    if op.forward:
+        args.append("needs=needs")
+    return call(f"return _ops.{op.name}.{method}", *args)
+
+
+def renames(op: Op) -> Code:
+    """The decorator that accepts an argument under its other names."""
+    return call("@_renames", *(keyword(alias, literal(name)) for alias, name in op.arg_aliases))
+
+
+def _function_of(value: Expr) -> Code:
+    """It takes every argument and symbol by keyword. A symbol that is unbound is None."""
+    parameters = "".join(f"{name}=None, " for name in sorted(value.names))
+    return f"lambda {parameters}**_: {expression(value)}"
+
+
+def _type(arg: Tensor | Attribute) -> str:
+    if isinstance(arg, Tensor):
+        return str(arg.dtype)
+    return f"{arg.kind}{'[]' * arg.is_list}{'?' * arg.optional}"
+
+
+def _names(args: Iterable[Tensor | Attribute]) -> Code:
+    return literal(tuple(arg.name for arg in args) or None)
+
+
+def _mapping(pairs: Iterable[tuple[str, Value]]) -> Code | None:
+    items = [f"{literal(key)}: {literal(value)}" for key, value in pairs]
+    return Group("{", items, "}") if items else None

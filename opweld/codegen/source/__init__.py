@@ -1,0 +1,1 @@
+"""Files as located nodes, with the diagnostics that point into them."""

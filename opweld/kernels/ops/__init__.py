@@ -1,0 +1,1 @@
+"""The built-in ops: their plans, references, kernels and composites' bodies."""

@@ -1,0 +1,147 @@
+"""What the plans of the tensor-core backends share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ....runtime.arguments import Axes, Divisor
+from ....runtime.plan import VECTOR_BYTES, Launch, NeedsCopy, Unsupported, contiguous_strides
+from ....runtime.rules import cdiv
+from ...views import merge_axes
+from . import math as math_backend
+from .problem import Problem
+
+PANEL_COLUMNS = 64
+CHUNK = 8
+"""Elements in a 16-byte access."""
+
+_TILED = ("query", "key", "value", "out", "out_grad")
+_MAX_WIDTH = 256
+_HELPER_THREADS = 256
+_JOBS_PER_MULTIPROCESSOR = 4
+"""Enough for causal jobs, whose lengths differ, to even out."""
+_MIN_QUERIES_IN_SHARE = 512
+"""With fewer, a share's float32 sums cost more than the multiprocessors that it puts to work."""
+_MAX_ROW_STRIDE = 2**30
+
+
+def refusal(problem: Problem, max_width: int = _MAX_WIDTH) -> Unsupported | None:
+    """Why no layout of these inputs would do."""
+    if problem.dtype.name not in ("float16", "bfloat16"):
+        return Unsupported(f"it takes float16 and bfloat16, not {problem.dtype}")
+    for width in (problem.width, problem.value_width):
+        if width % CHUNK or not 0 < width <= max_width:
+            return Unsupported(
+                f"it takes head sizes that are multiples of {CHUNK} up to {max_width}, not {width}"
+            )
+    if problem.is_empty:
+        return None
+    if problem.readers(problem.own_steps("query"))["members"] > 1:
+        return Unsupported("`query` is broadcast")
+    if problem.readers(problem.own_steps("key")) != problem.readers(problem.own_steps("value")):
+        return Unsupported("`key` and `value` are broadcast along different axes")
+    return None
+
+
+def obstacle(
+    problem: Problem, suits: Callable[[str], bool] = lambda name: True
+) -> NeedsCopy | Unsupported | None:
+    """An input is copied first unless its rows can be read 16 bytes at a time, and it `suits`."""
+
+    def is_aligned(name: str) -> bool:
+        operand = problem.operands[name]
+        *outer, column = operand.strides
+        return 0 in operand.shape or (
+            column == 1
+            and operand.misalignment % VECTOR_BYTES == 0
+            and all(stride % CHUNK == 0 for stride in outer)
+            and suits(name)
+            and abs(outer[-1]) < _MAX_ROW_STRIDE
+        )
+
+    if problem.heads.shape and problem.heads.shape[-1] * _MAX_WIDTH >= _MAX_ROW_STRIDE:
+        return Unsupported("it takes fewer than 2^22 heads along the last leading axis")
+    return problem.obstacle(
+        name for name in _TILED if name in problem.call.inputs and not is_aligned(name)
+    )
+
+
+def tile_bytes(rows: int, columns: int) -> int:
+    """The size of an `opweld::SharedTile`."""
+    return rows * cdiv(columns, PANEL_COLUMNS) * PANEL_COLUMNS * 2
+
+
+def survey(problem: Problem, arguments: dict[str, Any], queries: int, keys: int) -> list[Launch]:
+    """The launch that surveys a mask in tiles of this size. It adds its own `arguments`."""
+    if problem.mask is None:
+        return []
+    across = cdiv(problem.seen_keys, keys)
+    down = cdiv(problem.queries, queries) if problem.mask_has_rows else 1
+    strides = problem.head_strides["attn_mask"]
+    distinct = [
+        size if step else 1 for size, step in zip(problem.heads.sizes, strides, strict=True)
+    ]
+    shape = (*distinct, down * across)
+    tiles, (*steps, _) = math.prod(shape), contiguous_strides(shape)
+    steps = [step * bool(stride) for step, stride in zip(steps, strides, strict=True)]
+    arguments["survey"] = {
+        "offset": problem.reserve(tiles),
+        "across": Divisor(across),
+        "down": Divisor(down),
+        "first": problem.readers(strides)["first"],
+        "head": Axes(merge_axes(problem.heads.sizes, steps)),
+    }
+    return [Launch("survey", tiles, _HELPER_THREADS)] if tiles else []
+
+
+def prepare(
+    problem: Problem, arguments: dict[str, Any], queries: int, summed_columns: int
+) -> list[Launch]:
+    """The launches that open a backward with tiles of `queries`. They add their own `arguments`.
+
+    `summed_columns` counts those of the float32 sums of the queries' gradient, in all heads.
+    """
+    down = cdiv(problem.queries, queries)
+    tiles = problem.heads.count * down
+    arguments["query_tiles"] = Divisor(down)
+    arguments["facts_offset"] = problem.reserve(tiles * facts_bytes(queries))
+    arguments["sums_offset"] = problem.reserve(down * queries * summed_columns * 4)
+    launches = math_backend.mask_gradient(problem, arguments)
+    if launches:
+        launches.insert(0, math_backend.row_deltas(problem, arguments))
+    return [*launches, Launch("prepare", tiles, _HELPER_THREADS)]
+
+
+def key_jobs(
+    problem: Problem, arguments: dict[str, Any], keys: int, depth: int
+) -> tuple[int, list[Launch]]:
+    """How many jobs make the gradients of keys and values, in tiles of `keys` by `depth`.
+
+    Also gives the launch that must follow if they leave shares. It adds its own `arguments`.
+    """
+    readers = problem.readers(problem.own_steps("key"))
+    members, tiles = readers["members"], cdiv(problem.keys, keys)
+    matrices = problem.heads.count // members
+    enough = cdiv(_JOBS_PER_MULTIPROCESSOR * problem.call.device.multiprocessors, matrices * tiles)
+    most = min(enough, members * problem.queries // _MIN_QUERIES_IN_SHARE)
+    count = max(each for each in range(1, max(most, 1) + 1) if members % each == 0)
+    rows = matrices * problem.keys
+    arguments["key_readers"] = readers
+    arguments["shares"] = {
+        "count": Divisor(count),
+        "members": members // count,
+        "matrices": matrices,
+        "offset": problem.reserve(count * rows * 2 * depth * 4 if count > 1 else 0),
+    }
+    # The float32 sums of the queries' gradient are as large as the queries and out_grad together.
+    reread = 2 * members // count * problem.queries
+    arguments["schedule"] = problem.schedule(matrices * count, tiles, reread)
+    add = Launch("add_shares", cdiv(rows * depth // CHUNK, _HELPER_THREADS), _HELPER_THREADS)
+    return matrices * count * tiles, [add] * (count > 1)
+
+
+def facts_bytes(queries: int) -> int:
+    """The size of a `RowFacts`."""
+    return 3 * 4 * queries + VECTOR_BYTES

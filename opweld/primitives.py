@@ -1,0 +1,224 @@
+"""The array primitives that a composite op's body is written in.
+
+Each takes arrays of any one framework, returns that framework's, and has a gradient. With a `group`
+of None there is one rank.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, get_args
+
+from .generated.api import fused_dropout_act_bias
+from .runtime.dtype_names import FLOAT_NAMES
+from .runtime.meta import DTypeLike, Size, as_dtype
+from .runtime.primitives import Primitives, find
+from .runtime.primitives.base import RandomSource
+
+__all__ = [
+    "Activation",
+    "RandomSource",
+    "all_reduce",
+    "all_reduce_gradient",
+    "cast",
+    "concatenate",
+    "draw",
+    "fan_out",
+    "group_rank",
+    "group_size",
+    "linear",
+    "permute",
+    "refuse_gradient",
+    "reshape",
+    "split",
+]
+
+Activation = Literal["none", "relu", "gelu", "gelu_tanh", "silu"]
+_ACTIVATIONS = get_args(Activation)
+
+
+def linear(x: Any, weight: Any, bias: Any = None, activation: Activation = "none") -> Any:
+    """activation(x[..., K] @ weight[K, N] + bias[N]). A transposed matrix is not copied.
+
+    The product's epilogue applies the activation if it has the same function and no gradient is
+    needed. Otherwise one kernel applies the bias and the activation.
+    """
+    arrays = _check_product("linear", x, weight, bias, activation)
+    if activation == "none" or activation in arrays.epilogues((x, weight, bias)):
+        return arrays.linear(x, weight, bias, activation)
+    return _activate(arrays.linear(x, weight, None, "none"), bias, activation)
+
+
+def fan_out(
+    x: Any, weight: Any, bias: Any = None, activation: Activation = "none", parts: int = 1
+) -> tuple[Sequence[Any], Any]:
+    """`split(linear(...), parts, -1)`, and `x` again for a skip connection: with a faster gradient.
+
+    The parts' gradients are never joined, and their products are added to the second result's
+    gradient in their epilogues. That result need not be used.
+    """
+    arrays = _check_product("fan_out", x, weight, bias, activation)
+    _check_parts("fan_out", weight, parts, 1)
+    if activation == "none" or activation in arrays.epilogues((x, weight, bias)):
+        return arrays.fan_out(x, weight, bias, activation, parts)
+    pieces, skip = arrays.fan_out(x, weight, None, "none", parts)
+    biases = [bias] * parts if bias is None or parts == 1 else arrays.split(bias, parts, 0)
+    return [_activate(*each, activation) for each in zip(pieces, biases, strict=True)], skip
+
+
+def cast(x: Any, dtype: DTypeLike) -> Any:
+    """`x` in another floating-point dtype, or `x` itself if it has that one."""
+    arrays = find("cast", "x", x)
+    source, target = arrays.dtype_name(x), as_dtype(dtype)
+    if source not in FLOAT_NAMES or target.name not in FLOAT_NAMES:
+        raise TypeError(f"cast: both dtypes must be floating-point, got {source} and {target}")
+    return x if source == target.name else arrays.cast(x, target)
+
+
+def reshape(x: Any, shape: Sequence[Size]) -> Any:
+    """A view if the strides allow one, or else a copy. Every size is given: there is no -1."""
+    arrays = find("reshape", "x", x)
+    if any(size < 0 for size in shape) or math.prod(shape) != math.prod(x.shape):
+        raise ValueError(f"reshape: `x` of shape {list(x.shape)} cannot have shape {list(shape)}")
+    return arrays.reshape(x, tuple(shape))
+
+
+def permute(x: Any, axes: Sequence[int]) -> Any:
+    """A view whose axis i is axis `axes[i]` of `x`."""
+    arrays = find("permute", "x", x)
+    order = tuple(axis + x.ndim if axis < 0 else axis for axis in axes)
+    if sorted(order) != list(range(x.ndim)):
+        raise ValueError(
+            f"permute: `axes` must list each of the {x.ndim} axes of `x` once, got {list(axes)}"
+        )
+    return arrays.permute(x, order)
+
+
+def split(x: Any, parts: int, axis: int) -> Sequence[Any]:
+    """Views of equal parts. Each keeps the axis."""
+    arrays = find("split", "x", x)
+    axis = _axis("split", x, axis)
+    _check_parts("split", x, parts, axis)
+    return arrays.split(x, parts, axis)
+
+
+def concatenate(arrays: Sequence[Any], axis: int) -> Any:
+    """A new contiguous array."""
+    if not arrays:
+        raise ValueError("concatenate: `arrays` is empty")
+    first = arrays[0]
+    found = find("concatenate", "arrays[0]", first)
+    axis = _axis("concatenate", first, axis)
+    for i, each in enumerate(arrays):
+        _check_alike("concatenate", found, "arrays[0]", first, f"arrays[{i}]", each)
+        if each.ndim != first.ndim or _without(each.shape, axis) != _without(first.shape, axis):
+            raise ValueError(
+                f"concatenate: the shapes {list(first.shape)} and {list(each.shape)} "
+                f"must differ only along axis {axis}"
+            )
+    return found.concatenate(arrays, axis)
+
+
+def all_reduce(x: Any, group: Any) -> Any:
+    """The sum of `x` over the ranks, where split work ends. Its gradient passes through."""
+    return x if group is None else _grouped("all_reduce", x, group).all_reduce(x, group)
+
+
+def all_reduce_gradient(x: Any, group: Any) -> Any:
+    """`x` itself, where split work begins. Its gradient is summed over the ranks."""
+    if group is None:
+        return x
+    return _grouped("all_reduce_gradient", x, group).all_reduce_gradient(x, group)
+
+
+def refuse_gradient(x: Any, group: Any, reason: str) -> Any:
+    """`x` itself, where it is not known whether its gradient must be summed over the ranks.
+
+    If that gradient is needed and the framework cannot tell either, `reason` is raised.
+    """
+    if group_size(x, group) == 1:
+        return x
+    return _grouped("refuse_gradient", x, group).refuse_gradient(x, group, reason)
+
+
+def group_rank(x: Any, group: Any) -> Any:
+    """This rank's place in the group. `x` only tells the framework."""
+    return 0 if group is None else _grouped("group_rank", x, group).rank(group)
+
+
+def group_size(x: Any, group: Any) -> int:
+    """How many ranks the group has. `x` only tells the framework."""
+    return 1 if group is None else _grouped("group_size", x, group).size(group)
+
+
+def draw(rng: RandomSource, group: Any = None) -> Any:
+    """The `generator` for one inner op, independent of every other that is drawn.
+
+    It is the same on every rank, as a replicated tensor needs. Give `group` for a tensor that is
+    split over it: then each rank gets another.
+    """
+    if not isinstance(rng, RandomSource):
+        raise TypeError(f"draw: `rng` must be a composite body's `rng`, got {type(rng).__name__}")
+    rng.draws += 1
+    return None if rng.state is None else rng.primitives.fold(rng.state, rng.draws, group)
+
+
+def _activate(y: Any, bias: Any, activation: Activation) -> Any:
+    return fused_dropout_act_bias(y, bias, activation=activation, dropout_rate=0.0)
+
+
+def _check_product(name: str, x: Any, weight: Any, bias: Any, activation: str) -> Primitives:
+    arrays = find(name, "x", x)
+    if arrays.dtype_name(x) not in FLOAT_NAMES:
+        raise TypeError(f"{name}: `x` must have dtype {' or '.join(FLOAT_NAMES)}, got {x.dtype}")
+    _check_alike(name, arrays, "x", x, "weight", weight)
+    if x.ndim < 1 or weight.ndim != 2 or x.shape[-1] != weight.shape[0]:
+        raise ValueError(
+            f"{name}: `x` and `weight` must have shapes [..., K] and [K, N], "
+            f"got {list(x.shape)} and {list(weight.shape)}"
+        )
+    if bias is not None:
+        _check_alike(name, arrays, "x", x, "bias", bias)
+        if bias.ndim != 1 or bias.shape[0] != weight.shape[1]:
+            raise ValueError(
+                f"{name}: `bias` must have shape [{weight.shape[1]}], got {list(bias.shape)}"
+            )
+    if activation not in _ACTIVATIONS:
+        expected = ", ".join(map(repr, _ACTIVATIONS))
+        raise ValueError(f"{name}: `activation` must be one of {expected}, got {activation!r}")
+    return arrays
+
+
+def _check_alike(name: str, arrays: Primitives, first: str, a: Any, second: str, b: Any) -> None:
+    if not arrays.owns(b):
+        raise TypeError(
+            f"{name}: `{second}` must be {arrays.adapter.array_name}, like `{first}`, "
+            f"got {type(b).__name__}"
+        )
+    if a.dtype != b.dtype and arrays.dtype_name(a) != arrays.dtype_name(b):
+        raise TypeError(
+            f"{name}: `{second}` must have dtype {arrays.dtype_name(a)} (from `{first}`), "
+            f"got {arrays.dtype_name(b)}"
+        )
+
+
+def _check_parts(name: str, x: Any, parts: int, axis: int) -> None:
+    if parts < 1 or x.shape[axis] % parts != 0:
+        raise ValueError(f"{name}: cannot make {parts} equal parts of an axis of {x.shape[axis]}")
+
+
+def _axis(name: str, x: Any, axis: int) -> int:
+    if not -x.ndim <= axis < x.ndim:
+        raise ValueError(f"{name}: `axis` is {axis}, but the shape is {list(x.shape)}")
+    return axis % x.ndim
+
+
+def _without(shape: Sequence[Size], axis: int) -> tuple[Size, ...]:
+    return (*shape[:axis], *shape[axis + 1 :])
+
+
+def _grouped(name: str, x: Any, group: Any) -> Primitives:
+    arrays = find(name, "x", x)
+    arrays.check_group(name, "group", group)
+    return arrays

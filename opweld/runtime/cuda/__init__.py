@@ -1,0 +1,1 @@
+"""Compile, load and launch CUDA kernels."""

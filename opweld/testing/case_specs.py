@@ -1,0 +1,155 @@
+"""A call, described by the choices that the declaration leaves open."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from ..codegen.ir.ops import Attribute, Op
+from ..runtime import planner
+from ..runtime.abi import AUTO, BACKEND
+from ..runtime.dtype_names import FLOAT_NAMES
+from ..runtime.meta import Meta
+from .libraries import Subject
+from .shapes import Shapes, free_lets
+from .tensors import Layout, is_float, tensor
+
+
+@dataclass(frozen=True)
+class CaseSpec:
+    subject: Subject
+    values: Mapping[str, Any]
+    """The attributes, the sizes, and each dtype symbol's choice."""
+    absent: frozenset[str] = frozenset()
+    layouts: Mapping[str, Layout] = field(default_factory=dict)
+    collapsed: Mapping[str, int] = field(default_factory=dict)
+    """For an input that broadcasts, a bit for each axis of size 1. Odd drops those in front."""
+    positive: bool = False
+    seed: int = 0
+
+    def with_value(self, name: str, value: Any) -> CaseSpec:
+        return replace(self, values={**self.values, name: value})
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {each.name: self.values[each.name] for each in self.subject.op.attributes}
+
+    @cached_property
+    def metas(self) -> dict[str, Meta]:
+        """The inputs that are present."""
+        shapes = Shapes(self.subject.op, self.values, self.absent)
+        metas = shapes.metas()
+        for each in self.subject.op.inputs:
+            if each.name in metas and (bits := self.collapsed.get(each.name)):
+                axes = [
+                    None if broadcasts and bits >> i & 2 else size
+                    for i, (size, broadcasts) in enumerate(shapes.axes(each))
+                ]
+                while bits & 1 and axes and axes[0] is None:
+                    del axes[0]
+                shape = [1 if size is None else size for size in axes]
+                metas[each.name] = Meta(shape, metas[each.name].dtype)
+        return metas
+
+    def elements(self) -> int:
+        """The size of the largest tensor. Raises whatever InferMeta has against the call."""
+        op = vars(self.subject.function)["op"]
+        attributes, _ = op.check_attributes(*self.attributes.values())
+        inputs = [self.metas.get(name) for name in op.inputs]
+        outputs = planner.infer(op, inputs, attributes, op.everything).outputs
+        return max(math.prod(each.shape) for each in (*self.metas.values(), *outputs.values()))
+
+    def arguments(self, *, data: bool = True) -> dict[str, Any]:
+        """The call's arguments, with NumPy arrays or else `Meta`s."""
+        tensors: dict[str, Any] = dict(self.metas)
+        if data:
+            tensors = {
+                name: tensor(meta.shape, meta.dtype, **options)
+                for name, meta, options in self._tensors()
+            }
+        return {**dict.fromkeys(self.absent), **tensors, **self.attributes}
+
+    def code(self) -> str:
+        """A program that checks this call."""
+        op = self.subject.op
+        spelt = {name: _spell(value) for name, value in self.attributes.items()}
+        for name, meta, options in self._tensors():
+            more = "".join(f", {key}={value!r}" for key, value in options.items())
+            spelt[name] = f"opweld.testing.tensor({meta.shape}, {meta.dtype.name!r}{more})"
+        return "\n".join(
+            [
+                "import opweld",
+                f"from {self.subject.function.__module__} import {op.name}",
+                "",
+                "opweld.testing.check_call(",
+                f"    {op.name},",
+                *(f"    {each.name}={spelt.get(each.name)}," for each in op.args),
+                ")",
+            ]
+        )
+
+    def index_bound(self) -> int:
+        """Integers below this can index any axis of any floating-point input."""
+        sizes = [size for each in self.metas.values() if is_float(each) for size in each.shape]
+        return max(1, min(sizes, default=4))
+
+    def _tensors(self) -> Iterator[tuple[str, Meta, dict[str, Any]]]:
+        for i, (name, meta) in enumerate(self.metas.items()):
+            options: dict[str, Any] = {"seed": self.seed + i}
+            if (layout := self.layouts.get(name, "contiguous")) != "contiguous":
+                options["layout"] = layout
+            if self.positive and is_float(meta):
+                options["positive"] = True
+            if meta.dtype.kind in "iu":
+                options["below"] = self.index_bound()
+            yield name, meta, options
+
+
+def size_symbols(op: Op) -> dict[str, bool]:
+    """The sizes that a call chooses, each to whether it stands for any number of axes."""
+    dims = [dim for each in op.inputs for dim in each.dims if dim.binds]
+    return {dim.size.text: dim.variadic for dim in dims} | dict.fromkeys(free_lets(op), False)
+
+
+def width_symbols(op: Op) -> set[str]:
+    """The symbols that set the last axis of the inputs that bind them."""
+    last: dict[str, bool] = {}
+    for each in sorted(op.inputs, key=lambda each: each.optional):
+        for dim in each.dims:
+            if dim.binds:
+                last.setdefault(dim.size.text, dim is each.dims[-1])
+    return {name for name, is_last in last.items() if is_last}
+
+
+def attribute_values(attribute: Attribute) -> list[Any]:
+    """Values to try, the default first. Floats keep the default's sign."""
+    default = attribute.default
+    sign = -1 if isinstance(default, float) and default < 0 else 1
+    by_kind: dict[str, list[Any]] = {
+        "bool": [False, True],
+        "dtype": list(FLOAT_NAMES),
+        "enum": list(attribute.choices),
+        "float": [sign * each for each in (0.3, 0.75, 1.5)],
+        "group": [],
+        "int": [1, 2, 3, 0, -1, -2],
+        "str": [] if attribute.has_default and not attribute.is_list else [""],
+    }
+    others = by_kind[attribute.kind]
+    if attribute.name == BACKEND and AUTO in others:
+        return [AUTO]  # Any other may refuse the call. `checks` tries each that serves.
+    if attribute.is_list:
+        others = [tuple(others[start:stop]) for start, stop in ((0, 2), (1, 2), (0, 3))]
+    return list(dict.fromkeys([default, *others] if attribute.has_default else others))
+
+
+def _spell(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(_spell, value))}]"
+    return (
+        f"float('{value}')"
+        if isinstance(value, float) and not math.isfinite(value)
+        else repr(value)
+    )

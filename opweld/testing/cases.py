@@ -1,0 +1,129 @@
+"""One call under test, and its references run at any precision."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..runtime import planner
+from ..runtime.abi import AUTO, BACKEND
+from ..runtime.adapters.numpy import ADAPTER
+from ..runtime.binding import bind
+from ..runtime.cpu import ReferenceRunner
+from ..runtime.meta import DTypeLike, Meta
+from ..runtime.op import Op
+from ..runtime.random import RandomState
+from .faults import blamed_on
+from .tensors import is_float, layout_of, tensor
+
+STATE = RandomState(seed=0x5EED_0123_4567_89AB, offset=(3 << 32) + 1)
+_GRADIENT_SEED = 1 << 20
+
+Tensors = dict[str, Any]
+"""NumPy arrays by name. One that is absent has no entry."""
+
+
+class Case:
+    def __init__(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
+        self.function = function
+        self.arguments = dict(arguments)
+        self.op, tensors, attributes, generator, _ = bind(function, (), dict(arguments))
+        self.attributes, draws = self.op.check_attributes(*attributes)
+        state = generator if isinstance(generator, RandomState) else STATE
+        self.state = state if draws else None
+        self.inputs: Tensors = _present(self.op.inputs, tensors)
+        on_cpu = self._attributes_with(AUTO)
+        _, checked = planner.check(self.op, ADAPTER, tensors, on_cpu, self.op.everything)
+        self.metas = {name: ADAPTER.meta(each) for name, each in self.inputs.items()}
+        """What InferMeta says of every tensor, the gradient op's too."""
+        self.metas |= checked.outputs
+        self.needs: list[str] = []
+        """The inputs that get a gradient."""
+        if gradient := self.op.gradient:
+            self.needs = [name for name in gradient.sources if is_float(self.inputs.get(name))]
+            known = self.metas | {f"{name}_grad": each for name, each in checked.outputs.items()}
+            metas = [known.get(name) for name in gradient.op.inputs]
+            wanted = gradient.op.everything
+            self.metas = known | planner.infer(gradient.op, metas, on_cpu, wanted).outputs
+
+    @property
+    def kernel_names(self) -> list[str]:
+        """The op's named kernels, if the call leaves the choice among them open."""
+        is_open = self.attributes == self._attributes_with(AUTO)
+        return list(self.op.kernel) if is_open and not isinstance(self.op.kernel, str) else []
+
+    def on_kernel(self, name: str) -> Case:
+        other = copy.copy(self)
+        other.arguments = self.arguments | {BACKEND: name}
+        other.attributes = self._attributes_with(name)
+        return other
+
+    def _attributes_with(self, backend: str) -> tuple[Any, ...]:
+        if isinstance(self.op.kernel, str):
+            return self.attributes
+        pairs = zip(self.op.attributes, self.attributes, strict=True)
+        return tuple(backend if name == BACKEND else value for name, value in pairs)
+
+    def operands(self, op: Op, known: Tensors) -> list[Any]:
+        """The inputs of `op`, with a `Meta` for each whose data it was not promised."""
+        return list(op.without_unread_data(ADAPTER, [known.get(name) for name in op.inputs]))
+
+    def reference(self, op: Op, known: Tensors, precision: DTypeLike = None) -> Tensors:
+        """Run the reference of the op or of its gradient op.
+
+        With a `precision`, every float has that dtype, even one that the op does not accept.
+        """
+        outputs = {name: self.metas[name] for name in op.outputs._fields if name in self.metas}
+        if precision is not None:
+            known = {k: v.astype(precision) if is_float(v) else v for k, v in known.items()}
+            outputs = {
+                k: Meta(v.shape, precision) if is_float(v) else v for k, v in outputs.items()
+            }
+        if not outputs:  # Every gradient is passed through.
+            return {}
+        with blamed_on("reference", op):
+            runner = ReferenceRunner(op, ADAPTER, outputs)
+            results = runner(self.operands(op, known), [], self.attributes, self.state)
+        return _present(op.outputs._fields, results)
+
+    def exact_gradients(self, inputs: Tensors, outputs: Tensors, grads: Tensors) -> Tensors:
+        """The gradient of each input in `needs`, in float64."""
+        gradient = self.op.gradient
+        assert gradient is not None
+        known = {**inputs, **outputs, **grads}
+        known |= self.reference(gradient.op, known, np.float64)
+        found = {name: gradient.of(name, known) for name in self.needs}
+        return {
+            name: np.zeros(inputs[name].shape) if each is None else each
+            for name, each in found.items()
+        }
+
+    def takes_grad(self, output: str) -> bool:
+        gradient = self.op.gradient
+        return gradient is not None and f"{output}_grad" in gradient.op.inputs
+
+    def output_grads(self, outputs: Tensors) -> Iterator[Tensors]:
+        """Random gradients, laid out like the first input: of every output, then of each alone."""
+        if not self.needs:
+            return
+        layout = layout_of(next(iter(self.inputs.values())))
+        grads = {
+            f"{name}_grad": tensor(each.shape, each.dtype, seed=_GRADIENT_SEED + i, layout=layout)
+            for i, (name, each) in enumerate(outputs.items())
+            if self.takes_grad(name) and is_float(each)
+        }
+        if grads:
+            yield grads
+        if len(grads) > 1:
+            yield from ({name: each} for name, each in grads.items())
+
+    def is_finite(self) -> bool:
+        outputs = self.reference(self.op, self.inputs, np.float64)
+        return all(np.isfinite(each).all() for each in outputs.values())
+
+
+def _present(names: Any, values: Any) -> Tensors:
+    return {name: each for name, each in zip(names, values, strict=True) if each is not None}

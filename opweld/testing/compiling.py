@@ -1,0 +1,63 @@
+"""Compile many variants at once, into the runtime's disk cache."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from ..runtime.abi import BACKEND
+from ..runtime.cuda import cache, nvrtc
+from .faults import Fault, blamed_on, shown
+from .planning import Planned
+
+
+def has_compiler() -> bool:
+    try:
+        nvrtc.version()
+    except ImportError:
+        return False
+    return True
+
+
+def distinct(plans: Iterable[Planned]) -> list[Planned]:
+    """One plan for each variant that is launched."""
+    found = {}
+    for each in plans:
+        if each.plan.launches:
+            with blamed_on("plan", each.op):
+                if not each.plan.source.is_file():
+                    message = (
+                        f"`{_plan_function(each)}` names {shown(each.plan.source)}: no such file"
+                    )
+                    raise Fault("plan", message, shrinks=False)
+                found[each.unit] = each
+    return list(found.values())
+
+
+def _plan_function(planned: Planned) -> str:
+    kernel = planned.op.kernel
+    return kernel if isinstance(kernel, str) else kernel[planned.call.attributes[BACKEND]]
+
+
+def compile_plan(planned: Planned) -> None:
+    with blamed_on("compile", planned.op):
+        cache.cubin(planned.unit)
+
+
+def compile_all(plans: Iterable[Planned]) -> Iterator[Fault | None]:
+    """Each plan's outcome, in order. NVRTC releases the interpreter lock, so threads will do."""
+
+    def outcome(planned: Planned) -> Fault | None:
+        try:
+            compile_plan(planned)
+        except Fault as fault:
+            return fault
+        return None
+
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    pool = ThreadPoolExecutor(cores)
+    try:
+        yield from pool.map(outcome, plans)
+    finally:
+        pool.shutdown(cancel_futures=True)

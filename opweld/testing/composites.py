@@ -1,0 +1,142 @@
+"""One call of a composite under test. Its body on NumPy arrays stands in for a reference."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ..runtime.composite import Composite
+from ..runtime.meta import DTypeLike
+from ..runtime.op import Op
+from ..runtime.outline import InnerCall, Step, outline
+from ..runtime.vjp import vjp
+from .cases import Case, Tensors
+from .faults import Fault, blamed_on
+from .planning import operand_of
+from .tensors import is_float, tensor
+
+_PROBES = 4
+_PLAIN_ERRORS = 8
+_UNITS = 4
+
+
+def case_of(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Case:
+    is_composite = isinstance(getattr(function, "op", None), Composite)
+    return (CompositeCase if is_composite else Case)(function, arguments)
+
+
+class CompositeCase(Case):
+    op: Composite
+
+    def __init__(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
+        super().__init__(function, arguments)
+        self._exact: DTypeLike = np.float64
+        """None if the op, or one that it calls, refuses float64."""
+        try:
+            steps = self._outline(np.float64)
+        except Exception:  # `reference` reports whatever is wrong in the call's own dtypes.
+            self._exact = None
+            return
+        if all(each.op.gradient for each in steps if isinstance(each, InnerCall)):
+            self.needs = [name for name, each in self.inputs.items() if is_float(each)]
+
+    def reference(self, op: Op, known: Tensors, precision: DTypeLike = None) -> Tensors:
+        inputs = _cast(known, precision and self._exact)
+        with blamed_on("composite", op):
+            if precision is None:
+                self._outline(None)
+            results = self.op.evaluate(
+                [inputs.get(name) for name in op.inputs], self.attributes, self.state
+            )
+        pairs = zip(op.outputs._fields, results, strict=True)
+        return {name: each for name, each in pairs if each is not None}
+
+    def takes_grad(self, output: str) -> bool:
+        return output not in self.op.intermediate
+
+    def exact_gradients(self, inputs: Tensors, outputs: Tensors, grads: Tensors) -> Tensors:
+        found = self._differentiate(inputs, outputs, grads)
+        return {name: found[f"{name}_grad"] for name in self.needs}
+
+    def hold_gpu_results(self) -> None:
+        import cupy
+
+        self.hold_results(lambda each: cupy.asarray(np.array(each, order="C")), cupy.asnumpy)
+
+    def hold_results(self, upload: Callable[[Any], Any], download: Callable[[Any], Any]) -> None:
+        """Every step rounds, so the bound comes from the CPU's own error in the same dtypes."""
+        outputs = self.reference(self.op, self.inputs)
+        grads = next(self.output_grads(outputs), {})
+        exact = self._differentiate(
+            _cast(self.inputs, self._exact), outputs, _cast(grads, self._exact)
+        )
+        plain_error = dict.fromkeys(exact, 0.0)
+        for probe in range(_PROBES):
+            nudged = {name: _nudged(each, probe) for name, each in self.inputs.items()}
+            for name, each in self._differentiate(nudged, outputs, grads).items():
+                plain_error[name] = max(plain_error[name], _largest(_wide(each) - exact[name]))
+        inputs, grads = ({k: upload(v) for k, v in each.items()} for each in (self.inputs, grads))
+        results = [self._differentiate(inputs, outputs, given) for given in ({}, grads)]
+        for name, result in ((k, download(v)) for each in results for k, v in each.items()):
+            unit = float(ml_dtypes.finfo(result.dtype).eps) if is_float(result) else 0
+            allowed = _PLAIN_ERRORS * plain_error[name] + _UNITS * unit * _largest(exact[name])
+            finite = np.isfinite(_wide(exact[name].astype(result.dtype)))
+            error = np.abs(_wide(result) - _wide(exact[name]))[finite].max(initial=0)
+            if not error <= allowed:
+                raise Fault(
+                    "kernel",
+                    f"on the GPU, `{name}` of `{self.op.name}` is off by {error:.2g}, "
+                    f"where the CPU's own error allows {allowed:.2g}",
+                )
+
+    def _outline(self, precision: DTypeLike) -> list[Step]:
+        inputs = _cast(self.inputs, precision)
+        operands = [operand_of(inputs[name]) if name in inputs else None for name in self.op.inputs]
+        return outline(self.op, operands, self.attributes)
+
+    def _differentiate(self, inputs: Tensors, outputs: Tensors, grads: Tensors) -> Tensors:
+        """The public outputs, and with any `grads`, `<input>_grad` for each input in `needs`."""
+        arguments = {
+            **dict.fromkeys(self.op.inputs),
+            **inputs,
+            **dict(zip(self.op.attributes, self.attributes, strict=True)),
+            **({"generator": self.state} if self.state else {}),
+        }
+        shown = [name for name in outputs if self.takes_grad(name)]
+        found = {}
+        with blamed_on("composite", self.op):
+            if grads:
+                result, pullback = vjp(self.function, **arguments)
+                given = pullback(*(grads.get(f"{name}_grad") for name in shown), needs=self.needs)
+                found = {f"{name}_grad": each for name, each in given.items()}
+            else:
+                result = self.function(**arguments)
+        return found | dict(zip(shown, result if len(shown) > 1 else [result], strict=True))
+
+
+def _cast(tensors: Tensors, precision: DTypeLike) -> Tensors:
+    if precision is None:
+        return tensors
+    return {
+        name: each.astype(precision) if is_float(each) else each for name, each in tensors.items()
+    }
+
+
+def _nudged(array: Any, seed: int) -> Any:
+    """Off by about one rounding."""
+    if not is_float(array):
+        return array
+    noise = float(ml_dtypes.finfo(array.dtype).eps) * tensor(array.shape, np.float64, seed=seed)
+    return np.asarray(_wide(array) * (1 + noise), array.dtype)
+
+
+def _wide(array: Any) -> Any:
+    return np.asarray(array, np.float64)
+
+
+def _largest(array: Any) -> float:
+    sizes = np.abs(_wide(array))
+    return float(np.max(sizes, initial=0, where=np.isfinite(sizes)))

@@ -1,0 +1,93 @@
+"""The choices that a declaration offers, and the few calls that between them make the most."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
+
+from ..codegen.ir.ops import Attribute, Op
+from .case_specs import CaseSpec, attribute_values
+
+_ENUMERABLE = ("bool", "enum", "dtype")
+
+
+def untried(op: Op, specs: Iterable[CaseSpec]) -> dict[Hashable, str]:
+    """The declared choices that no call makes, each to its description."""
+    made = {choice for each in specs for choice in choices_of(each)}
+    return {choice: words for choice, words in _offered(op) if choice not in made}
+
+
+def _offered(op: Op) -> Iterator[tuple[Hashable, str]]:
+    for name, dtypes in op.dtypes:
+        yield from (((name, each), f"`{name}` = {each}") for each in dtypes)
+    for attribute in op.attributes:
+        for value in attribute_values(attribute):
+            if attribute.kind in _ENUMERABLE and not attribute.is_list:
+                yield _setting(attribute, value), f"`{attribute.name}` = {value!r}"
+            elif attribute.kind not in _ENUMERABLE and value != attribute.default:
+                yield _setting(attribute, value), f"`{attribute.name}` other than its default"
+    for each in op.inputs:
+        if each.optional:
+            yield (each.name, True), f"`{each.name}` absent"
+            yield (each.name, False), f"`{each.name}` present"
+
+
+def _setting(attribute: Attribute, value: Hashable) -> Hashable:
+    return attribute.name, value if attribute.kind in _ENUMERABLE else value == attribute.default
+
+
+def covering(pool: list[CaseSpec], count: int) -> list[CaseSpec]:
+    """`count` of the calls, or more if it takes more to make every choice that the pool does."""
+    candidates = [(each, list(choices_of(each)), list(_traits(each))) for each in pool]
+    missing = {choice for _, choices, _ in candidates for choice in choices}
+    used: Counter[Hashable] = Counter()
+    chosen: list[CaseSpec] = []
+
+    def novelty(i: int) -> tuple[int, float]:
+        _, choices, traits = candidates[i]
+        fresh = sum(1 / (1 + used[each]) ** 2 for each in (*choices, *traits))
+        return len(missing.intersection(choices)), fresh
+
+    while candidates and (missing or len(chosen) < count):
+        spec, choices, traits = candidates.pop(max(range(len(candidates)), key=novelty))
+        missing.difference_update(choices)
+        used.update((*choices, *traits))
+        chosen.append(spec)
+    return chosen
+
+
+def _is_empty(spec: CaseSpec) -> bool:
+    return any(0 in each.shape for each in spec.metas.values())
+
+
+def choices_of(spec: CaseSpec) -> Iterator[Hashable]:
+    """What some call must have. An empty call runs no kernel, so it counts for nothing else."""
+    op = spec.subject.op
+    if _is_empty(spec):
+        yield "empty"
+        return
+    for name, _ in op.dtypes:
+        yield name, spec.values[name]
+    for attribute in op.attributes:
+        yield _setting(attribute, spec.values[attribute.name])
+    for each in op.inputs:
+        yield each.name, each.name in spec.absent
+
+
+def _traits(spec: CaseSpec) -> Iterator[Hashable]:
+    """What it is good to vary."""
+    if _is_empty(spec):
+        return
+    name, first = next(iter(spec.metas.items()))
+    *leading, width = first.shape or (1,)
+    rows = math.prod(leading)
+    ragged = width % 8 != 0
+    yield "width", width.bit_length() // 3, ragged
+    yield "rows", rows.bit_length() // 3, first.ndim
+    yield "tail", first.dtype, ragged, width > 8 and rows > 1
+    yield "plain", first.dtype, ragged, not spec.layouts
+    for name, meta in spec.metas.items():
+        if math.prod(meta.shape) > 8:
+            yield "layout", name, spec.layouts.get(name, "contiguous")
+        yield "broadcast", name, name in spec.collapsed

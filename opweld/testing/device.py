@@ -1,0 +1,89 @@
+"""Run a kernel on poisoned memory, so that what it fails to write, or should not touch, shows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+from numpy.typing import NDArray
+
+from ..runtime.adapters.cupy import CupyAdapter
+from ..runtime.meta import Meta
+from ..runtime.op import Op
+from ..runtime.plan import VECTOR_BYTES
+from .cases import Case, Tensors
+from .faults import Fault, blamed_on
+from .tensors import POISON
+
+_MARGIN = 4096
+"""Poisoned bytes on each side of a tensor."""
+
+
+class _PoisoningAdapter(CupyAdapter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.buffers: dict[int, Any] = {}
+        """The memory around each array that was allocated, by the array's address."""
+
+    def allocator(
+        self, meta: Meta, device: int, zeroed: bool = False, strides: tuple[int, ...] | None = None
+    ) -> Callable[[], Any]:
+        if zeroed:
+            return super().allocator(meta, device, zeroed, strides)
+
+        def allocate() -> Any:
+            size = math.prod(meta.shape) * meta.dtype.itemsize
+            buffer = cupy.asarray(np.full(size + 2 * _MARGIN, POISON, np.uint8))
+            self.buffers[buffer.data.ptr + _MARGIN] = buffer
+            steps = strides and size and tuple(each * meta.dtype.itemsize for each in strides)
+            return cupy.ndarray(meta.shape, meta.dtype, buffer.data + _MARGIN, steps or None)
+
+        return allocate
+
+
+_ADAPTER = _PoisoningAdapter()
+
+
+class _Upload:
+    """A copy on the GPU with the same strides and alignment, and poison in every gap."""
+
+    def __init__(self, array: NDArray[Any]) -> None:
+        low, high = byte_bounds(array) if array.size else (array.ctypes.data,) * 2
+        offset = _MARGIN + low % VECTOR_BYTES + array.ctypes.data - low
+        self._bytes = np.full(high - low + 2 * _MARGIN + VECTOR_BYTES, POISON, np.uint8)
+        if array.size:
+            np.ndarray(array.shape, array.dtype, self._bytes, offset, array.strides)[...] = array
+        self._buffer = cupy.asarray(self._bytes)
+        strides = array.strides if array.size else None
+        self.array = cupy.ndarray(array.shape, array.dtype, self._buffer.data + offset, strides)
+
+    def is_intact(self) -> bool:
+        return np.array_equal(self._buffer.get(), self._bytes)
+
+
+def run_kernel(case: Case, op: Op, known: Tensors, wanted: tuple[bool, ...]) -> Tensors:
+    with blamed_on("kernel", op):
+        operands = dict(zip(op.inputs, case.operands(op, known), strict=True))
+        uploads = {k: _Upload(v) for k, v in operands.items() if isinstance(v, np.ndarray)}
+        tensors = [uploads[k].array if k in uploads else v for k, v in operands.items()]
+        _ADAPTER.buffers.clear()
+        results, _ = op.run(_ADAPTER, tensors, case.attributes, case.state, wanted)
+        cupy.cuda.get_current_stream().synchronize()
+        outputs = {k: v for k, v in zip(op.outputs._fields, results, strict=True) if v is not None}
+        names = {
+            each.data.ptr: f"`{name}`, whose declared shape is {list(each.shape)}"
+            for name, each in outputs.items()
+        }
+        for address, buffer in _ADAPTER.buffers.items():
+            around = buffer.get()
+            if (around[:_MARGIN] != POISON).any() or (around[-_MARGIN:] != POISON).any():
+                place = names.get(address, "its scratch memory")
+                raise Fault("kernel", f"`{op.name}` wrote outside {place}")
+        for name, upload in uploads.items():
+            if not upload.is_intact():
+                raise Fault("kernel", f"`{op.name}` wrote to its input `{name}`")
+        return {name: each.get() for name, each in outputs.items()}

@@ -1,0 +1,148 @@
+"""The process in which `opweld check` runs composites' bodies, on shapes alone."""
+
+from __future__ import annotations
+
+import importlib.util
+import math
+import pickle
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+
+from ..codegen.emit import render
+from ..codegen.ir.ops import Library, Op
+from ..codegen.source import project
+from ..codegen.source.project import UsageError
+from ..runtime.composite import Composite, ResultError
+from ..runtime.outline import Shaped, outline
+from ..runtime.plan import dense
+from . import libraries
+from .case_specs import CaseSpec
+from .faults import Fault, is_own
+from .isolation import Finding
+from .sampling import valid_calls
+
+_CALLS = 24
+_ANY_GROUP = object()
+
+
+class _FreshCode:
+    """Serves each library's `generated` package from its declarations."""
+
+    def __init__(self, declared: dict[Path, Library], scratch: Path) -> None:
+        self._declared = {folder.resolve(): library for folder, library in declared.items()}
+        self._scratch = scratch
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if not (path and name.endswith(".generated")):
+            return None
+        folder = Path(next(iter(path))).resolve()
+        if folder not in (*self._declared, project.BUILT_IN.resolve()):
+            return None
+        library = self._declared.get(folder) or libraries.declarations(folder)
+        for file, text in render.render(library, folder).items():
+            (self._scratch / name / file).parent.mkdir(parents=True, exist_ok=True)
+            (self._scratch / name / file).write_text(text, "utf-8")
+        return importlib.util.spec_from_file_location(name, self._scratch / name / "__init__.py")
+
+
+def main() -> None:
+    scratch = Path(sys.argv[1])
+    declared: dict[Path, Library] = pickle.load(sys.stdin.buffer)
+    sys.meta_path.insert(0, _FreshCode(declared, scratch))
+    with (scratch / "log").open("wb", buffering=0) as log:
+        for i, (folder, library) in enumerate(declared.items()):
+            for record in _run_library(folder, library, f"opweld_library_{i}"):
+                pickle.dump(record, log)
+        pickle.dump(None, log)
+
+
+def _run_library(
+    folder: Path, library: Library, spare_name: str
+) -> Iterator[Finding | tuple[Path, str]]:
+    api = None
+    for op in (each for each in library.ops if each.composite):
+        yield folder, op.name
+        try:
+            api = api or _import_api(folder, spare_name)
+        except Exception as error:
+            message = f"cannot import the library: {type(error).__name__}: {error}"
+            hint = "without `--run`, `opweld check` imports nothing"
+            yield Finding(folder, op.name, "body-fails", message, hint, _line(error, folder))
+            return
+        yield from dry_run_body(folder, libraries.Subject(op, getattr(api, op.name)))
+
+
+def _import_api(folder: Path, spare_name: str) -> ModuleType:
+    try:
+        name = libraries.import_folder(folder)
+    except UsageError:  # Another module has its name.
+        name = libraries.import_folder(folder, spare_name)
+    api = import_module(f"{name}.generated.api")
+    if not (folder / "__init__.py").is_file():  # Offer what the one from `opweld gen` will.
+        vars(sys.modules[name]).update({each: getattr(api, each) for each in api.__all__})
+    return api
+
+
+def dry_run_body(folder: Path, subject: libraries.Subject) -> Iterator[Finding]:
+    """One finding for each place at fault, on the plainest call that shows it."""
+    op: Composite = vars(subject.function)["op"]
+    try:
+        specs = valid_calls(subject, _CALLS, seed=0)
+    except Fault as fault:
+        message = f"the body of `{op.name}` was not run: {fault}"
+        yield Finding(folder, op.name, "body-fails", message, severity="warning")
+        return
+    found: dict[object, Finding] = {}
+    for i, spec in enumerate(sorted(specs, key=_intricacy)):
+        attributes = spec.attributes | dict.fromkeys(op.groups if i % 2 else (), _ANY_GROUP)
+        operands = [dense(spec.metas[name]) if name in spec.metas else None for name in op.inputs]
+        try:
+            outline(op, operands, list(attributes.values()))
+        except Exception as error:
+            hint = f"in {_spell(subject.op, spec, attributes)}"
+            line = _line(error, folder)
+            if isinstance(error, ResultError) and not line:
+                finding = Finding(
+                    folder, op.name, "body-mismatch", str(error), hint, None, error.output
+                )
+            else:
+                message = f"the body of `{op.name}` raises {type(error).__name__}: {error}"
+                if repr(Shaped.__name__) in str(error):
+                    message += "; a body has no operators, indexing or methods: call an op instead"
+                finding = Finding(folder, op.name, "body-fails", message, hint, line)
+            found.setdefault((finding.code, finding.line, finding.output), finding)
+    yield from found.values()
+
+
+def _intricacy(spec: CaseSpec) -> tuple[bool, int, int]:
+    sizes = [math.prod(each.shape) for each in spec.metas.values()]
+    changed = sum(spec.values[each.name] != each.default for each in spec.subject.op.attributes)
+    return 0 in sizes, len(sizes) + changed, sum(sizes)
+
+
+def _spell(op: Op, spec: CaseSpec, attributes: dict[str, object]) -> str:
+    given = [f"{name}: {meta.dtype}{list(meta.shape)}" for name, meta in spec.metas.items()]
+    for each in op.attributes:
+        if (value := attributes[each.name]) != each.default:
+            given.append(f"{each.name}={'<a group>' if value is _ANY_GROUP else repr(value)}")
+    return f"{op.name}({', '.join(given)})"
+
+
+def _line(error: Exception, folder: Path) -> tuple[Path, int] | None:
+    """The innermost line of the library's own Python on the way to the error."""
+    places = [(each.filename, each.lineno) for each in traceback.extract_tb(error.__traceback__)]
+    if isinstance(error, SyntaxError):
+        places.append((error.filename or "", error.lineno))
+    own = [
+        (Path(file).resolve(), number or 1)
+        for file, number in places
+        if is_own(Path(file), folder.resolve())
+    ]
+    return own[-1] if own else None

@@ -1,0 +1,164 @@
+"""Draw calls from a declaration: make many at random, and drop those that InferMeta refuses."""
+
+from __future__ import annotations
+
+import ast
+import random
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import Any
+
+from ..codegen.ir.ops import Expr, Op
+from .case_specs import CaseSpec, attribute_values, size_symbols, width_symbols
+from .coverage import choices_of, covering, untried
+from .faults import Fault, blamed_on
+from .libraries import Subject
+from .tensors import LAYOUTS
+
+# Around the sizes of a vector, a warp and a block. Even ones serve ops that refuse odd widths.
+WIDTHS = (
+    *(1, 2, 3, 5, 6, 7, 8, 9, 12, 16, 17, 31, 33, 34, 48, 64, 66, 100, 127, 128, 130),
+    *(255, 256, 258, 768, 1024, 1025, 1026, 2050, 4096, 4099),
+)
+_LEADING = (0, 1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 33, 133, 1031)
+_COMPOSITE_WIDTHS = (1, 2, 3, 5, 6, 8, 12, 16, 17, 24, 33)
+_COMPOSITE_LEADING = (0, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8)
+"""Small, as a composite's work can far outgrow its tensors, and it has no tile of its own."""
+_MAX_ELEMENTS = 40_000
+_POOL = 12
+"""How many valid calls are made for each one that is kept."""
+_ATTEMPTS = 20_000
+_LARGEST_LIMIT = 1e300
+"""Twice this is still finite."""
+
+
+def draw(subject: Subject, count: int, seed: int) -> list[CaseSpec]:
+    """`count` calls, or more if it takes more to use every dtype, flag and enum value."""
+    return covering(valid_calls(subject, count, seed), count)
+
+
+def valid_calls(subject: Subject, count: int, seed: int) -> list[CaseSpec]:
+    """Several times `count` calls, at random."""
+    op = subject.op
+    rng = random.Random(f"{op.name} {seed}")
+    pool, refusal = _pool(subject, count, rng, {})
+    # Values at a condition's limits can be extreme, so they serve only where ordinary ones do not.
+    if (missing := untried(op, pool)) and (values := _values_near_limits(op)):
+        more, _ = _pool(subject, count, rng, values)
+        pool += [each for each in more if missing.keys() & choices_of(each)]
+    if not pool:
+        raise Fault(
+            "InferMeta",
+            f"no small call that was drawn meets the declaration of `{op.name}`; pass one "
+            f"that does to `opweld.testing.check_call`. The last refusal: {refusal}",
+        )
+    return pool
+
+
+def _pool(
+    subject: Subject, count: int, rng: random.Random, more_values: Mapping[str, list[Any]]
+) -> tuple[list[CaseSpec], str]:
+    """The calls that were accepted, and the last refusal."""
+    named = _named_sizes(subject.op)
+    pool: list[CaseSpec] = []
+    large: list[tuple[int, CaseSpec]] = []
+    refusal = ""
+    for attempt in range(_ATTEMPTS):
+        spec = _random_spec(subject, rng, named if attempt % 2 else [], more_values)
+        with blamed_on("InferMeta", vars(subject.function)["op"]):
+            try:
+                elements = spec.elements()
+            except (TypeError, ValueError) as error:
+                refusal = str(error)
+                continue
+        if elements > _MAX_ELEMENTS:
+            large.append((elements, spec))
+        else:
+            pool.append(spec)
+        if len(pool) >= _POOL * max(count, 24):
+            break
+    if not pool:  # The declaration itself asks for large tensors.
+        large.sort(key=lambda each: each[0])
+        pool = [each for size, each in large[: _POOL * count] if size < 100 * _MAX_ELEMENTS]
+    return pool, refusal
+
+
+def _conditions(op: Op) -> list[Expr]:
+    return [*op.rules, *(value for _, value in op.lets)]
+
+
+def _named_numbers(op: Op) -> list[Any]:
+    nodes = (node for rule in _conditions(op) for node in ast.walk(rule.tree))
+    constants = (node.value for node in nodes if isinstance(node, ast.Constant))
+    return [each for each in constants if type(each) in (int, float)]
+
+
+def _named_sizes(op: Op) -> list[int]:
+    """Numbers in the op's conditions, such as the 96 in `H % 96 == 0`, and their neighbours."""
+    numbers = (each for each in _named_numbers(op) if isinstance(each, int) and each > 2)
+    return sorted({size for each in numbers for size in (each, each + 1, 2 * each, 3 * each)})
+
+
+def _values_near_limits(op: Op) -> dict[str, list[Any]]:
+    """For each number that a condition reads, values at, between and past those that they name."""
+    limits = {0, *(each for each in _named_numbers(op) if each < _LARGEST_LIMIT)}
+    limits.add(2 * max(limits) + 1)
+    points = sorted({sign * each for each in limits for sign in (1, -1)})
+    floats = [*map(float, points), *((a + b) / 2 for a, b in pairwise(points))]
+    by_kind: dict[str, list[Any]] = {"float": floats, "int": sorted(set(map(round, floats)))}
+    read = {name for rule in _conditions(op) for name in rule.names}
+    return {
+        each.name: by_kind[each.kind]
+        for each in op.attributes
+        if each.name in read and each.kind in by_kind and not each.is_list
+    }
+
+
+def _random_spec(
+    subject: Subject, rng: random.Random, named: list[int], more_values: Mapping[str, list[Any]]
+) -> CaseSpec:
+    op = subject.op
+    widths = width_symbols(op)
+    values: dict[str, Any] = {name: rng.choice(choices) for name, choices in op.dtypes}
+
+    def size(wide: bool) -> int:
+        if named and rng.random() < 0.3:
+            return rng.choice(named)
+        if op.composite:
+            return rng.choice(_COMPOSITE_WIDTHS if wide else _COMPOSITE_LEADING)
+        return rng.choice(WIDTHS if wide else _LEADING)
+
+    shapes: list[tuple[int, ...]] = []
+    for name, variadic in size_symbols(op).items():
+        if variadic and shapes and rng.random() < 0.85:
+            values[name] = shapes[-1] if rng.random() < 0.7 else _related(shapes[-1], rng)
+        elif variadic:
+            rank = rng.choice((0, 1, 1, 2, 2, 3, 4))
+            values[name] = tuple(size(name in widths and i == rank - 1) for i in range(rank))
+        else:
+            values[name] = size(name in widths)
+        shapes += [values[name]] * variadic
+    for each in op.attributes:
+        options = attribute_values(each) + named * (each.kind == "int" and not each.is_list)
+        options += more_values.get(each.name, ())
+        if op.composite and each.kind == "float" and not each.is_list:
+            options.append(0.0)  # A body is apt to branch on it.
+        values[each.name] = options[0] if rng.random() < 0.3 else rng.choice(options)
+    plain = rng.random() < 0.4  # Fast paths want every input contiguous at once.
+    return CaseSpec(
+        subject,
+        values,
+        frozenset(each.name for each in op.inputs if each.optional and rng.random() < 0.35),
+        {each.name: rng.choice(LAYOUTS) for each in op.inputs if not plain},
+        {
+            each.name: rng.getrandbits(8)
+            for each in op.inputs
+            if any(dim.broadcast for dim in each.dims) and rng.random() < 0.6
+        },
+        seed=100 * rng.randrange(1000),
+    )
+
+
+def _related(shape: tuple[int, ...], rng: random.Random) -> tuple[int, ...]:
+    """Two shapes that an op takes are seldom independent: one tends to divide the other."""
+    return tuple(rng.choice((size, size, 1, size // 2 or 1)) for size in shape)

@@ -1,0 +1,76 @@
+"""Seeded test data, in the memory layouts that trip kernels up."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..runtime.dtype_names import FLOAT_NAMES
+from ..runtime.meta import DTypeLike, as_dtype
+from ..runtime.plan import VECTOR_BYTES
+
+Layout = Literal["contiguous", "misaligned", "padded", "strided", "transposed"]
+LAYOUTS: tuple[Layout, ...] = get_args(Layout)
+
+POISON = 0xFF
+"""A float that is made of this byte is a NaN, in every dtype."""
+
+
+def is_float(value: Any) -> bool:
+    """Whether `value` is a floating-point array or `Meta`."""
+    return value is not None and value.dtype.name in FLOAT_NAMES
+
+
+def tensor(
+    shape: Sequence[int],
+    dtype: DTypeLike,
+    *,
+    seed: int = 0,
+    layout: Layout = "contiguous",
+    positive: bool = False,
+    below: int = 2,
+) -> NDArray[Any]:
+    """A random NumPy array. Its values do not depend on its layout.
+
+    Floats are standard normal, or between 0.1 and 0.9 if `positive`. Integers are from 0 to
+    `below` - 1. Bools are mostly true.
+    """
+    rng, shape, dtype = np.random.default_rng(seed), tuple(shape), as_dtype(dtype)
+    values: NDArray[Any]
+    if dtype.name in FLOAT_NAMES:
+        values = rng.uniform(0.1, 0.9, shape) if positive else rng.standard_normal(shape)
+    elif dtype.kind == "b":
+        values = rng.random(shape) < 0.7
+    else:
+        values = rng.integers(0, min(below, np.iinfo(dtype).max), shape)
+    array = _room(shape, dtype, layout)
+    array[...] = values
+    return array
+
+
+def layout_of(array: NDArray[Any]) -> Layout:
+    """The layout that is most like this array's."""
+    if array.flags.c_contiguous:
+        return "misaligned" if array.ctypes.data % VECTOR_BYTES else "contiguous"
+    if array.flags.f_contiguous:
+        return "transposed"
+    return "padded" if array.strides[-1] == array.itemsize else "strided"
+
+
+def _room(shape: tuple[int, ...], dtype: np.dtype[Any], layout: Layout) -> NDArray[Any]:
+    if layout not in LAYOUTS:
+        raise ValueError(f"`layout` must be one of {', '.join(LAYOUTS)}, got {layout!r}")
+    if layout == "misaligned":
+        return np.zeros(math.prod(shape) + 1, dtype)[1:].reshape(shape)
+    if layout == "contiguous" or not shape:
+        return np.zeros(shape, dtype)
+    if layout == "transposed":
+        return np.zeros(shape, dtype, order="F")
+    *leading, width = shape
+    if layout == "padded":
+        return np.zeros((*leading, width + 3), dtype)[..., :width]
+    return np.zeros((*leading, 2 * width), dtype)[..., ::2]

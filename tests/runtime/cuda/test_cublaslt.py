@@ -1,0 +1,258 @@
+"""CuPy's products: on a GPU, and on host memory under a model of cuBLASLt's contract."""
+
+import contextlib
+import ctypes
+import enum
+import importlib
+import itertools
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import opweld
+from opweld.runtime.cuda import cublas
+from opweld.runtime.primitives.numpy import PRIMITIVES as NUMPY
+from opweld.testing import tensor
+from support import backends, blocks
+
+DTYPES = {2: np.float16, 14: ml_dtypes.bfloat16, 0: np.float32, 1: np.float64}
+LAYOUTS = ["contiguous", "transposed", "padded", "strided", "misaligned"]
+STREAM = 77
+
+
+def _names(text):
+    return enum.Enum("Names", {name: name for name in text.split()}, type=str)
+
+
+def _memory(address, count, dtype):
+    size = count * np.dtype(dtype).itemsize
+    return np.frombuffer((ctypes.c_char * size).from_address(address), dtype)
+
+
+class Model:
+    """The calls that opweld makes, as NVIDIA documents them: matrices are stored by columns."""
+
+    Epilogue = enum.IntEnum(
+        "Epilogue",
+        {"DEFAULT": 1, "RELU": 2, "BIAS": 4, "RELU_BIAS": 6, "GELU": 32, "GELU_BIAS": 36},
+    )
+    ReductionScheme = SimpleNamespace(COMPUTE_TYPE=2)
+    MatmulDescAttribute = _names("TRANSA TRANSB EPILOGUE BIAS_POINTER")
+    MatmulPreferenceAttribute = _names(
+        "MAX_WORKSPACE_BYTES REDUCTION_SCHEME_MASK "
+        + " ".join(f"MIN_ALIGNMENT_{each}_BYTES" for each in "ABCD")
+    )
+    matmul_heuristic_result_dtype = np.dtype([("algo", "u8", 8), ("workspace_size", "u8")])
+    cuBLASLtError = RuntimeError
+
+    def __init__(self):
+        self.has_epilogues, self.planned = True, 0
+        self.create = self.matmul_preference_create = dict
+        self.matmul_desc_create = lambda compute, scale: {"scale": DTYPES[scale]}
+        self.matmul_preference_set_attribute = self.matmul_desc_set_attribute
+        self.matmul_desc_destroy = self.matmul_preference_destroy = dict.clear
+        self.matrix_layout_destroy = list.clear
+
+    def matmul_desc_set_attribute(self, owner, name, address, size):
+        assert size == (8 if name in ("BIAS_POINTER", "MAX_WORKSPACE_BYTES") else 4)
+        owner[name] = int(_memory(address, 1, f"u{size}")[0])
+
+    def matrix_layout_create(self, element, rows, columns, leading):
+        assert leading >= rows > 0 and columns > 0
+        return [DTYPES[element], rows, columns, leading]
+
+    def matmul_algo_get_heuristic(self, _, description, a, b, c, d, preference, n, choice, found):
+        self.planned += 1
+        _memory(found, 1, np.int32)[0] = self.has_epilogues or description["EPILOGUE"] == 1
+        alignments = [preference[f"MIN_ALIGNMENT_{each}_BYTES"] for each in "ABCD"]
+        _memory(choice, 9, np.uint64)[[0, 1, 2, 3, 8]] = *alignments, 64
+
+    def matmul(self, _, description, alpha, a, la, b, lb, beta, c, lc, d, ld, algorithm, *rest):
+        workspace, workspace_bytes, stream = rest
+        assert (bool(workspace), workspace_bytes, stream) == (True, 64, STREAM)
+        assert not (np.array([a, b, c, d], np.uint64) % _memory(algorithm, 4, np.uint64)).any()
+        a, b, c, d = (self._matrix(*each) for each in ((a, la), (b, lb), (c, lc), (d, ld)))
+        wide, epilogue = description["scale"], description["EPILOGUE"]
+        alpha, beta = (_memory(each, 1, wide)[0] for each in (alpha, beta))
+        a, b = (a.T if description["TRANSA"] else a), (b.T if description["TRANSB"] else b)
+        z = alpha * a.astype(wide) @ b.astype(wide) + (beta * c.astype(wide) if beta else 0)
+        assert z.shape == d.shape
+        if epilogue & 4:
+            assert description["BIAS_POINTER"] % 16 == 0
+            z += _memory(description["BIAS_POINTER"], len(d), d.dtype).astype(wide)[:, None]
+        d[...] = activated(z, "relu" if epilogue & 2 else "gelu_tanh" if epilogue & 32 else "none")
+
+    def _matrix(self, address, layout):
+        dtype, rows, columns, leading = layout
+        flat = _memory(address, (columns - 1) * leading + rows, dtype)
+        return np.ndarray((rows, columns), dtype, flat, 0, (flat.itemsize, leading * flat.itemsize))
+
+
+class HostArray(np.ndarray):
+    @property
+    def data(self):
+        return SimpleNamespace(ptr=self.ctypes.data, device_id=0)
+
+
+def activated(z, activation):
+    return opweld.fused_dropout_act_bias(z, activation=activation, dropout_rate=0)
+
+
+@contextlib.contextmanager
+def _modelled():
+    def made_by(function):
+        return lambda *args: function(*args).view(HostArray)
+
+    cupy = SimpleNamespace(
+        ndarray=HostArray,
+        empty=made_by(lambda shape, dtype: np.full(shape, np.nan, dtype)),
+        zeros=made_by(np.zeros),
+        full=made_by(np.full),
+        maximum=np.maximum,
+        tanh=np.tanh,
+        cuda=SimpleNamespace(
+            Device=contextlib.nullcontext,
+            alloc=lambda size: SimpleNamespace(ptr=size),
+            get_current_stream=lambda: SimpleNamespace(ptr=STREAM),
+        ),
+    )
+    model = Model()
+    enums = SimpleNamespace(
+        ComputeType={"COMPUTE_32F": 68, "COMPUTE_64F": 70}, Operation={"N": 0, "T": 1}
+    )
+    nvmath = SimpleNamespace(
+        CudaDataType={"CUDA_R_16F": 2, "CUDA_R_16BF": 14, "CUDA_R_32F": 0, "CUDA_R_64F": 1},
+        bindings=SimpleNamespace(cublasLt=model, cublas=enums),
+    )
+    modules = {"cupy": cupy, "opweld.runtime.adapters.cupy": SimpleNamespace(ADAPTER=None)}
+    with mock.patch.dict(sys.modules, modules):
+        sys.modules.pop("opweld.runtime.primitives.cupy", None)
+        arrays = importlib.import_module("opweld.runtime.primitives.cupy").PRIMITIVES
+    with mock.patch.multiple(cublas, _nvmath=lambda: nvmath, _handle=lambda device: None):
+        cublas.plan.cache_clear()
+        yield SimpleNamespace(
+            arrays=arrays, model=model, upload=lambda x: x.view(HostArray), download=np.asarray
+        )
+        cublas.plan.cache_clear()
+
+
+@pytest.fixture(params=["model", pytest.param("gpu", marks=backends.GPU_MARKS)])
+def device(request):
+    if request.param == "model":
+        with _modelled() as modelled:
+            yield modelled
+        return
+    from opweld.runtime.primitives.cupy import PRIMITIVES
+    from opweld.testing.device import _Upload
+
+    yield SimpleNamespace(
+        arrays=PRIMITIVES, upload=lambda x: _Upload(x).array, download=lambda x: x.get()
+    )
+
+
+def assert_close(got, exact, dtype, roundings=1):
+    """To a rounding of the dtype at the largest value, and the error of a sum."""
+    unit = roundings * float(ml_dtypes.finfo(dtype).eps) + 8 * np.finfo(cublas.acc(dtype)).eps
+    assert (got.dtype, got.shape) == (dtype, exact.shape)
+    slack = unit * np.abs(exact).max(initial=0)
+    np.testing.assert_allclose(got.astype(np.float64), exact, rtol=0, atol=slack)
+
+
+def check_linear(device, shape, dtype, layouts, activation="none", bias=True, roundings=1):
+    rows, depth, width = shape
+    shapes = [(rows, depth), (depth, width), (width,)]
+    host = [
+        tensor(each, dtype, seed=i, layout=layout)
+        for i, (each, layout) in enumerate(zip(shapes, layouts, strict=True))
+    ][: 2 + bias]
+    operands = [*map(device.upload, host), None][:3]
+    exact = NUMPY.linear(*[*(each.astype(np.float64) for each in host), None][:3], "none")
+    got = device.download(device.arrays.linear(*operands, activation))
+    assert_close(got, activated(exact, activation), dtype, roundings)
+
+
+@pytest.mark.parametrize("dtype", DTYPES.values())
+def test_every_layout_and_shape(device, dtype):
+    shapes = [(5, 7, 3), (16, 24, 8), (1, 7, 3), (5, 1, 3), (5, 7, 1), (0, 7, 3), (5, 0, 3)]
+    for shape, (a, b) in itertools.product(shapes, itertools.product(LAYOUTS, repeat=2)):
+        check_linear(device, shape, dtype, (a, b, a))
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("activation", ["none", "relu", "gelu_tanh"])
+def test_every_epilogue(device, activation, bias):
+    check_linear(device, (16, 24, 8), np.float16, ["contiguous"] * 3, activation, bias)
+
+
+@pytest.mark.parametrize("activation", ["none", "relu", "gelu_tanh"])
+def test_a_product_with_no_kernel_for_its_epilogue(activation):
+    with _modelled() as device:
+        device.model.has_epilogues = False
+        check_linear(device, (5, 7, 3), np.float16, ["contiguous"] * 3, activation, roundings=2)
+
+
+def test_a_plan_is_made_once_and_takes_each_calls_bias():
+    with _modelled() as device:
+        x, weight = (device.upload(np.ones((4, 4), np.float32)) for _ in range(2))
+        biases = [device.upload(np.full(4, i, np.float32)) for i in range(40)]
+        assert [device.arrays.linear(x, weight, b, "none")[0, 0] for b in biases] == [*range(4, 44)]
+        assert device.model.planned <= 5  # One for each alignment of the result, 16 to 256.
+
+
+@pytest.mark.parametrize("dtype", DTYPES.values())
+@pytest.mark.parametrize("layout", ["contiguous", "transposed"])
+@pytest.mark.parametrize("rows", [0, 1, 6])
+def test_gradients_accumulate_and_fill_slices(device, dtype, layout, rows):
+    x, skip = (tensor((2, rows, 5), dtype, seed=i) for i in (1, 2))
+    weight = tensor((5, 9), dtype, layout=layout)
+    first, last = tensor((2, rows, 3), dtype, seed=3), tensor((2, rows, 3), dtype, layout="strided")
+
+    def gradients(arrays, move):
+        parts = [move(first), None, move(last)]
+        return arrays.product_gradients(move(x), move(weight), parts, move(skip), [True] * 3)
+
+    exact = gradients(NUMPY, lambda each: each.astype(np.float64))
+    for got, want in zip(gradients(device.arrays, device.upload), exact, strict=True):
+        assert_close(device.download(got), want, dtype, roundings=2)
+
+
+def test_concatenate(device):
+    pieces = [tensor((2, size, 3), ml_dtypes.bfloat16, layout="padded") for size in (2, 0, 1)]
+    joined = device.arrays.concatenate([*map(device.upload, pieces)], 1)
+    np.testing.assert_array_equal(device.download(joined), np.concatenate(pieces, 1))
+
+
+def test_a_nan_survives_the_epilogue(backend):
+    arguments = blocks.normal({"input": (16, 16), "w": (16, 16), "bias": (16,)}, np.float16)
+    arguments["input"][3, 0] = np.nan
+    out = backend.call(opweld.fc, **arguments, activation_type="relu")
+    assert np.isnan(out).all(1).tolist() == [row == 3 for row in range(16)]
+
+
+@pytest.mark.parametrize("name", backends.parameters(["cupy"]))
+def test_a_block_and_its_gradient_in_a_graph_on_a_side_stream(name):
+    backend = backends.get(name)
+    cupy, host = backend.cupy, blocks.feedforward_arguments(np.float32)
+    arguments = backend.arrays(host) | {"generator": blocks.STATE}
+    dy = backend.array(tensor(host["x"].shape, np.float32))
+
+    def step():
+        out, pullback = opweld.vjp(opweld.fused_feedforward, **arguments)
+        return [out, *pullback(dy).values()]
+
+    cupy.cuda.Device().synchronize()
+    pool = cupy.cuda.MemoryPool()
+    with cupy.cuda.Stream(non_blocking=True) as stream, cupy.cuda.using_allocator(pool.malloc):
+        step()
+        stream.begin_capture()
+        captured = step()
+        graph = stream.end_capture()
+        arguments["x"] *= 2
+        graph.launch(stream)
+        replayed = [each.get() for each in captured]
+        for got, want in zip(replayed, step(), strict=True):
+            np.testing.assert_array_equal(got, want.get())

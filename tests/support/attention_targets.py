@@ -1,0 +1,51 @@
+"""Where attention runs: a kind of array, and on a GPU, real or emulated, a named kernel."""
+
+from typing import Any, NamedTuple
+
+import pytest
+import torch
+
+from emulator import Emulated
+from opweld.testing.compiling import has_compiler
+from support import attention, backends
+from support.planning import H100
+
+NAMES = ["math", "flash", "hopper"]
+EMULATED = [f"emulated:{name}" for name in NAMES]
+REAL = [f"{array}:{name}" for array in backends.GPU_NAMES for name in NAMES]
+KERNELS = [*EMULATED, *REAL]
+ALL = ["numpy:auto", "torch-cpu:auto", *KERNELS]
+
+needs_nvrtc = pytest.mark.skipif(not has_compiler(), reason="needs the `nvrtc` extra")
+
+
+class Target(NamedTuple):
+    backend: Any
+    name: str
+
+    def run(self, given, dy=None, arrange=None):
+        return attention.run(self.backend, given | {"backend": self.name}, dy, arrange)
+
+    def check(self, given, dy=None, arrange=None):
+        return attention.check(self.backend, given | {"backend": self.name}, dy, arrange)
+
+
+def marks_of(target, quick):
+    if target in EMULATED:
+        return [needs_nvrtc] + [pytest.mark.slow] * (not quick)
+    return backends.GPU_MARKS if target.partition(":")[0] in backends.GPU_NAMES else []
+
+
+def parameters(targets):
+    """With no tensor cores, `math` takes the emulator many more instructions."""
+    return [pytest.param(each, marks=marks_of(each, "math" not in each)) for each in targets]
+
+
+def target_of(text):
+    array, name = text.split(":")
+    if array == "emulated":
+        # With few multiprocessors, each persistent block takes several jobs.
+        return Target(Emulated(H100._replace(multiprocessors=2)), name)
+    if name == "hopper" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs compute capability 9.0")
+    return Target(backends.get(array), name)
