@@ -13,11 +13,11 @@ import torch
 
 import opweld
 
-from . import attention, blocks, chart, measure, report, timing, workloads
+from . import attention, blocks, chart, host, measure, report, timing, workloads
 
-MODULES = {"attention": attention, "blocks": blocks}
+MODULES = {"attention": attention, "blocks": blocks, "host": host}
 """The sections that have a module of their own, with `measure(peers)` and `markdown(rows)`."""
-SECTIONS = ("rows", "formulas", "widths", "host", *MODULES)
+SECTIONS = ("rows", "formulas", "widths", *MODULES)
 
 
 def main() -> None:
@@ -64,7 +64,6 @@ def _run(sections: list[str], peers: tuple[str, ...]) -> dict[str, Any]:
             "versions": versions,
         },
         "peers": peers,
-        "host": measure.measure_host(peers) if "host" in sections else {},
     }
     for section, jobs, against in (
         ("rows", workloads.ROWS, peers),

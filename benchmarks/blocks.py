@@ -178,11 +178,12 @@ def _from_cupy(block: Block, inputs: Inputs, dy: Tensor) -> tuple[list[float], i
     """The two times and the peak memory, on CuPy's views of the same tensors."""
     import cupy
 
-    from opweld.cli.measuring.timing import microseconds
+    from opweld.testing.timing import microseconds
 
     torch.cuda.synchronize()
     arrays = {name: cupy.from_dlpack(each.detach()) for name, each in inputs.items()}
-    forward = partial(opweld.vjp, block.op, **arrays, **block.options(RATE))
+    state = opweld.RandomState(0)  # A graph of CuPy's cannot advance a generator.
+    forward = partial(opweld.vjp, block.op, **arrays, **block.options(RATE), generator=state)
     grad = cupy.from_dlpack(dy)
 
     def step() -> object:

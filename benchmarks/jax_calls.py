@@ -24,6 +24,7 @@ from .workloads import Workload
 CALLS = 12
 RUNS_IN_FLIGHT = 10
 """Queued together, so that the wait for the last is paid once."""
+REST_SECONDS = 0.1
 ROUNDS = 5
 
 _TOLERANCE = torch.finfo(workloads.DTYPE).eps
@@ -61,7 +62,7 @@ def microseconds(run: Callable[[], Any]) -> float:
     run().block_until_ready()
     times = []
     for _ in range(ROUNDS):
-        time.sleep(timing.REST_SECONDS)
+        time.sleep(REST_SECONDS)
         start = time.perf_counter()
         jax.block_until_ready([run() for _ in range(RUNS_IN_FLIGHT)])
         times.append(time.perf_counter() - start)

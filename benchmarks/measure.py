@@ -49,18 +49,6 @@ def measure(
     return row
 
 
-def measure_host(peers: Sequence[str]) -> dict[str, float]:
-    inputs = [each.detach() for each in workloads.SKIP.make_inputs((8, 128))]
-    x, y, scale, bias = inputs
-    calls: dict[str, Callable[[], object]] = {
-        name: functools.partial(function, *inputs)
-        for name, function in implementations(workloads.SKIP, peers).items()
-    }
-    # Written out, so that eager pays for no wrapper that a user would not have.
-    calls["eager"] = lambda: torch.nn.functional.layer_norm(x + y, (128,), scale, bias)
-    return timing.host_microseconds(calls)
-
-
 def _check(workload: Workload, inputs: list[Tensor], dy: Tensor) -> float:
     """The worst relative error of opweld's output and gradients. Too large a one stops the run."""
     ours, plain = workload.ours, workload.plain

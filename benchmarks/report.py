@@ -47,9 +47,6 @@ def markdown(results: Results) -> str:
             for across in zip(*swept.values(), strict=True)
         )
         parts += ["Share of the floor by width, %:", table(["Width", *swept], body)]
-    if host := results["host"]:
-        times = ", ".join(f"{name} {time:.1f}" for name, time in host.items())
-        parts.append(f"Host time of `skip_layernorm` on 8 x 128, µs: {times}.")
     return "\n\n".join(parts) + "\n"
 
 

@@ -11,10 +11,12 @@ from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
 from .generated.api import fused_dropout_act_bias
+from .runtime.checking import check_arrays
 from .runtime.dtype_names import FLOAT_NAMES
 from .runtime.meta import DTypeLike, Size, as_dtype
-from .runtime.primitives import Primitives, find
-from .runtime.primitives.base import RandomSource
+from .runtime.protocol import Primitives
+from .runtime.registry import find
+from .runtime.tracing.tracer import RandomSource
 
 __all__ = [
     "Activation",
@@ -44,33 +46,20 @@ def linear(x: Any, weight: Any, bias: Any = None, activation: Activation = "none
     The product's epilogue applies the activation if it has the same function and no gradient is
     needed. Otherwise one kernel applies the bias and the activation.
     """
-    arrays = _check_product("linear", x, weight, bias, activation)
-    if activation == "none" or activation in arrays.epilogues((x, weight, bias)):
-        return arrays.linear(x, weight, bias, activation)
-    return _activate(arrays.linear(x, weight, None, "none"), bias, activation)
+    return _product("linear", x, weight, bias, activation, 1)[0]
 
 
 def fan_out(
     x: Any, weight: Any, bias: Any = None, activation: Activation = "none", parts: int = 1
 ) -> tuple[Sequence[Any], Any]:
-    """`split(linear(...), parts, -1)`, and `x` again for a skip connection: with a faster gradient.
-
-    The parts' gradients are never joined, and their products are added to the second result's
-    gradient in their epilogues. That result need not be used.
-    """
-    arrays = _check_product("fan_out", x, weight, bias, activation)
-    _check_parts("fan_out", weight, parts, 1)
-    if activation == "none" or activation in arrays.epilogues((x, weight, bias)):
-        return arrays.fan_out(x, weight, bias, activation, parts)
-    pieces, skip = arrays.fan_out(x, weight, None, "none", parts)
-    biases = [bias] * parts if bias is None or parts == 1 else arrays.split(bias, parts, 0)
-    return [_activate(*each, activation) for each in zip(pieces, biases, strict=True)], skip
+    """`split(linear(...), parts, -1)`, whose parts' gradients are never joined; and `x` again."""
+    return _product("fan_out", x, weight, bias, activation, parts), x
 
 
 def cast(x: Any, dtype: DTypeLike) -> Any:
     """`x` in another floating-point dtype, or `x` itself if it has that one."""
-    arrays = find("cast", "x", x)
-    source, target = arrays.dtype_name(x), as_dtype(dtype)
+    arrays = _primitives("cast", x=x)
+    source, target = as_dtype(x.dtype).name, as_dtype(dtype)
     if source not in FLOAT_NAMES or target.name not in FLOAT_NAMES:
         raise TypeError(f"cast: both dtypes must be floating-point, got {source} and {target}")
     return x if source == target.name else arrays.cast(x, target)
@@ -78,7 +67,7 @@ def cast(x: Any, dtype: DTypeLike) -> Any:
 
 def reshape(x: Any, shape: Sequence[Size]) -> Any:
     """A view if the strides allow one, or else a copy. Every size is given: there is no -1."""
-    arrays = find("reshape", "x", x)
+    arrays = _primitives("reshape", x=x)
     if any(size < 0 for size in shape) or math.prod(shape) != math.prod(x.shape):
         raise ValueError(f"reshape: `x` of shape {list(x.shape)} cannot have shape {list(shape)}")
     return arrays.reshape(x, tuple(shape))
@@ -86,7 +75,7 @@ def reshape(x: Any, shape: Sequence[Size]) -> Any:
 
 def permute(x: Any, axes: Sequence[int]) -> Any:
     """A view whose axis i is axis `axes[i]` of `x`."""
-    arrays = find("permute", "x", x)
+    arrays = _primitives("permute", x=x)
     order = tuple(axis + x.ndim if axis < 0 else axis for axis in axes)
     if sorted(order) != list(range(x.ndim)):
         raise ValueError(
@@ -97,7 +86,7 @@ def permute(x: Any, axes: Sequence[int]) -> Any:
 
 def split(x: Any, parts: int, axis: int) -> Sequence[Any]:
     """Views of equal parts. Each keeps the axis."""
-    arrays = find("split", "x", x)
+    arrays = _primitives("split", x=x)
     axis = _axis("split", x, axis)
     _check_parts("split", x, parts, axis)
     return arrays.split(x, parts, axis)
@@ -108,10 +97,10 @@ def concatenate(arrays: Sequence[Any], axis: int) -> Any:
     if not arrays:
         raise ValueError("concatenate: `arrays` is empty")
     first = arrays[0]
-    found = find("concatenate", "arrays[0]", first)
+    named = {f"arrays[{i}]": each for i, each in enumerate(arrays)}
+    found = _primitives("concatenate", **named)
     axis = _axis("concatenate", first, axis)
-    for i, each in enumerate(arrays):
-        _check_alike("concatenate", found, "arrays[0]", first, f"arrays[{i}]", each)
+    for each in arrays:
         if each.ndim != first.ndim or _without(each.shape, axis) != _without(first.shape, axis):
             raise ValueError(
                 f"concatenate: the shapes {list(first.shape)} and {list(each.shape)} "
@@ -161,46 +150,60 @@ def draw(rng: RandomSource, group: Any = None) -> Any:
     if not isinstance(rng, RandomSource):
         raise TypeError(f"draw: `rng` must be a composite body's `rng`, got {type(rng).__name__}")
     rng.draws += 1
-    return None if rng.state is None else rng.primitives.fold(rng.state, rng.draws, group)
+    return None if rng.state is None else rng.state.trace.fold(rng.state, rng.draws, group)
 
 
-def _activate(y: Any, bias: Any, activation: Activation) -> Any:
-    return fused_dropout_act_bias(y, bias, activation=activation, dropout_rate=0.0)
+def _primitives(name: str, **arrays: Any) -> Primitives:
+    """Those of the arrays' framework. The arrays must be alike in that, in device and in dtype."""
+    first = next(iter(arrays))
+    framework = find(name, first, arrays[first])
+    metas = check_arrays(name, framework, arrays.items())
+    for key, meta in metas.items():
+        if meta.dtype != metas[first].dtype:
+            raise TypeError(
+                f"{name}: `{key}` must have dtype {metas[first].dtype} (from `{first}`), "
+                f"got {meta.dtype}"
+            )
+    return framework.primitives
+
+
+def _product(
+    name: str, x: Any, weight: Any, bias: Any, activation: Activation, parts: int
+) -> Sequence[Any]:
+    arrays, operands = _check_product(name, x, weight, bias, activation), (x, weight, bias)
+    _check_parts(name, weight, parts, 1)
+    if activation == "none" or (
+        (activation, as_dtype(x.dtype).itemsize) in arrays.epilogues(operands)
+        and not any(find(name, "x", x).needs_gradient(operands))
+        and x.shape[-1] > 0  # An epilogue does not run after a product with no terms.
+    ):
+        return arrays.fan_out(x, weight, bias, activation, parts)
+    pieces = arrays.fan_out(x, weight, None, "none", parts)
+    biases = [bias] * parts if bias is None or parts == 1 else arrays.split(bias, parts, 0)
+    return [
+        fused_dropout_act_bias(piece, part, activation=activation, dropout_rate=0.0)
+        for piece, part in zip(pieces, biases, strict=True)
+    ]
 
 
 def _check_product(name: str, x: Any, weight: Any, bias: Any, activation: str) -> Primitives:
-    arrays = find(name, "x", x)
-    if arrays.dtype_name(x) not in FLOAT_NAMES:
+    _primitives(name, x=x)
+    if as_dtype(x.dtype).name not in FLOAT_NAMES:
         raise TypeError(f"{name}: `x` must have dtype {' or '.join(FLOAT_NAMES)}, got {x.dtype}")
-    _check_alike(name, arrays, "x", x, "weight", weight)
+    arrays = _primitives(name, x=x, weight=weight, **({} if bias is None else {"bias": bias}))
     if x.ndim < 1 or weight.ndim != 2 or x.shape[-1] != weight.shape[0]:
         raise ValueError(
             f"{name}: `x` and `weight` must have shapes [..., K] and [K, N], "
             f"got {list(x.shape)} and {list(weight.shape)}"
         )
-    if bias is not None:
-        _check_alike(name, arrays, "x", x, "bias", bias)
-        if bias.ndim != 1 or bias.shape[0] != weight.shape[1]:
-            raise ValueError(
-                f"{name}: `bias` must have shape [{weight.shape[1]}], got {list(bias.shape)}"
-            )
+    if bias is not None and (bias.ndim != 1 or bias.shape[0] != weight.shape[1]):
+        raise ValueError(
+            f"{name}: `bias` must have shape [{weight.shape[1]}], got {list(bias.shape)}"
+        )
     if activation not in _ACTIVATIONS:
         expected = ", ".join(map(repr, _ACTIVATIONS))
         raise ValueError(f"{name}: `activation` must be one of {expected}, got {activation!r}")
     return arrays
-
-
-def _check_alike(name: str, arrays: Primitives, first: str, a: Any, second: str, b: Any) -> None:
-    if not arrays.owns(b):
-        raise TypeError(
-            f"{name}: `{second}` must be {arrays.adapter.array_name}, like `{first}`, "
-            f"got {type(b).__name__}"
-        )
-    if a.dtype != b.dtype and arrays.dtype_name(a) != arrays.dtype_name(b):
-        raise TypeError(
-            f"{name}: `{second}` must have dtype {arrays.dtype_name(a)} (from `{first}`), "
-            f"got {arrays.dtype_name(b)}"
-        )
 
 
 def _check_parts(name: str, x: Any, parts: int, axis: int) -> None:
@@ -219,6 +222,6 @@ def _without(shape: Sequence[Size], axis: int) -> tuple[Size, ...]:
 
 
 def _grouped(name: str, x: Any, group: Any) -> Primitives:
-    arrays = find(name, "x", x)
+    arrays = _primitives(name, x=x)
     arrays.check_group(name, "group", group)
     return arrays

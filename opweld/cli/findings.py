@@ -15,6 +15,7 @@ from rich.text import Text
 
 from .. import __version__
 from ..runtime.cuda import cache, nvrtc
+from ..runtime.cuda.driver import library
 from ..runtime.plan import MIN_CAPABILITY
 
 _Finding = tuple[str, str, str]
@@ -94,7 +95,7 @@ def _jax_has_cuda(jax: ModuleType) -> bool:
 def _driver() -> tuple[int, list[tuple[str, int]]]:
     """The driver's CUDA version and its cards. Asked directly: CuPy may be what is missing."""
     try:
-        driver = ctypes.CDLL("nvcuda.dll" if platform.system() == "Windows" else "libcuda.so.1")
+        driver = library()
     except OSError:
         return 0, []
 

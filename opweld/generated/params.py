@@ -3,7 +3,12 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
+from opweld.kernels import INCLUDE
 from opweld.runtime.abi import Constant, Member, Struct
+
+_INCLUDE = (Path(__file__).with_name("include"), INCLUDE)
 
 fused_scale_mask_softmax_grad = Struct(
     name="FusedScaleMaskSoftmaxGradParams",
@@ -20,6 +25,7 @@ fused_scale_mask_softmax_grad = Struct(
         Member("frame", "frame", "frame"),
     ),
     constants=(),
+    include=_INCLUDE,
 )
 
 fused_scale_mask_softmax = Struct(
@@ -36,6 +42,7 @@ fused_scale_mask_softmax = Struct(
         Member("frame", "frame", "frame"),
     ),
     constants=(),
+    include=_INCLUDE,
 )
 
 fused_scale_mask_softmax_dropout_grad = Struct(
@@ -56,6 +63,7 @@ fused_scale_mask_softmax_dropout_grad = Struct(
         Member("frame", "frame", "frame"),
     ),
     constants=(Constant("training", "training", (False, True)),),
+    include=_INCLUDE,
 )
 
 fused_scale_mask_softmax_dropout = Struct(
@@ -75,6 +83,7 @@ fused_scale_mask_softmax_dropout = Struct(
         Member("frame", "frame", "frame"),
     ),
     constants=(Constant("training", "training", (False, True)),),
+    include=_INCLUDE,
 )
 
 fused_scale_tril_softmax_mask_scale_grad = Struct(
@@ -96,6 +105,7 @@ fused_scale_tril_softmax_mask_scale_grad = Struct(
         Member("frame", "frame", "frame"),
     ),
     constants=(Constant("training", "training", (False, True)),),
+    include=_INCLUDE,
 )
 
 fused_scale_tril_softmax_mask_scale = Struct(
@@ -116,6 +126,7 @@ fused_scale_tril_softmax_mask_scale = Struct(
         Member("frame", "frame", "frame"),
     ),
     constants=(Constant("training", "training", (False, True)),),
+    include=_INCLUDE,
 )
 
 fused_dropout_act_bias_grad = Struct(
@@ -138,6 +149,7 @@ fused_dropout_act_bias_grad = Struct(
         Constant("training", "training", (False, True)),
         Constant("mode", "mode", ("upscale_in_train", "downscale_in_infer")),
     ),
+    include=_INCLUDE,
 )
 
 fused_dropout_act_bias = Struct(
@@ -158,6 +170,7 @@ fused_dropout_act_bias = Struct(
         Constant("training", "training", (False, True)),
         Constant("mode", "mode", ("upscale_in_train", "downscale_in_infer")),
     ),
+    include=_INCLUDE,
 )
 
 fused_residual_dropout_bias_grad = Struct(
@@ -177,6 +190,7 @@ fused_residual_dropout_bias_grad = Struct(
         Constant("training", "training", (False, True)),
         Constant("mode", "mode", ("upscale_in_train", "downscale_in_infer")),
     ),
+    include=_INCLUDE,
 )
 
 fused_residual_dropout_bias = Struct(
@@ -197,6 +211,7 @@ fused_residual_dropout_bias = Struct(
         Constant("training", "training", (False, True)),
         Constant("mode", "mode", ("upscale_in_train", "downscale_in_infer")),
     ),
+    include=_INCLUDE,
 )
 
 fused_bias_dropout_residual_layer_norm_grad = Struct(
@@ -223,6 +238,7 @@ fused_bias_dropout_residual_layer_norm_grad = Struct(
         Constant("training", "training", (False, True)),
         Constant("mode", "mode", ("upscale_in_train", "downscale_in_infer")),
     ),
+    include=_INCLUDE,
 )
 
 fused_bias_dropout_residual_layer_norm = Struct(
@@ -248,6 +264,7 @@ fused_bias_dropout_residual_layer_norm = Struct(
         Constant("training", "training", (False, True)),
         Constant("mode", "mode", ("upscale_in_train", "downscale_in_infer")),
     ),
+    include=_INCLUDE,
 )
 
 skip_layernorm_grad = Struct(
@@ -271,6 +288,7 @@ skip_layernorm_grad = Struct(
         Member("frame", "frame", "frame"),
     ),
     constants=(),
+    include=_INCLUDE,
 )
 
 skip_layernorm = Struct(
@@ -292,6 +310,7 @@ skip_layernorm = Struct(
         Member("frame", "frame", "frame"),
     ),
     constants=(),
+    include=_INCLUDE,
 )
 
 fused_rms_norm_grad = Struct(
@@ -312,6 +331,7 @@ fused_rms_norm_grad = Struct(
         Member("frame", "frame", "frame"),
     ),
     constants=(),
+    include=_INCLUDE,
 )
 
 fused_rms_norm = Struct(
@@ -329,6 +349,7 @@ fused_rms_norm = Struct(
         Member("frame", "frame", "frame"),
     ),
     constants=(),
+    include=_INCLUDE,
 )
 
 fused_swiglu_grad = Struct(
@@ -345,6 +366,7 @@ fused_swiglu_grad = Struct(
         Member("frame", "frame", "frame"),
     ),
     constants=(),
+    include=_INCLUDE,
 )
 
 fused_swiglu = Struct(
@@ -359,6 +381,7 @@ fused_swiglu = Struct(
         Member("frame", "frame", "frame"),
     ),
     constants=(),
+    include=_INCLUDE,
 )
 
 fused_geglu_grad = Struct(
@@ -375,6 +398,7 @@ fused_geglu_grad = Struct(
         Member("frame", "frame", "frame"),
     ),
     constants=(),
+    include=_INCLUDE,
 )
 
 fused_geglu = Struct(
@@ -389,6 +413,7 @@ fused_geglu = Struct(
         Member("frame", "frame", "frame"),
     ),
     constants=(),
+    include=_INCLUDE,
 )
 
 fused_dropout_add_grad = Struct(
@@ -404,6 +429,7 @@ fused_dropout_add_grad = Struct(
         Member("frame", "frame", "frame"),
     ),
     constants=(Constant("training", "training", (False, True)),),
+    include=_INCLUDE,
 )
 
 fused_dropout_add = Struct(
@@ -420,6 +446,7 @@ fused_dropout_add = Struct(
         Member("frame", "frame", "frame"),
     ),
     constants=(Constant("training", "training", (False, True)),),
+    include=_INCLUDE,
 )
 
 scaled_dot_product_attention_grad = Struct(
@@ -459,6 +486,7 @@ scaled_dot_product_attention_grad = Struct(
         Constant("backend", "backend", ("auto", "hopper", "flash", "math")),
         Constant("deterministic", "deterministic", (False, True)),
     ),
+    include=_INCLUDE,
 )
 
 scaled_dot_product_attention = Struct(
@@ -493,4 +521,5 @@ scaled_dot_product_attention = Struct(
         Constant("backend", "backend", ("auto", "hopper", "flash", "math")),
         Constant("deterministic", "deterministic", (False, True)),
     ),
+    include=_INCLUDE,
 )

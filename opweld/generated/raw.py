@@ -53,7 +53,7 @@ __all__ = [
 ]
 
 
-@_binds(_ops.fused_scale_mask_softmax)
+@_binds(_ops.fused_scale_mask_softmax, raw=True)
 def fused_scale_mask_softmax(
     x: Array,
     mask: Array,
@@ -80,7 +80,7 @@ def fused_scale_mask_softmax(
     return _ops.fused_scale_mask_softmax.raw((x, mask), (fill_value, scale))
 
 
-@_binds(_ops.fused_scale_mask_softmax_grad)
+@_binds(_ops.fused_scale_mask_softmax_grad, raw=True)
 def fused_scale_mask_softmax_grad(
     *,
     x: Array | Meta,
@@ -115,7 +115,7 @@ def fused_scale_mask_softmax_grad(
     )
 
 
-@_binds(_ops.fused_scale_mask_softmax_dropout)
+@_binds(_ops.fused_scale_mask_softmax_dropout, raw=True)
 def fused_scale_mask_softmax_dropout(
     x: Array,
     mask: Array,
@@ -152,7 +152,7 @@ def fused_scale_mask_softmax_dropout(
     )
 
 
-@_binds(_ops.fused_scale_mask_softmax_dropout_grad)
+@_binds(_ops.fused_scale_mask_softmax_dropout_grad, raw=True)
 def fused_scale_mask_softmax_dropout_grad(
     *,
     x: Array | Meta,
@@ -197,7 +197,7 @@ def fused_scale_mask_softmax_dropout_grad(
     )
 
 
-@_binds(_ops.fused_scale_tril_softmax_mask_scale)
+@_binds(_ops.fused_scale_tril_softmax_mask_scale, raw=True)
 def fused_scale_tril_softmax_mask_scale(
     a: Array,
     *,
@@ -238,7 +238,7 @@ def fused_scale_tril_softmax_mask_scale(
     )
 
 
-@_binds(_ops.fused_scale_tril_softmax_mask_scale_grad)
+@_binds(_ops.fused_scale_tril_softmax_mask_scale_grad, raw=True)
 def fused_scale_tril_softmax_mask_scale_grad(
     *,
     a: Array | Meta,
@@ -285,7 +285,7 @@ def fused_scale_tril_softmax_mask_scale_grad(
     )
 
 
-@_binds(_ops.fused_dropout_act_bias)
+@_binds(_ops.fused_dropout_act_bias, raw=True)
 def fused_dropout_act_bias(
     x: Array,
     bias: Array | None = None,
@@ -328,7 +328,7 @@ def fused_dropout_act_bias(
     )
 
 
-@_binds(_ops.fused_dropout_act_bias_grad)
+@_binds(_ops.fused_dropout_act_bias_grad, raw=True)
 def fused_dropout_act_bias_grad(
     *,
     x: Array,
@@ -377,7 +377,7 @@ def fused_dropout_act_bias_grad(
     )
 
 
-@_binds(_ops.fused_residual_dropout_bias)
+@_binds(_ops.fused_residual_dropout_bias, raw=True)
 def fused_residual_dropout_bias(
     x: Array,
     residual: Array | None = None,
@@ -421,7 +421,7 @@ def fused_residual_dropout_bias(
     )
 
 
-@_binds(_ops.fused_residual_dropout_bias_grad)
+@_binds(_ops.fused_residual_dropout_bias_grad, raw=True)
 def fused_residual_dropout_bias_grad(
     *,
     x: Array | Meta,
@@ -471,7 +471,7 @@ def fused_residual_dropout_bias_grad(
     )
 
 
-@_binds(_ops.fused_bias_dropout_residual_layer_norm)
+@_binds(_ops.fused_bias_dropout_residual_layer_norm, raw=True)
 def fused_bias_dropout_residual_layer_norm(
     x: Array,
     residual: Array,
@@ -525,7 +525,7 @@ def fused_bias_dropout_residual_layer_norm(
     )
 
 
-@_binds(_ops.fused_bias_dropout_residual_layer_norm_grad)
+@_binds(_ops.fused_bias_dropout_residual_layer_norm_grad, raw=True)
 def fused_bias_dropout_residual_layer_norm_grad(
     *,
     x: Array | Meta,
@@ -590,7 +590,7 @@ def fused_bias_dropout_residual_layer_norm_grad(
     )
 
 
-@_binds(_ops.skip_layernorm)
+@_binds(_ops.skip_layernorm, raw=True)
 def skip_layernorm(
     x: Array,
     y: Array | None = None,
@@ -628,7 +628,7 @@ def skip_layernorm(
     return _ops.skip_layernorm.raw((x, y, scale, bias), (epsilon, begin_norm_axis))
 
 
-@_binds(_ops.skip_layernorm_grad)
+@_binds(_ops.skip_layernorm_grad, raw=True)
 def skip_layernorm_grad(
     *,
     x: Array | Meta,
@@ -679,7 +679,7 @@ def skip_layernorm_grad(
     )
 
 
-@_binds(_ops.fused_rms_norm)
+@_binds(_ops.fused_rms_norm, raw=True)
 def fused_rms_norm(
     x: Array,
     weight: Array,
@@ -710,7 +710,7 @@ def fused_rms_norm(
     return _ops.fused_rms_norm.raw((x, weight, residual), (epsilon,))
 
 
-@_binds(_ops.fused_rms_norm_grad)
+@_binds(_ops.fused_rms_norm_grad, raw=True)
 def fused_rms_norm_grad(
     *,
     x: Array,
@@ -750,7 +750,7 @@ def fused_rms_norm_grad(
     )
 
 
-@_binds(_ops.fused_swiglu)
+@_binds(_ops.fused_swiglu, raw=True)
 def fused_swiglu(gate: Array, up: Array) -> _outputs.FusedSwigluOutputs[Array]:
     """silu(gate) * up.
 
@@ -767,7 +767,7 @@ def fused_swiglu(gate: Array, up: Array) -> _outputs.FusedSwigluOutputs[Array]:
     return _ops.fused_swiglu.raw((gate, up), ())
 
 
-@_binds(_ops.fused_swiglu_grad)
+@_binds(_ops.fused_swiglu_grad, raw=True)
 def fused_swiglu_grad(
     *,
     gate: Array,
@@ -793,7 +793,7 @@ def fused_swiglu_grad(
     return _ops.fused_swiglu_grad.raw((gate, up, out_grad), (), needs=needs)
 
 
-@_binds(_ops.fused_geglu)
+@_binds(_ops.fused_geglu, raw=True)
 def fused_geglu(gate: Array, up: Array) -> _outputs.FusedGegluOutputs[Array]:
     """gelu(gate) * up, with the exact GELU.
 
@@ -810,7 +810,7 @@ def fused_geglu(gate: Array, up: Array) -> _outputs.FusedGegluOutputs[Array]:
     return _ops.fused_geglu.raw((gate, up), ())
 
 
-@_binds(_ops.fused_geglu_grad)
+@_binds(_ops.fused_geglu_grad, raw=True)
 def fused_geglu_grad(
     *,
     gate: Array,
@@ -836,7 +836,7 @@ def fused_geglu_grad(
     return _ops.fused_geglu_grad.raw((gate, up, out_grad), (), needs=needs)
 
 
-@_binds(_ops.fused_dropout_add)
+@_binds(_ops.fused_dropout_add, raw=True)
 def fused_dropout_add(
     x: Array,
     y: Array,
@@ -865,7 +865,7 @@ def fused_dropout_add(
     return _ops.fused_dropout_add.raw((x, y), (p, training), generator)
 
 
-@_binds(_ops.fused_dropout_add_grad)
+@_binds(_ops.fused_dropout_add_grad, raw=True)
 def fused_dropout_add_grad(
     *,
     x: Array | Meta,
@@ -898,7 +898,7 @@ def fused_dropout_add_grad(
     return _ops.fused_dropout_add_grad.raw((x, y, out_grad), (p, training), generator, needs=needs)
 
 
-@_binds(_ops.scaled_dot_product_attention)
+@_binds(_ops.scaled_dot_product_attention, raw=True)
 def scaled_dot_product_attention(
     query: Array,
     key: Array,
@@ -967,7 +967,7 @@ def scaled_dot_product_attention(
     )
 
 
-@_binds(_ops.scaled_dot_product_attention_grad)
+@_binds(_ops.scaled_dot_product_attention_grad, raw=True)
 def scaled_dot_product_attention_grad(
     *,
     query: Array,
@@ -1043,7 +1043,7 @@ def scaled_dot_product_attention_grad(
     )
 
 
-@_binds(_ops.fc)
+@_binds(_ops.fc, raw=True)
 def fc(
     input: Array,
     w: Array,
@@ -1073,7 +1073,7 @@ def fc(
     return _ops.fc.raw((input, w, bias), (in_num_col_dims, activation_type))
 
 
-@_binds(_ops.fused_gemm_epilogue)
+@_binds(_ops.fused_gemm_epilogue, raw=True)
 def fused_gemm_epilogue(
     x: Array,
     y: Array,
@@ -1105,7 +1105,7 @@ def fused_gemm_epilogue(
     return _ops.fused_gemm_epilogue.raw((x, y, bias), (trans_x, trans_y, activation))
 
 
-@_binds(_ops.fused_feedforward)
+@_binds(_ops.fused_feedforward, raw=True)
 def fused_feedforward(
     x: Array,
     linear1_weight: Array,
@@ -1203,7 +1203,7 @@ def fused_feedforward(
     )
 
 
-@_binds(_ops.fused_attention)
+@_binds(_ops.fused_attention, raw=True)
 def fused_attention(
     x: Array,
     qkv_weight: Array,

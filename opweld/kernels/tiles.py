@@ -8,6 +8,7 @@ one row on a multiprocessor, so that one loads while another computes.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from ..runtime.plan import VECTOR_BYTES, Device
@@ -84,6 +85,7 @@ class Tile(NamedTuple):
         return self.staged_bytes(work) + outboxes + sums
 
 
+@lru_cache(maxsize=1024)
 def choose(work: Work, device: Device) -> Tile:
     options = _with_column_sums if work.sum_bytes else _without_column_sums
     across = 1 if work.held else cdiv(work.chunks, _widest_unsplit(work, device))

@@ -17,6 +17,10 @@ ABI_VERSION = 2
 MAX_ROW_AXES = 4
 """How many leading axes an input may have once the neighbours that can be merged are."""
 
+TENSOR_MAP_BYTES = 128
+
+INCLUDE = Path(__file__).with_name("include")
+
 BACKEND, AUTO = "backend", "auto"
 """The attribute that chooses among an op's named kernels, and the value that leaves it open."""
 
@@ -57,6 +61,8 @@ class Struct(NamedTuple):
     header: str
     members: tuple[Member, ...]
     constants: tuple[Constant, ...]
+    include: tuple[Path, ...]
+    """The folders of the header, and of those that a kernel may include."""
 
 
 def pack_size(value: int) -> bytes:

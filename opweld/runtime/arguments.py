@@ -1,13 +1,10 @@
-"""Values that a plan works out for its kernels, as a C++ struct and as that struct's bytes."""
+"""Values that a plan works out for its kernels, and the C++ struct that holds them."""
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
-
-from .abi import pack_row_layout, pack_size
 
 
 @dataclass(frozen=True)
@@ -46,18 +43,7 @@ def declare(arguments: Arguments) -> Iterator[str]:
             yield "  struct {"
             yield from (f"  {line}" for line in declare(value))
             yield f"  }} {name};"
-        elif type(value) in _CPP_TYPES:
-            yield f"  {_CPP_TYPES[type(value)]} {name};"
+        elif value.__class__ in _CPP_TYPES:
+            yield f"  {_CPP_TYPES[value.__class__]} {name};"
         else:
             raise TypeError(f"a plan cannot pass `{name}` = {value!r} to a kernel")
-
-
-def pack(value: int | float | Divisor | Axes | Arguments) -> bytes:
-    match value:
-        case Divisor():
-            return pack_size(value.value)
-        case Axes():
-            return pack_row_layout(value.axes)
-        case Mapping():
-            return b"".join(map(pack, value.values()))
-    return struct.pack("<d" if isinstance(value, float) else "<q", value)

@@ -5,27 +5,28 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
-if TYPE_CHECKING:
-    from .op import Op
+from .op import Op
+from .protocol import Tensors
+from .spec import Attributes
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-class Arguments(NamedTuple):
+class FunctionCall(NamedTuple):
     op: Op
-    tensors: tuple[Any, ...]
-    attributes: tuple[Any, ...]
+    tensors: Tensors
+    attributes: Attributes
     generator: Any
     needs: Any
 
 
-def binds(op: Op) -> Callable[[_Function], _Function]:
+def binds(op: Op, raw: bool = False) -> Callable[[_Function], _Function]:
     """Mark the function, so that `vjp` and `explain` can find its op. It is not wrapped."""
 
     def mark(function: _Function) -> _Function:
-        vars(function)["op"] = op
+        vars(function).update(op=op, is_raw=raw)
         return function
 
     return mark
@@ -45,7 +46,7 @@ def renames(**aliases: str) -> Callable[[_Function], _Function]:
     return wrap
 
 
-def bind(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+def bind(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> FunctionCall:
     """Sort the arguments of a call to a generated function, without making the call."""
     if not (inspect.isfunction(function) and (op := vars(function).get("op"))):
         raise TypeError(f"expected an op's generated function, got {function!r}")
@@ -59,7 +60,7 @@ def bind(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Argume
     values = bound.arguments
     tensors = tuple(values.pop(name) for name in op.inputs)
     attributes = tuple(values.pop(name) for name in op.attributes)
-    return Arguments(op, tensors, attributes, values.get("generator"), values.get("needs"))
+    return FunctionCall(op, tensors, attributes, values.get("generator"), values.get("needs"))
 
 
 _signature = functools.cache(inspect.signature)

@@ -11,6 +11,7 @@ import numpy as np
 
 from .dtype_names import DTYPE_NAMES
 from .meta import as_dtype
+from .symbolic import Symbolic
 
 
 def to_bool(op: str, name: str, value: object) -> bool:
@@ -22,7 +23,7 @@ def to_bool(op: str, name: str, value: object) -> bool:
 
 
 def to_int(op: str, name: str, value: Any) -> int:
-    if type(value) is not int:
+    if type(value) is not int and type(value) is not Symbolic:
         if type(value).__name__ == "SymInt":  # torch's, while tracing. `int()` would freeze it.
             return value
         if isinstance(value, bool) or not isinstance(value, numbers.Integral):

@@ -1,195 +1,119 @@
-"""An op whose body is a Python function over other ops and `opweld.primitives`."""
+"""An op whose body is a Python function over other ops and `opweld.primitives`.
+
+The body is traced once for each signature, and a call replays that graph.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from . import dynamo, planner, primitives
-from .abi import Struct
-from .bodies import by_name, resolve
-from .meta import Meta
-from .op import MAX_PLANS, Op
-from .primitives import Primitives
-from .primitives.base import RandomSource
-
-
-class ResultError(ValueError):
-    """A body's result is not what its declaration says."""
-
-    def __init__(self, message: str, output: str | None = None) -> None:
-        super().__init__(message)
-        self.output = output
-
-
-@dataclass
-class Verdict:
-    """On calls of one signature, which InferMeta accepts."""
-
-    outputs: dict[str, Meta]
-    held: bool = False
-    """Whether the body's results have been seen to match."""
+from .checking import check_inputs
+from .families import metas_of
+from .op import Op, Pullback, getter
+from .protocol import Framework, Layout, Tensor, Tensors
+from .spec import Attributes, Mask
+from .tracing.graph import Graph, as_bits
+from .tracing.replay import Replay
+from .tracing.reverse import SavingReplay
+from .tracing.tracer import trace
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
 class Composite(Op):
-    """It is described as any op is, but has no kernel, reference or gradient op of its own."""
-
-    body: str
-    takes_rng: bool = False
-    struct: Struct = field(default=Struct("", "", (), ()), init=False)
-    kernel: str | Mapping[str, str] = field(default="", init=False)
-    reference: str = field(default="", init=False)
-
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.groups = {
-            name: i for i, name in enumerate(self.attributes) if self.types[name] == "group?"
-        }
-        self._keyed = [
-            i
-            for i, name in enumerate(self.attributes)
-            if name in self.structural and name not in self.groups
-        ]
-        self._function: Callable[..., Any] | None = None
-        self._verdicts: dict[tuple[Any, ...], Verdict] = {}
+        # A body may branch on any attribute. Floats are keyed by their bits, which tell 0 from -0.
+        self._floats = self.positions(lambda name, _: name not in self.structural)
+        self._pack_floats = struct.Struct(f"{len(self._floats)}d").pack
+        keyed = {*self._floats, *self.integers, *self.groups}
+        self._flags = getter([i for i in range(len(self.attributes)) if i not in keyed])
 
-    def call(
-        self, tensors: tuple[Any, ...], attributes: tuple[Any, ...], generator: Any = None
-    ) -> Any:
-        if dynamo.dynamo_is_loaded() and dynamo.is_compiling():
-            return super().call(tensors, attributes, generator)
-        arrays = self.primitives_for(tensors)
-        return self.result(arrays.evaluate(self, tensors, attributes, generator))
-
-    def raw(
+    def run(
         self,
-        tensors: tuple[Any, ...],
-        attributes: tuple[Any, ...],
-        generator: Any = None,
-        needs: Sequence[str] | None = None,
-    ) -> Any:
-        if dynamo.dynamo_is_loaded() and dynamo.is_compiling():
-            return super().raw(tensors, attributes, generator, needs)
-        arrays = self.primitives_for(tensors)
-        detached = [arrays.detach(each) if arrays.owns(each) else each for each in tensors]
-        return self.outputs(*self.evaluate(detached, attributes, generator))
+        framework: Framework,
+        tensors: Tensors,
+        attributes: Attributes,
+        generator: Any,
+        wanted: Mask,
+    ) -> list[Tensor]:
+        needs = framework.needs_gradient(tensors)
+        graph, arguments = self.bind(framework, tensors, attributes, generator, needs)
+        return Replay(graph, framework).run(arguments)
 
-    def primitives_for(self, tensors: Sequence[Any]) -> Primitives:
-        return primitives.find(self.name, self.inputs[self._anchor], tensors[self._anchor])
+    def forward(
+        self,
+        framework: Framework,
+        tensors: Tensors,
+        attributes: Attributes,
+        generator: Any,
+        needs: Mask,
+    ) -> tuple[list[Tensor], list[Tensor], Pullback]:
+        graph, arguments = self.bind(framework, tensors, attributes, generator, needs)
+        return SavingReplay(graph, framework, needs).forward(arguments)
 
-    def evaluate(
-        self, tensors: Sequence[Any], attributes: Sequence[Any], generator: Any
-    ) -> list[Any]:
-        """Check the call, and run the body. Gives every output, or None for an absent one."""
-        arrays = self.primitives_for(tensors)
+    def bind(
+        self,
+        framework: Framework,
+        tensors: Tensors,
+        attributes: Attributes,
+        generator: Any,
+        needs: Mask,
+    ) -> tuple[Graph, list[Any]]:
+        """A call's graph, and its arguments: the tensors, the groups and the random state."""
         attributes, draws = self.check_attributes(*attributes)
-        groups = self._groups_of(arrays, attributes)
-        given, tensors = tensors, arrays.adapter.views(self, self.inputs, tensors)
-        verdict = self.check(arrays, tensors, attributes)
-        arguments = dict(
-            zip((*self.inputs, *self.attributes), (*tensors, *attributes), strict=True)
-        )
-        if self.takes_rng:
-            state = None
-            if draws:  # Only now, so that a call that is refused consumes nothing.
-                state = arrays.random_state(self, generator, tensors, groups)
-            elif generator is not None:
-                arrays.check_generator(self, generator)
-            arguments["rng"] = RandomSource(arrays, state)
-        if self._function is None:
-            self._function = resolve(self.name, self.package, self.body)
-        results = self._by_name(self._function(**arguments))
-        arrays.adapter.release(given)
-        if not verdict.held:
-            for name in self.outputs._fields:
-                self._hold(arrays, name, results.get(name), verdict.outputs.get(name))
-            verdict.held = True
-        return [results.get(name) for name in self.outputs._fields]
+        graph = self.graph(framework, tensors, attributes, needs)
+        groups, state = [attributes[i] for i in self.groups], None
+        if draws:  # This comes last, so that a call that is refused consumes nothing.
+            state = framework.random_state(self, generator, tensors)
+            for group in groups:
+                if group is not None:
+                    like = tensors[self.anchor]
+                    state = framework.primitives.agreed_state(self.name, state, group, like)
+        elif generator is not None:
+            framework.check_generator(self, generator)
+        return graph, [*tensors, *groups, state]
 
-    def _groups_of(self, arrays: Primitives, attributes: Sequence[Any]) -> list[Any]:
-        groups = []
-        for name, i in self.groups.items():
-            if attributes[i] is not None:
-                arrays.check_group(self.name, name, attributes[i])
-                groups.append(attributes[i])
-        return groups
-
-    def check(
-        self, arrays: Primitives, tensors: Sequence[Any], attributes: Sequence[Any]
-    ) -> Verdict:
-        """Hold a call, whose attributes are cast, to its declaration: once for each signature."""
-        signature = self._signature(arrays, tensors, attributes)
-        verdict = self._verdicts.get(signature)
-        if verdict is None:
-            verdict = Verdict(self._infer(arrays, tensors, attributes))
-            if signature:
-                if len(self._verdicts) >= MAX_PLANS:
-                    self._verdicts.clear()
-                self._verdicts[signature] = verdict
-        return verdict
-
-    def _infer(
-        self, arrays: Primitives, tensors: Sequence[Any], attributes: Sequence[Any]
-    ) -> dict[str, Meta]:
-        metas: list[Meta | None] = []
-        first = self.inputs[self._anchor]
-        places = {}
-        for name, tensor in zip(self.inputs, tensors, strict=True):
-            if tensor is None:
-                metas.append(None)
-                continue
-            if not arrays.owns(tensor):
-                kind = type(tensor)
-                raise TypeError(
-                    f"{self.name}: `{name}` must be {arrays.adapter.array_name}, like `{first}`, "
-                    f"got {kind.__module__}.{kind.__name__}"
-                )
-            try:
-                places[name] = arrays.place(tensor)
-                metas.append(arrays.meta(tensor))
-            except TypeError as error:
-                raise TypeError(f"{self.name}: `{name}`: {error}") from None
-        for name, place in places.items():
-            if place != places[first]:
-                raise ValueError(
-                    f"{self.name}: `{name}` must be on {places[first]}, like `{first}`, got {place}"
-                )
-        return planner.infer(self, metas, attributes, self.everything).outputs
-
-    def _signature(
-        self, arrays: Primitives, tensors: Sequence[Any], attributes: Sequence[Any]
-    ) -> tuple[Any, ...]:
-        """All that `check` depends on. It is empty, and never kept, if that cannot be hashed."""
-        key = [attributes[i] for i in self._keyed]
-        key += [attributes[i] is None for i in self.groups.values()]
+    def graph(
+        self, framework: Framework, tensors: Tensors, attributes: Attributes, needs: Mask
+    ) -> Graph:
+        """The trace of a call whose attributes are cast."""
+        arrays, groups = framework.primitives, []
+        is_symbolic = False
+        for i in self.groups:
+            if (group := attributes[i]) is not None:
+                arrays.check_group(self.name, [*self.attributes][i], group)
+                is_symbolic |= (group := arrays.group_signature(group)) is None
+            groups.append(group)
+        layouts: list[Layout | None] = []
         for each in tensors:
             if each is None:
-                key.append(None)
-            elif arrays.owns(each) and (signature := arrays.signature(each)) is not None:
-                key += (type(each), signature)
+                layouts.append(None)
+            elif isinstance(each, framework.array_type) and (layout := framework.signature(each)):
+                layouts.append(layout)
             else:
-                return ()
-        return tuple(key)
+                is_symbolic = True
+        integers = [attributes[i] for i in self.integers]
+        if is_symbolic or any(type(each) is not int for each in integers):
+            metas = check_inputs(self, framework, tensors)
+            return trace(self, metas, attributes, arrays, arrays.epilogues(tensors), as_bits(needs))
 
-    def _by_name(self, result: Any) -> Mapping[str, Any]:
-        try:
-            return by_name(self.name, self.body, result, self.outputs._fields)
-        except ValueError as error:
-            raise ResultError(str(error)) from None
+        epilogues = arrays.epilogues(tensors)
+        floats = self._pack_floats(*[attributes[i] for i in self._floats])
+        flags = framework, needs, epilogues, floats, self._flags(attributes), *groups
+        signature = flags, *integers, *layouts
+        if graph := self.planned.get(signature) or self.rebound.get(signature):
+            return graph
+        family, sizes = self.families.find(flags, layouts, integers)
+        if graph := family.bind(sizes):
+            return self.rebound.keep(signature, graph)
 
-    def _hold(self, arrays: Primitives, name: str, value: Any, meta: Meta | None) -> None:
-        if value is None and (meta is None or name in self.optional):
-            return
-        if arrays.owns(value):
-            if (got := arrays.meta(value)) == meta:
-                return
-            gave = f"{got.dtype}{list(got.shape)}"
-        else:
-            gave = "nothing" if value is None else f"a {type(value).__name__}"
-        declared = f"as {meta.dtype}{list(meta.shape)}" if meta else "to be absent from this call"
-        raise ResultError(
-            f"{self.name}: `{self.body}` gave {gave} for `{name}`, which is declared {declared}",
-            name,
-        )
+        def build(layouts: Sequence[Layout | None], integers: Sequence[int]) -> Graph:
+            metas = metas_of(layouts)
+            given = self.with_integers(attributes, integers)
+            return trace(self, metas, given, arrays, epilogues, as_bits(needs))
+
+        check_inputs(self, framework, tensors)
+        return self.planned.keep(signature, family.build(build, layouts, integers))

@@ -7,8 +7,8 @@ the inputs, widened to float32, or to float64 if any tensor is. Its results are 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,10 +17,8 @@ from .bodies import by_name, resolve
 from .dtype_names import FLOAT_NAMES
 from .meta import Meta
 from .plan import memory_order
-
-if TYPE_CHECKING:
-    from .adapters import Adapter
-    from .op import Op
+from .protocol import Framework, State, Tensor, Tensors
+from .spec import Attributes, OpSpec
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -36,25 +34,27 @@ def as_given(*inputs: str) -> Callable[[_Function], _Function]:
 
 
 class ReferenceRunner:
-    def __init__(self, op: Op, adapter: Adapter, outputs: Mapping[str, Meta]) -> None:
+    def __init__(self, op: OpSpec, framework: Framework, outputs: Mapping[str, Meta]) -> None:
         self._op = op
-        self._adapter = adapter
+        self._framework = framework
         self._outputs = outputs
         self._function = resolve(op.name, op.package, op.reference)
         parameters = inspect.signature(self._function).parameters
         takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-        random = any(member.slot == "rng" for member in op.struct.members)
-        offered = [*op.inputs, *op.attributes, *["rng"] * random, *["needs"] * bool(op.gradient_of)]
+        offered = [*op.inputs, *op.attributes]
+        offered += ["rng"] if op.random else []
+        offered += ["needs"] if op.gradient_of else []
         self._needs = [name for each in outputs for name in op.gradient_of.get(each, ())]
         self._as_given = getattr(self._function, "as_given", ())
         self._takes = [name for name in offered if takes_all or name in parameters]
 
-    def __call__(
-        self, tensors: Sequence[Any], addresses: list[int], attributes: Sequence[Any], state: object
-    ) -> list[Any]:
+    def run(
+        self, tensors: Tensors, addresses: object, attributes: Attributes, state: State
+    ) -> list[Tensor]:
         op = self._op
         arrays = [
-            self._adapter.to_numpy(each) if self._adapter.owns(each) else each for each in tensors
+            self._framework.to_numpy(each) if self._framework.owns(each) else each
+            for each in tensors
         ]
         dtypes = {
             each.dtype.name for each in (*arrays, *self._outputs.values()) if each is not None
@@ -66,21 +66,16 @@ class ReferenceRunner:
             else each
             for name, each in zip(op.inputs, arrays, strict=True)
         ]
-        offered = {
-            "rng": state,
-            "needs": self._needs,
-            **dict(zip(op.inputs, arrays, strict=True)),
-            **dict(zip(op.attributes, attributes, strict=True)),
-        }
+        offered = {"rng": state, "needs": self._needs, **op.arguments(arrays, attributes)}
         held = [each for each in arrays if isinstance(each, np.ndarray)]
         outputs: list[Any] = []
         # Kernels overflow and spread NaN without a word, and so does this.
         with np.errstate(all="ignore"):
             result = self._function(**{name: offered[name] for name in self._takes})
-            values = by_name(op.name, op.reference, result, op.outputs._fields)
-            for name in op.outputs._fields:
+            values = by_name(op.name, op.reference, result, op.output_names)
+            for name in op.output_names:
                 array = self._finish(name, values.get(name), held)
-                outputs.append(None if array is None else self._adapter.from_numpy(array))
+                outputs.append(None if array is None else self._framework.from_numpy(array))
         return outputs
 
     def _finish(self, name: str, value: Any, held: list[NDArray[Any]]) -> NDArray[Any] | None:

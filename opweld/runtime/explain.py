@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from . import planner
 from .abi import BACKEND
 from .binding import bind
+from .checking import Checked, check_inputs, infer
 from .composite import Composite
-from .cuda import gpu
 from .meta import Meta
 from .op import Op
-from .outline import InnerCall, outline
 from .plan import Device, Launch, Operand, dense
+from .protocol import Framework, Tensor
+from .spec import Attributes
+from .tracing.graph import as_bits
+from .tracing.layouts import InnerCall, inner_work
 
 
 @dataclass(frozen=True, repr=False)
@@ -58,66 +61,69 @@ def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     The call is checked as it would be, but nothing is compiled, launched or drawn.
     """
     declared, tensors, attributes, _, needs = bind(op, args, kwargs)
-    adapter = declared.adapter_for(tensors)
-    is_raw = op.__module__.endswith(".raw")
-    tracks = not is_raw and adapter.tracks_gradient(tensors)
-    attributes, draws = declared.check_attributes(*attributes)
-    if isinstance(declared, Composite):
-        return _explain_composite(declared, tensors, attributes, is_raw, tracks)
-    wanted = declared.wanted(needs) if is_raw else declared.kept if tracks else declared.public
-    tensors = declared.without_unread_data(adapter, tensors)
-    index, checked = planner.check(declared, adapter, tensors, attributes, wanted)
-    if index is None:
-        return _on_cpu(declared)
-    operands = planner.operands_of(declared, adapter, tensors)
-    return _on_gpu(declared, operands, attributes, draws, checked, gpu.describe_device(index))
+    framework, is_raw = declared.framework(tensors), vars(op)["is_raw"]
+    attributes, _ = declared.check_attributes(*attributes)
+    with framework.scope(declared, declared.inputs, tensors) as tensors:
+        tracked = (False,) * len(tensors) if is_raw else framework.needs_gradient(tensors)
+        tensors = declared.operands(framework, tensors)
+        metas = check_inputs(declared, framework, tensors, readable=True)
+        index = next((framework.device(each) for each in tensors if framework.owns(each)), None)
+        device = None if index is None else framework.gpu(index).device
+        operands = [_operand(framework, each, device) for each in tensors]
+        if isinstance(declared, Composite):
+            graph = declared.graph(framework, tensors, attributes, tracked)
+            steps = tuple(
+                step if isinstance(step, str) else _inner(framework, step, device, as_bits(tracked))
+                for step in inner_work(graph, operands, framework.primitives.product_name)
+            )
+            place = device.name if device else "the CPU"
+            return Explanation(
+                declared.name, "composite", place, declared.body, (), (), steps=steps
+            )
+    wanted = (
+        declared.wanted(needs) if is_raw else declared.kept if any(tracked) else declared.public
+    )
+    checked = infer(declared, metas, attributes, wanted)
+    return _explained(framework, declared, operands, attributes, checked, device)
 
 
-def _on_cpu(op: Op) -> Explanation:
-    note = "the CUDA kernel was passed over: the inputs are in host memory"
-    return Explanation(op.name, "numpy", "the CPU", op.reference, (), (note,))
+def _operand(framework: Framework, tensor: Tensor, device: Device | None) -> Operand | None:
+    if not framework.owns(tensor):
+        return None
+    if device is None:
+        return dense(framework.meta(tensor))
+    key: list[Any] = []
+    framework.describe([tensor], key)
+    return framework.operand(key[0])
 
 
-def _on_gpu(
-    op: Op,
-    operands: Mapping[str, Operand],
-    attributes: Sequence[Any],
-    draws: bool,
-    checked: planner.Checked,
-    device: Device,
+def _inner(
+    framework: Framework, call: InnerCall, device: Device | None, tracked: int
 ) -> Explanation:
-    call, plan, copies = planner.plan_for(op, operands, attributes, draws, checked, device)
+    op, operands, attributes, sources = call
+    metas = [each and Meta(each.shape, each.dtype) for each in operands]
+    checked = infer(op, metas, attributes, op.kept if sources & tracked else op.public)
+    return _explained(framework, op, operands, attributes, checked, device)
+
+
+def _explained(
+    framework: Framework,
+    op: Op,
+    operands: Sequence[Operand | None],
+    attributes: Attributes,
+    checked: Checked,
+    device: Device | None,
+) -> Explanation:
+    if device is None:
+        planner.check_on_cpu(op, attributes)
+        note = "the CUDA kernel was passed over: the inputs are in host memory"
+        return Explanation(op.name, "numpy", "the CPU", op.reference, (), (note,))
+    inputs = {name: each for name, each in zip(op.inputs, operands, strict=True) if each}
+    _, draws = op.check_attributes(*attributes)
+    _, call, plan, copies = planner.plan_for(
+        op, inputs, attributes, draws, checked, device, framework.deterministic()
+    )
     copied = (f"`{name}` is copied first: the kernel cannot index its layout" for name in copies)
     notes = (*plan.notes, *copied)
     kernel = None if isinstance(op.kernel, str) else call.attributes[BACKEND]
     return Explanation(op.name, "cuda", device.name, plan.source.name, plan.launches, notes, kernel)
-
-
-def _explain_composite(
-    op: Composite, tensors: Sequence[Any], attributes: Sequence[Any], is_raw: bool, tracks: bool
-) -> Explanation:
-    arrays = op.primitives_for(tensors)
-    tensors = arrays.adapter.views(op, op.inputs, tensors)
-    op.check(arrays, tensors, attributes)
-    if is_raw:
-        tensors = [None if each is None else arrays.detach(each) for each in tensors]
-    index = arrays.adapter.device(next(each for each in tensors if each is not None))
-    device = None if index is None else gpu.describe_device(index)
-    operand = arrays.adapter.operand if device else lambda each: dense(arrays.meta(each))
-    operands = [None if each is None else operand(each) for each in tensors]
-    steps = tuple(
-        step if isinstance(step, str) else _explain_inner(step, device, tracks)
-        for step in outline(op, operands, attributes, arrays, arrays.epilogues(tensors))
-    )
-    place = device.name if device else "the CPU"
-    return Explanation(op.name, "composite", place, op.body, (), (), steps=steps)
-
-
-def _explain_inner(call: InnerCall, device: Device | None, tracks: bool) -> Explanation:
-    op, operands, attributes = call
-    if device is None:
-        return _on_cpu(op)
-    metas = [each and Meta(each.shape, each.dtype) for each in operands]
-    checked = planner.infer(op, metas, attributes, op.kept if tracks else op.public)
-    given = {name: each for name, each in zip(op.inputs, operands, strict=True) if each}
-    return _on_gpu(op, given, attributes, op.check_attributes(*attributes)[1], checked, device)

@@ -14,8 +14,7 @@ def register_with_torch(library: ModuleType | None = None) -> None:
     An op registers itself when it is first traced. Call this to use `torch.ops` directly, and
     before `torch.export.load`. Calling it again does nothing.
     """
-    from .adapters.torch import ADAPTER
-    from .adapters.torch_library import register
+    from .frameworks.torch.library import register
 
     library = import_module("opweld") if library is None else library
     if not (isinstance(library, ModuleType) and hasattr(library, "raw")):
@@ -24,4 +23,4 @@ def register_with_torch(library: ModuleType | None = None) -> None:
         )
     for each in vars(import_module(".ops", library.raw.__package__)).values():
         if isinstance(each, Op):
-            register(each, ADAPTER)
+            register(each)

@@ -1,202 +1,262 @@
-"""An op at run time: check a call, find its plan, run it."""
+"""An op at run time. A call finds what was bound for its signature, and runs that."""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from importlib import import_module
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from operator import itemgetter
-from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from . import adapters, dynamo
-from .abi import Struct
-from .adapters import Adapter
+from . import dynamo, planner, registry
+from .bounded import BoundedCache
+from .checking import check_inputs, infer
+from .cpu import ReferenceRunner
+from .cuda.runner import KernelRunner, Launches, launches_of
+from .families import MAX_PLANNED, MAX_REBOUND, Families, metas_of
 from .meta import Meta
-from .planner import Runner
+from .protocol import Framework, Layout, Runner, State, Tensor, Tensors
+from .spec import Attributes, Gradient, Mask, OpSpec, Saving
 
-MAX_PLANS = 1024
-"""For each op. The oldest plan makes room; its compiled variant stays loaded."""
-
-
-@dataclass(frozen=True)
-class Gradient:
-    op: Op
-    saves: tuple[str, ...]
-    sources: Mapping[str, tuple[str, ...]]
-    """Each differentiable input's gradient is the first of these tensors of `op` that exists."""
-
-    def of(self, name: str, found: Mapping[str, Any]) -> Any:
-        """The gradient of the input `name`, among the gradient op's tensors by name."""
-        candidates = (found.get(source) for source in self.sources[name])
-        return next((each for each in candidates if each is not None), None)
+_HEAD = 5
+"""How many items of a signature come before the layouts."""
 
 
-@dataclass(eq=False, kw_only=True)
-class Op:
-    """The generated description of an op, and the path that every call takes."""
+class Bound:
+    """All that the calls of one signature share."""
 
-    name: str
-    package: str | None
-    inputs: tuple[str, ...]
-    outputs: Any
-    """The named tuple class."""
-    check_attributes: Callable[..., tuple[tuple[Any, ...], bool]]
-    infer_meta: Callable[..., Any]
-    struct: Struct
-    kernel: str | Mapping[str, str]
-    """A plan function's path, or several by name, the preferred first."""
-    reference: str
-    library: str = ""
-    types: Mapping[str, str] = field(default_factory=dict)
-    """Each argument and output, to its declared type with no shape or default: `acc(T)`, `int[]`,
-    or `float?` for an attribute that may be None."""
-    dtypes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """Each dtype symbol's choices."""
-    flops: Callable[..., int] | None = None
-    autocast: str = "lower"
-    layouts: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    """The outputs that are not in C order. See `plan.memory_order`."""
-    attributes: tuple[str, ...] = ()
-    structural: tuple[str, ...] = ()
-    optional: tuple[str, ...] = ()
-    intermediate: tuple[str, ...] = ()
-    shape_only: Mapping[str, str | None] = field(default_factory=dict)
-    """Inputs whose data is not read, each to the input whose absence makes it read after all."""
-    gradient_of: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    gradient: Gradient | None = None
+    __slots__ = ("run", "saving")
+
+    def __init__(self, run: Runner) -> None:
+        self.run = run
+        self.saving: Saving | None = None
+
+
+class Pullback(Protocol):
+    """What a differentiated call leaves for its gradient.
+
+    It holds no tensors: the caller keeps the saved ones in whatever way its framework requires.
+    """
+
+    def exposed(self) -> Sequence[bool]:
+        """Which of the saved tensors share memory with the call's inputs or its public outputs."""
+
+    def backward(
+        self, framework: Framework, saved: list[Tensor], cotangents: Tensors, needs: Mask
+    ) -> list[Tensor]:
+        """Each input's gradient or None, from each output's. It may empty `saved` as it goes."""
+
+    def exclusive(
+        self, framework: Framework, saved: list[Tensor], cotangents: Tensors, needs: Mask
+    ) -> list[Tensor]:
+        """The same, where no gradient shares memory with another or with a cotangent."""
+
+
+@dataclass(eq=False, kw_only=True, repr=False)
+class Op(OpSpec):
+    gradient: Gradient[Op] | None = None
 
     def __post_init__(self) -> None:
-        names = self.outputs._fields
-        self.public = tuple(name not in self.intermediate for name in names)
-        self.everything = (True,) * len(names)
-        saves = self.gradient.saves if self.gradient else ()
-        self.kept = tuple(name in saves or name not in self.intermediate for name in names)
-        """The outputs that a differentiated call writes."""
-        self.undecided = tuple(
-            name for name in names if name in self.optional and name not in self.gradient_of
-        )
-        """The outputs whose presence only the body knows."""
-        self._anchor = next(
-            (
-                i
-                for i, name in enumerate(self.inputs)
-                if name not in self.optional and name not in self.shape_only
-            ),
-            0,
-        )
-        positions = [self.attributes.index(name) for name in self.structural]
-        self._structure: Callable[[Any], Any] = itemgetter(*positions) if positions else len
+        super().__post_init__()
+        unread = (*self.optional, *self.shape_only)
+        self.anchor = next((i for i, name in enumerate(self.inputs) if name not in unread), 0)
+        """The input that tells the framework."""
+        structural = self.positions(lambda name, _: name in self.structural)
+        self._structure = getter(structural)
+        self._flags = getter([i for i in structural if i not in self.integers])
         self._only_output = self.public.index(True) if sum(self.public) == 1 else None
-        self._plans: dict[tuple[Any, ...], Runner] = {}
-        self._planning = threading.Lock()
+        self.planned: BoundedCache[Hashable, Any] = BoundedCache(MAX_PLANNED)
+        self.rebound: BoundedCache[Hashable, Any] = BoundedCache(MAX_REBOUND)
+        self.families: Families[Any] = Families()
 
-    def __repr__(self) -> str:
-        return f"<op {self.name}>"
-
-    @property
-    def generated_folder(self) -> Path:
-        return Path(import_module(self.package or "").__path__[0])
-
-    def call(
-        self, tensors: tuple[Any, ...], attributes: tuple[Any, ...], generator: Any = None
-    ) -> Any:
+    def call(self, tensors: Tensors, attributes: Attributes, generator: Any = None) -> Any:
         """The public function."""
-        # First, and by an import statement: Dynamo can trace that even on a process's first call.
-        if dynamo.dynamo_is_loaded() and dynamo.is_compiling():
-            from .adapters.torch_dynamo import record
-
-            return record(self, tensors, attributes, generator)
-        first = tensors[self._anchor]
-        adapter = adapters.BY_TYPE.get(type(first)) or self.adapter_for(tensors)
-        if handler := adapter.handler(first, tensors):
-            return self.result(handler(self, tensors, attributes, generator))
-        outputs = self.run(adapter, tensors, attributes, generator, self.public)[0]
+        if dynamo.is_loaded() and dynamo.is_compiling():
+            return dynamo.graph.record(self, tensors, attributes, generator)
+        outputs = self.dispatch(tensors, attributes, generator)
         return self.result(outputs) if self._only_output is None else outputs[self._only_output]
+
+    def dispatch(self, tensors: Tensors, attributes: Attributes, generator: Any) -> Tensors:
+        """Run a call in its framework's context. Only the public outputs need be there."""
+        framework = registry.BY_TYPE.get(type(tensors[self.anchor])) or self.framework(tensors)
+        if handler := framework.handler(tensors):
+            return handler(self, tensors, attributes, generator)
+        return self.run(framework, tensors, attributes, generator, self.public)
 
     def raw(
         self,
-        tensors: tuple[Any, ...],
-        attributes: tuple[Any, ...],
+        tensors: Tensors,
+        attributes: Attributes,
         generator: Any = None,
         needs: Sequence[str] | None = None,
     ) -> Any:
         """The function in `raw`."""
-        if dynamo.dynamo_is_loaded() and dynamo.is_compiling():
-            from .adapters.torch_dynamo import raw
-
-            return raw(self, tensors, attributes, generator, needs)
-        adapter = self.adapter_for(tensors)
-        tensors = self.without_unread_data(adapter, tensors)
-        return self.outputs(
-            *self.run(adapter, tensors, attributes, generator, self.wanted(needs))[0]
-        )
+        if dynamo.is_loaded() and dynamo.is_compiling():
+            return dynamo.graph.raw(self, tensors, attributes, generator, needs)
+        framework = self.framework(tensors)
+        with framework.scope(self, self.inputs, tensors) as tensors:
+            tensors = self.operands(framework, tensors)
+            return self.outputs(
+                *self.run(framework, tensors, attributes, generator, self.wanted(needs))
+            )
 
     def run(
         self,
-        adapter: Adapter,
-        tensors: Sequence[Any],
-        attributes: Sequence[Any],
+        framework: Framework,
+        tensors: Tensors,
+        attributes: Attributes,
         generator: Any,
-        wanted: tuple[bool, ...],
-    ) -> tuple[list[Any], Any]:
-        """Every output, with None for those not wanted; and the random state that was used."""
-        attributes, draws = self.check_attributes(*attributes)
-        key = [adapter, wanted, draws, self._structure(attributes)]
-        addresses = adapter.describe(tensors, key)
-        runner = self._plans.get(signature := tuple(key))
-        if runner is None:
-            runner = adapter.runner(self, tensors, attributes, draws, wanted)
-            with self._planning:
-                if len(self._plans) >= MAX_PLANS:
-                    del self._plans[next(iter(self._plans))]
-                self._plans[signature] = runner
-        state = None
-        if draws:  # Only now, so that a call that is refused consumes nothing.
-            state = adapter.random_state(self, generator, tensors)
-        elif generator is not None:
-            adapter.check_generator(self, generator)
-        return runner(tensors, addresses, attributes, state), state
+        wanted: Mask,
+    ) -> list[Tensor]:
+        """Every output, with None for those that are not wanted."""
+        bound, addresses, attributes, state = self._bind(
+            framework, tensors, attributes, generator, wanted
+        )
+        return bound.run(tensors, addresses, attributes, state)
 
-    def result(self, outputs: Sequence[Any]) -> Any:
+    def forward(
+        self,
+        framework: Framework,
+        tensors: Tensors,
+        attributes: Attributes,
+        generator: Any,
+        needs: Mask,
+    ) -> tuple[list[Tensor], list[Tensor], Pullback]:
+        """Run a call that will be differentiated. Also gives the tensors to save."""
+        bound, addresses, attributes, state = self._bind(
+            framework, tensors, attributes, generator, self.kept
+        )
+        outputs = bound.run(tensors, addresses, attributes, state)
+        values, saving = (*tensors, *outputs), bound.saving
+        if saving is None or self.undecided:
+            saving = bound.saving = (
+                self.wiring.saving(values) if self.wiring else Saving((), (), ())
+            )
+        saved = [values[i] for i in saving.saved]
+        return outputs, saved, SavedCall(self, saving, attributes, state)
+
+    def _bind(
+        self,
+        framework: Framework,
+        tensors: Tensors,
+        attributes: Attributes,
+        generator: Any,
+        wanted: Mask,
+    ) -> tuple[Bound, list[int], Attributes, State]:
+        attributes, draws = self.check_attributes(*attributes)
+        key = [framework, wanted, draws, framework.deterministic(), self._structure(attributes)]
+        addresses = framework.describe(tensors, key)
+        signature = tuple(key)
+        bound = (
+            self.planned.get(signature)
+            or self.rebound.get(signature)
+            or self._resolve(signature, tensors, attributes)
+        )
+        state = None
+        if draws:  # This comes last, so that a call that is refused consumes nothing.
+            state = framework.random_state(self, generator, tensors)
+        elif generator is not None:
+            framework.check_generator(self, generator)
+        return bound, addresses, attributes, state
+
+    def _resolve(
+        self, signature: tuple[Any, ...], tensors: Tensors, attributes: Attributes
+    ) -> Bound:
+        """Bind a new signature: by its family's code, or else by checking and planning it."""
+        framework, wanted, draws, deterministic, _ = signature[:_HEAD]
+        if runner := framework.runner(self, tensors, wanted):
+            return self.planned.keep(signature, Bound(runner))
+        layouts, integers = signature[_HEAD:], [attributes[i] for i in self.integers]
+        flags = framework, wanted, draws, deterministic, self._flags(attributes)
+        family, sizes = self.families.find(flags, layouts, integers)
+        if launches := family.bind(sizes):
+            return self.rebound.keep(signature, Bound(KernelRunner(framework, launches).run))
+
+        metas = check_inputs(self, framework, tensors, readable=True)
+        index = next((framework.device(each) for each in tensors if framework.owns(each)), None)
+        if index is None:
+            outputs = infer(self, metas, attributes, wanted).outputs
+            planner.check_on_cpu(self, attributes)
+            return self.planned.keep(
+                signature, Bound(ReferenceRunner(self, framework, outputs).run)
+            )
+
+        def build(layouts: Sequence[Layout | None], integers: Sequence[int]) -> Launches:
+            given = self.with_integers(attributes, integers)
+            metas = metas_of(layouts)
+            checked, gpu = infer(self, metas, given, wanted), framework.gpu(index)
+            inputs = {
+                name: framework.operand(layout)
+                for name, layout, tensor in zip(self.inputs, layouts, tensors, strict=True)
+                if layout and framework.owns(tensor)
+            }
+            planned = planner.plan_for(
+                self, inputs, given, draws, checked, gpu.device, deterministic
+            )
+            return launches_of(planned, gpu, index)
+
+        # An empty array has no address, and its family would then let in others that have none.
+        is_empty = any(each and each[3] is None for each in layouts)
+        launches = build(layouts, integers) if is_empty else family.build(build, layouts, integers)
+        return self.planned.keep(signature, Bound(KernelRunner(framework, launches).run))
+
+    def result(self, outputs: Tensors) -> Any:
         """What the caller sees: the public outputs that exist, and one alone not in a tuple."""
-        if self._only_output is not None:
-            return outputs[self._only_output]
-        shown = [
-            each
-            for each, public in zip(outputs, self.public, strict=True)
-            if public and each is not None
-        ]
+        public = self.public
+        shown = [each for i, each in enumerate(outputs) if each is not None and public[i]]
         return shown[0] if len(shown) == 1 else tuple(shown)
 
-    def adapter_for(self, tensors: Sequence[Any]) -> Adapter:
-        given = [
-            (name, each)
+    def framework(self, tensors: Tensors) -> Framework:
+        named = [*zip(self.inputs, tensors, strict=True)]
+        given = (pair for pair in named if not isinstance(pair[1], Meta | None))
+        return registry.find(self.name, *next(given, named[self.anchor]))
+
+    def operands(self, framework: Framework, tensors: Tensors) -> list[Tensor]:
+        """The tensors outside autograd, with a `Meta` for each whose data is not read."""
+        return [
+            (framework.detach if self.reads(name, tensors) else framework.meta)(each)
+            if framework.owns(each)
+            else each
             for name, each in zip(self.inputs, tensors, strict=True)
-            if not isinstance(each, Meta | None)
         ]
-        name, tensor = given[0] if given else (self.inputs[self._anchor], tensors[self._anchor])
-        return adapters.find(self.name, name, tensor)
 
-    def wanted(self, needs: Sequence[str] | None) -> tuple[bool, ...]:
-        """The outputs of a gradient op that give the gradients of the inputs in `needs`."""
-        if needs is None:
-            return self.everything
-        if isinstance(needs, str) or any(name not in self.inputs for name in needs):
-            raise ValueError(f"{self.name}: `needs` must be a list of input names, got {needs!r}")
-        return tuple(any(name in needs for name in owners) for owners in self.gradient_of.values())
 
-    def reads(self, name: str, tensors: Sequence[Any]) -> bool:
-        """Whether this call reads an input's data."""
-        if name not in self.shape_only:
-            return True
-        unless = self.shape_only[name]
-        return unless is not None and tensors[self.inputs.index(unless)] is None
+def getter(positions: Sequence[int]) -> Callable[[Any], Hashable]:
+    """A quick function that gives these items of a tuple, in a form that can be a key."""
+    return itemgetter(*positions) if positions else len
 
-    def without_unread_data(self, adapter: Adapter, tensors: Sequence[Any]) -> tuple[Any, ...]:
-        """The tensors, with a `Meta` for each that only lends its shape."""
-        return tuple(
-            adapter.meta(each) if adapter.owns(each) and not self.reads(name, tensors) else each
-            for name, each in zip(self.inputs, tensors, strict=True)
-        )
+
+@dataclass(slots=True)
+class SavedCall:
+    """The `Pullback` of an op that has a gradient op."""
+
+    op: Op
+    saving: Saving
+    attributes: Attributes
+    state: State
+
+    def exposed(self) -> Sequence[bool]:
+        shown = (True,) * len(self.op.inputs) + self.op.public
+        return [shown[i] for i in self.saving.saved]
+
+    def backward(
+        self, framework: Framework, saved: list[Tensor], cotangents: Tensors, needs: Mask
+    ) -> list[Tensor]:
+        op, wiring = self.op, self.op.wiring
+        if op.gradient is None or wiring is None:
+            raise NotImplementedError(f"{op.name}: its declaration has no `backward`")
+        operands, wanted = wiring.operands(self.saving, saved, cotangents), wiring.wanted(needs)
+        results: Tensors = (None,) * len(wanted)
+        if True in wanted:
+            results = op.gradient.op.run(framework, operands, self.attributes, self.state, wanted)
+        return wiring.gradients(results, cotangents, needs)
+
+    def exclusive(
+        self, framework: Framework, saved: list[Tensor], cotangents: Tensors, needs: Mask
+    ) -> list[Tensor]:
+        gradients = self.backward(framework, saved, cotangents, needs)
+        taken = {id(each) for each in cotangents}
+        for i, each in enumerate(gradients):
+            if each is not None and id(each) in taken:
+                gradients[i] = framework.copy(each)
+            taken.add(id(each))
+        return gradients

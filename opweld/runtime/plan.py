@@ -140,6 +140,21 @@ class NeedsCopy(NamedTuple):
     shapes: Mapping[str, tuple[int, ...]]
 
 
+class Unit(NamedTuple):
+    """Everything that decides a cubin."""
+
+    name: str
+    source: str
+    include_folders: tuple[Path, ...]
+    capability: int
+    options: tuple[str, ...] = ()
+    specific: bool = False
+
+    @property
+    def architecture(self) -> str:
+        return f"sm_{self.capability}{'a' * self.specific}"
+
+
 def memory_order(rank: int, layout: tuple[int, ...] = ()) -> tuple[int, ...]:
     """Every axis, outermost in memory first. A `layout` orders the last axes, where they exist."""
     return (*range(rank - len(layout)), *(rank + axis for axis in layout if -axis <= rank))

@@ -1,178 +1,109 @@
-"""The slow path of a call, taken once for each plan: check everything, then choose how to run."""
+"""Ask an op's plan functions how to run a call, and choose among its named kernels."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
-from . import choice
-from .abi import BACKEND
+from .abi import AUTO, BACKEND
 from .bodies import resolve
-from .cpu import ReferenceRunner
-from .cuda import gpu
-from .dtype_names import FLOAT_NAMES
+from .checking import Checked
 from .meta import Meta
 from .plan import Call, Device, NeedsCopy, Operand, Plan, Unsupported, dense
-from .rules import Scope
-
-if TYPE_CHECKING:
-    from .adapters import Adapter
-    from .op import Op
-
-Runner = Callable[[Sequence[Any], list[int], Sequence[Any], Any], list[Any]]
-"""Takes the tensors, their addresses, the attributes and the random state; gives the outputs."""
+from .spec import Attributes, OpSpec
 
 
-class Checked(NamedTuple):
-    """A call that has passed InferMeta."""
-
-    outputs: dict[str, Meta]
-    symbols: dict[str, Any]
-    inputs: dict[str, Meta]
+class UnsupportedError(ValueError):
+    """A valid call that the kernels asked for cannot serve."""
 
 
-def runner(
-    op: Op,
-    adapter: Adapter,
-    tensors: Sequence[Any],
-    attributes: Sequence[Any],
-    draws: bool,
-    wanted: Sequence[bool],
-) -> Runner:
-    device, checked = check(op, adapter, tensors, attributes, wanted)
-    if device is None:
-        return ReferenceRunner(op, adapter, checked.outputs)
-    operands = operands_of(op, adapter, tensors)
-    call, plan, copies = plan_for(
-        op, operands, attributes, draws, checked, gpu.describe_device(device)
-    )
-    launch = gpu.KernelRunner(op, adapter, device, call, plan)
-    if not copies:
-        return launch
-
-    def copy_and_launch(
-        tensors: Sequence[Any], _: list[int], attributes: Sequence[Any], state: Any
-    ) -> list[Any]:
-        with adapter.on_device(device):
-            copied = [
-                adapter.contiguous(each, copies[name]) if name in copies else each
-                for name, each in zip(op.inputs, tensors, strict=True)
-            ]
-            return launch(copied, adapter.describe(copied, []), attributes, state)
-
-    return copy_and_launch
-
-
-def check(
-    op: Op,
-    adapter: Adapter,
-    tensors: Sequence[Any],
-    attributes: Sequence[Any],
-    wanted: Sequence[bool],
-) -> tuple[int | None, Checked]:
-    """Hold a call to its declaration. Also gives its GPU's index, or None for the CPU."""
-    metas: list[Meta | None] = []
-    first, device = "", None
-    for name, tensor in zip(op.inputs, tensors, strict=True):
-        if tensor is None or (isinstance(tensor, Meta) and not op.reads(name, tensors)):
-            metas.append(tensor)
-            continue
-        if not adapter.owns(tensor):
-            like = f", like `{first}`" if first else ""
-            kind = type(tensor)
-            raise TypeError(
-                f"{op.name}: `{name}` must be {adapter.array_name}{like}, "
-                f"got {kind.__module__}.{kind.__name__}"
-            )
-        try:
-            here = adapter.device(tensor)
-            metas.append(adapter.meta(tensor))
-        except TypeError as error:
-            raise TypeError(f"{op.name}: `{name}`: {error}") from None
-        if not first:
-            first, device = name, here
-        elif here != device:
-            raise ValueError(
-                f"{op.name}: `{name}` must be on {_place(device)}, like `{first}`, "
-                f"got {_place(here)}"
-            )
-    checked = infer(op, metas, attributes, wanted)
-    if device is None and not isinstance(op.kernel, str):
-        choice.check_on_cpu(op.name, op.kernel, attributes[op.attributes.index(BACKEND)])
-    return device, checked
-
-
-def infer(
-    op: Op,
-    metas: Sequence[Meta | None],
-    attributes: Sequence[Any],
-    wanted: Sequence[bool],
-    scope: Scope | None = None,
-) -> Checked:
-    arguments = dict(zip((*op.inputs, *op.attributes), (*metas, *attributes), strict=True))
-    with scope or Scope() as scope:
-        inferred = op.infer_meta(**arguments)
-    outputs = {
-        name: meta
-        for name, meta, keep in zip(inferred._fields, inferred, wanted, strict=True)
-        # An input may be boolean or float, as a mask is. Only a float has a gradient.
-        if keep and meta and (name not in op.gradient_of or meta.dtype.name in FLOAT_NAMES)
-    }
-    inputs = {name: meta for name, meta in zip(op.inputs, metas, strict=True) if meta}
-    return Checked(outputs, scope.symbols, inputs)
-
-
-def operands_of(op: Op, adapter: Adapter, tensors: Sequence[Any]) -> dict[str, Operand]:
-    return {
-        name: adapter.operand(each)
-        for name, each in zip(op.inputs, tensors, strict=True)
-        if adapter.owns(each)
-    }
+class Planned(NamedTuple):
+    op: OpSpec
+    call: Call
+    plan: Plan
+    copies: Mapping[str, tuple[int, ...]]
+    """The inputs to copy first, with their new shapes."""
 
 
 def plan_for(
-    op: Op,
+    op: OpSpec,
     inputs: Mapping[str, Operand],
-    attributes: Sequence[Any],
+    attributes: Attributes,
     draws: bool,
     checked: Checked,
     device: Device,
-) -> tuple[Call, Plan, Mapping[str, tuple[int, ...]]]:
-    """Ask the op's plan functions. Also gives the inputs to copy first, with their new shapes."""
+    deterministic: bool = False,
+) -> Planned:
     outputs = {
         name: dense(meta, op.layouts.get(name, ())) for name, meta in checked.outputs.items()
     }
-    structural = {name: attributes[op.attributes.index(name)] for name in op.structural}
-    asked = Call(
-        op.name, inputs, outputs, structural, checked.symbols, draws, device, checked.inputs
+    values = dict(zip(op.attributes, attributes, strict=True))
+    structural = {name: values[name] for name in op.structural}
+    call = Call(
+        op.name,
+        inputs,
+        outputs,
+        structural,
+        checked.symbols,
+        draws,
+        device,
+        checked.inputs,
+        deterministic,
     )
-    if isinstance(kernels := op.kernel, str):
-        plan, (call, copies) = _ask(op, kernels, asked)
-        if isinstance(plan, Unsupported):
-            raise ValueError(f"{op.name}: its kernel cannot serve this call: {plan.reason}")
-    else:
-        # Each sees its own name, so that `auto` compiles what naming it would.
-        plan, (call, copies) = choice.choose(
-            op.name,
-            kernels,
-            structural[BACKEND],
-            lambda name: _ask(
-                op, kernels[name], replace(asked, attributes=structural | {BACKEND: name})
-            ),
-        )
-    for launch in plan.launches:
-        # CuPy would turn 0 into 1, and wrap what is too large.
+    planned = (
+        _ask(op, op.kernel, call) if isinstance(op.kernel, str) else _choose(op, op.kernel, call)
+    )
+    if isinstance(planned, Unsupported):
+        raise ValueError(f"{op.name}: its kernel cannot serve this call: {planned.reason}")
+    for launch in planned.plan.launches:
         if not 0 < launch.blocks < 2**31:
             raise ValueError(
                 f"{op.name}: cannot launch {launch.blocks} blocks of `{launch.function}`"
             )
-    return call, plan, copies
+    return planned
 
 
-def _ask(
-    op: Op, path: str, call: Call
-) -> tuple[Plan | Unsupported, tuple[Call, Mapping[str, tuple[int, ...]]]]:
+def check_on_cpu(op: OpSpec, attributes: Attributes) -> None:
+    """The reference stands in for `auto` and for the last kernel, which is the most general."""
+    if not isinstance(op.kernel, str):
+        backend = attributes[[*op.attributes].index(BACKEND)]
+        if backend not in (AUTO, [*op.kernel][-1]):
+            raise _unsupported(op, {backend: "the inputs are in host memory"})
+
+
+def _choose(op: OpSpec, kernels: Mapping[str, str], call: Call) -> Planned:
+    """The named kernel's plan, or for `auto` the first that serves and does not defer to the rest.
+
+    Its notes say why each other kernel was passed over.
+    """
+    backend = call.attributes[BACKEND]
+    reasons: dict[str, str] = {}
+    chosen = None
+    for name in kernels if backend == AUTO else [backend]:
+        # Each sees its own name, so that `auto` compiles what naming it would.
+        answer = _ask(
+            op, kernels[name], replace(call, attributes={**call.attributes, BACKEND: name})
+        )
+        if isinstance(answer, Unsupported):
+            reasons[name] = answer.reason
+        elif answer.plan.defers:
+            reasons[name], chosen = answer.plan.defers, chosen or answer
+        else:
+            chosen = answer
+            break
+    if chosen is None:
+        raise _unsupported(op, reasons)
+    unasked = "an earlier kernel serves" if backend == AUTO else f"`{BACKEND}` is {backend!r}"
+    notes = (
+        f"`{name}` was passed over: {reasons.get(name, unasked)}"
+        for name in kernels
+        if name != chosen.call.attributes[BACKEND]
+    )
+    return chosen._replace(plan=replace(chosen.plan, notes=(*chosen.plan.notes, *notes)))
+
+
+def _ask(op: OpSpec, path: str, call: Call) -> Planned | Unsupported:
     function = resolve(op.name, op.package, path)
     copies: Mapping[str, tuple[int, ...]] = {}
     plan = function(call)
@@ -185,8 +116,9 @@ def _ask(
         plan = function(call)
     if not isinstance(plan, Plan | Unsupported):
         raise TypeError(f"{op.name}: `{path}` must return a Plan, got {plan!r}")
-    return plan, (call, copies)
+    return Planned(op, call, plan, copies) if isinstance(plan, Plan) else plan
 
 
-def _place(device: int | None) -> str:
-    return "the CPU" if device is None else f"cuda:{device}"
+def _unsupported(op: OpSpec, reasons: Mapping[str, str]) -> UnsupportedError:
+    why = (f"{BACKEND} {name!r} cannot serve this call: {each}" for name, each in reasons.items())
+    return UnsupportedError(f"{op.name}: {'; '.join(why)}")

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 _WORD = 2**64
+MULTIPLIER = 0x5851F42D4C957F2D
+"""It is odd, so `word * MULTIPLIER + increment` maps distinct states to distinct states."""
 
 GeneratorLike: TypeAlias = Any
 """A `Generator`, a `RandomState`, a `torch.Generator` for torch tensors, or a key for JAX."""
@@ -23,6 +25,9 @@ class RandomState:
     offset: int = 0
 
     def __post_init__(self) -> None:
+        seed, offset = self.seed, self.offset
+        if type(seed) is type(offset) is int and 0 <= seed < _WORD and 0 <= offset < _WORD:
+            return  # Every call that draws makes one of these, so the usual case is quick.
         object.__setattr__(self, "seed", _word("seed", self.seed))
         object.__setattr__(self, "offset", _word("offset", self.offset))
 
@@ -32,7 +37,7 @@ class DeviceState:
     """A seed and an offset that kernels read from device memory, as a CUDA graph needs."""
 
     pointer: int
-    owner: object
+    owner: Any
     """Keeps the memory alive."""
 
 
@@ -75,6 +80,23 @@ class Generator:
 
     def __repr__(self) -> str:
         return f"<opweld.Generator at {self._state}>"
+
+
+def fold(state: RandomState, index: int, rank: int | None) -> RandomState:
+    """A state that is independent of this one, and of those for every other index and rank."""
+    step = increment(index, rank)
+    return RandomState(
+        (state.seed * MULTIPLIER + step) % _WORD, (state.offset * MULTIPLIER + step) % _WORD
+    )
+
+
+def increment(index: int, rank: int | None) -> int:
+    """A signed 64-bit number that looks random, and is another for each index and rank."""
+    word = ((0 if rank is None else rank + 1) << 32) + index + 1
+    for _ in range(2):
+        word = word * MULTIPLIER % _WORD
+        word ^= word >> 32
+    return word - _WORD // 2
 
 
 def _word(name: str, value: Any) -> int:

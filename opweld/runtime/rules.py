@@ -23,7 +23,7 @@ from .meta import acc as acc
 _Value = TypeVar("_Value")
 
 Require = Callable[[Any, Callable[[], str]], None]
-"""Takes a condition on sizes and a function that words its failure, like `torch._check_value`."""
+"""Takes a condition on sizes and a function that words its failure."""
 
 
 def _require(condition: Any, message: Callable[[], str]) -> None:

@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 from .binding import bind
-from .composite import Composite
+from .checking import check_arrays
 from .dtype_names import FLOAT_NAMES
-from .op import Op
-from .primitives.eager import EagerPrimitives
-from .recording import Recording
+from .protocol import EagerPrimitives, Framework, Tensor, section
 from .rules import Checker
-from .tape import Tape
-
-_Backward = Callable[[Mapping[str, Any], Sequence[str]], dict[str, Any]]
-"""From gradients by output name, and the inputs that need one, to theirs."""
 
 
 def vjp(
@@ -25,108 +19,99 @@ def vjp(
 
     `pullback(*output_grads, needs=None)` takes a gradient for each output in the result, or None
     for one that has none, and returns a dict from input name to gradient. `needs` lists the inputs
-    whose gradients are wanted; by default, all. It may be called many times. It reads the arrays
-    that the op saved, so do not write to the inputs or outputs before then. Two entries may be one
-    array, or the gradient that was passed in.
+    whose gradients are wanted; by default, all. It may be called many times. It keeps copies of the
+    inputs and outputs that it reads, and every gradient that it gives has memory of its own.
     """
-    declared, tensors, attributes, generator, _ = bind(op, args, kwargs)
-    if isinstance(declared, Composite):
-        outputs, backward = _record(declared, tensors, attributes, generator)
-        sources: Sequence[str] = declared.inputs
-    elif declared.gradient:
-        outputs, backward = _tape(declared, tensors, attributes, generator)
-        sources = list(declared.gradient.sources)
-    else:
-        raise TypeError(f"{declared.name}: its declaration has no `backward`")
-    shown = [
-        name
-        for name, each, public in zip(
-            declared.outputs._fields, outputs, declared.public, strict=True
-        )
+    return differentiate(op, args, kwargs, copies=True)
+
+
+def differentiate(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], copies: bool
+) -> tuple[Any, Callable[..., dict[str, Any]]]:
+    """`vjp`. A caller that writes to no array, such as a benchmark, may go without `copies`."""
+    op, tensors, attributes, generator, _ = bind(function, args, kwargs)
+    framework = op.framework(tensors)
+    if not (op.body or op.gradient):
+        raise TypeError(f"{op.name}: its declaration has no `backward`")
+    with framework.scope(op, op.inputs, tensors) as tensors:
+        if op.body and not isinstance(framework.primitives, EagerPrimitives):
+            raise TypeError(
+                f"{op.name}: opweld.vjp cannot record {framework.array_name}; "
+                "use its framework's own differentiation"
+            )
+        for name, group in (([*op.attributes][i], attributes[i]) for i in op.groups):
+            if group is not None:
+                got = type(group).__name__
+                raise TypeError(f"{op.name}: `{name}` must be None under opweld.vjp, got {got}")
+        present = [
+            (name, each) for name, each in zip(op.inputs, tensors, strict=True) if each is not None
+        ]
+        inputs = check_arrays(op.name, framework, present)
+        differentiable = [
+            name
+            for name, meta in inputs.items()
+            if meta.dtype.name in FLOAT_NAMES and (not op.gradient or name in op.gradient.sources)
+        ]
+        all_needs = tuple(name in differentiable for name in op.inputs)
+        operands = op.operands(framework, tensors)
+        outputs, saved, call = op.forward(framework, operands, attributes, generator, all_needs)
+        if copies:
+            saved = [
+                _snapshot(framework, each) if exposed and each is not None else each
+                for each, exposed in zip(saved, call.exposed(), strict=True)
+            ]
+    shown = {
+        name: (framework.meta(each), framework.place(each))
+        for name, each, public in zip(op.output_names, outputs, op.public, strict=True)
         if public and each is not None
-    ]
-    meta = declared.adapter_for(tensors).meta
-    differentiable = [
-        name
-        for name, each in zip(declared.inputs, tensors, strict=True)
-        if each is not None and name in sources and meta(each).dtype.name in FLOAT_NAMES
-    ]
+    }
 
     def pullback(*output_grads: Any, needs: Sequence[str] | None = None) -> dict[str, Any]:
         if len(output_grads) > len(shown) or all(grad is None for grad in output_grads):
             raise TypeError(
-                f"{declared.name}: the pullback takes the gradients of {shown}, "
+                f"{op.name}: the pullback takes the gradients of {[*shown]}, "
                 f"at least one not None; got {len(output_grads)} arguments"
             )
         if needs is None:
             needs = differentiable
         elif not isinstance(needs, list | tuple) or any(n not in differentiable for n in needs):
             raise ValueError(
-                f"{declared.name}: `needs` must be a list of the inputs that have a gradient in "
+                f"{op.name}: `needs` must be a list of the inputs that have a gradient in "
                 f"this call, {differentiable}; got {needs!r}"
             )
-        given = zip(shown, output_grads, strict=False)
-        return backward({name: grad for name, grad in given if grad is not None}, needs)
+        given = {k: v for k, v in zip(shown, output_grads, strict=False) if v is not None}
+        with framework.scope(op, [f"{name}_grad" for name in given], [*given.values()]) as views:
+            for name, grad in zip(given, views, strict=True):
+                _check_cotangent(op.name, framework, name, grad, *shown[name])
+                given[name] = framework.detach(grad)
+            backward = call.exclusive if copies else call.backward
+            wanted = tuple(name in needs for name in op.inputs)
+            found = backward(framework, [*saved], [*map(given.get, op.output_names)], wanted)
+            gradients = dict(zip(op.inputs, found, strict=True))
+            for name in needs:
+                if gradients[name] is None:  # No output that got a gradient depends on this input.
+                    arrays = cast(EagerPrimitives, framework.primitives)
+                    zeros = arrays.zeros(inputs[name].shape, next(iter(given.values())))
+                    gradients[name] = arrays.cast(zeros, inputs[name].dtype)
+        return {name: gradients[name] for name in needs}
 
-    return declared.result(outputs), pullback
+    return op.result(outputs), pullback
 
 
-def _tape(
-    op: Op, tensors: Sequence[Any], attributes: Sequence[Any], generator: Any
-) -> tuple[list[Any], _Backward]:
-    tape = Tape(op, op.adapter_for(tensors), attributes)
-    outputs, saved = tape.forward(tensors, generator)
-    return outputs, lambda grads, needs: tape.backward(
-        saved, [grads.get(name) for name in op.outputs._fields], needs
-    )
+def _check_cotangent(
+    op: str, framework: Framework, output: str, grad: Tensor, meta: Any, place: str
+) -> None:
+    name = f"{output}_grad"
+    Checker(op).like(name, check_arrays(op, framework, [(name, grad)])[name], output, meta)
+    if (here := framework.place(grad)) != place:
+        raise ValueError(f"{op}: `{name}` must be on {place}, like `{output}`, got {here}")
 
 
-def _record(
-    op: Composite, tensors: Sequence[Any], attributes: Sequence[Any], generator: Any
-) -> tuple[list[Any], _Backward]:
-    arrays = op.primitives_for(tensors)
-    if not isinstance(arrays, EagerPrimitives):
-        raise TypeError(
-            f"{op.name}: opweld.vjp cannot record {arrays.adapter.array_name}; "
-            "use its framework's own differentiation"
-        )
-    given, tensors = tensors, arrays.adapter.views(op, op.inputs, tensors)
-    op.check(arrays, tensors, op.check_attributes(*attributes)[0])
-    recording = Recording(arrays)
-    inputs = {
-        name: recording.input(name, each)
-        for name, each in zip(op.inputs, tensors, strict=True)
-        if each is not None
-    }
-    results = op.evaluate([inputs.get(name) for name in op.inputs], attributes, generator)
-    arrays.adapter.release(given)
-    outputs = {
-        name: (each.node, arrays.meta(each.array), arrays.place(each.array))
-        for name, each in zip(op.outputs._fields, results, strict=True)
-        if each is not None
-    }
-
-    def backward(grads: Mapping[str, Any], needs: Sequence[str]) -> dict[str, Any]:
-        lent, names = [*grads.values()], [f"{name}_grad" for name in grads]
-        grads = dict(zip(grads, arrays.adapter.views(op, names, lent), strict=True))
-        for name, grad in grads.items():
-            _, meta, place = outputs[name]
-            if not arrays.owns(grad):
-                raise TypeError(
-                    f"{op.name}: `{name}_grad` must be {arrays.adapter.array_name}, like `{name}`, "
-                    f"got {type(grad).__module__}.{type(grad).__name__}"
-                )
-            if (here := arrays.place(grad)) != place:
-                raise ValueError(
-                    f"{op.name}: `{name}_grad` must be on {place}, like `{name}`, got {here}"
-                )
-            Checker(op.name).like(f"{name}_grad", arrays.meta(grad), name, meta)
-        found = recording.gradients([(outputs[k][0], v) for k, v in grads.items()], needs)
-        arrays.adapter.release([*given, *lent])
-        return {
-            name: found[each.node] if each.node in found else arrays.zeros(each.shape, each.array)
-            for name, each in inputs.items()
-            if name in needs
-        }
-
-    return [None if each is None else each.array for each in results], backward
+def _snapshot(framework: Framework, tensor: Tensor) -> Tensor:
+    """A copy that repeats its elements wherever the tensor does, as a broadcast mask may."""
+    distinct = tensor
+    for axis, stride in enumerate(framework.strides(tensor)):
+        if stride == 0 and tensor.shape[axis] > 1:
+            distinct = section(distinct, axis, 0, 1)
+    copy = framework.copy(distinct)
+    return copy if distinct is tensor else framework.broadcast(copy, tensor.shape)

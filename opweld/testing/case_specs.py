@@ -9,8 +9,8 @@ from functools import cached_property
 from typing import Any
 
 from ..codegen.ir.ops import Attribute, Op
-from ..runtime import planner
 from ..runtime.abi import AUTO, BACKEND
+from ..runtime.checking import infer
 from ..runtime.dtype_names import FLOAT_NAMES
 from ..runtime.meta import Meta
 from .libraries import Subject
@@ -59,7 +59,7 @@ class CaseSpec:
         op = vars(self.subject.function)["op"]
         attributes, _ = op.check_attributes(*self.attributes.values())
         inputs = [self.metas.get(name) for name in op.inputs]
-        outputs = planner.infer(op, inputs, attributes, op.everything).outputs
+        outputs = infer(op, inputs, attributes, op.everything).outputs
         return max(math.prod(each.shape) for each in (*self.metas.values(), *outputs.values()))
 
     def arguments(self, *, data: bool = True) -> dict[str, Any]:

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ..runtime import planner
 from ..runtime.abi import AUTO, BACKEND
-from ..runtime.adapters.numpy import ADAPTER
 from ..runtime.binding import bind
+from ..runtime.checking import check_inputs, infer
 from ..runtime.cpu import ReferenceRunner
+from ..runtime.frameworks.numpy.framework import FRAMEWORK as NUMPY
 from ..runtime.meta import DTypeLike, Meta
 from ..runtime.op import Op
 from ..runtime.random import RandomState
@@ -36,8 +36,9 @@ class Case:
         self.state = state if draws else None
         self.inputs: Tensors = _present(self.op.inputs, tensors)
         on_cpu = self._attributes_with(AUTO)
-        _, checked = planner.check(self.op, ADAPTER, tensors, on_cpu, self.op.everything)
-        self.metas = {name: ADAPTER.meta(each) for name, each in self.inputs.items()}
+        metas = check_inputs(self.op, NUMPY, tensors, readable=True)
+        checked = infer(self.op, metas, on_cpu, self.op.everything)
+        self.metas = {name: NUMPY.meta(each) for name, each in self.inputs.items()}
         """What InferMeta says of every tensor, the gradient op's too."""
         self.metas |= checked.outputs
         self.needs: list[str] = []
@@ -47,7 +48,7 @@ class Case:
             known = self.metas | {f"{name}_grad": each for name, each in checked.outputs.items()}
             metas = [known.get(name) for name in gradient.op.inputs]
             wanted = gradient.op.everything
-            self.metas = known | planner.infer(gradient.op, metas, on_cpu, wanted).outputs
+            self.metas = known | infer(gradient.op, metas, on_cpu, wanted).outputs
 
     @property
     def kernel_names(self) -> list[str]:
@@ -69,14 +70,14 @@ class Case:
 
     def operands(self, op: Op, known: Tensors) -> list[Any]:
         """The inputs of `op`, with a `Meta` for each whose data it was not promised."""
-        return list(op.without_unread_data(ADAPTER, [known.get(name) for name in op.inputs]))
+        return op.operands(NUMPY, [known.get(name) for name in op.inputs])
 
     def reference(self, op: Op, known: Tensors, precision: DTypeLike = None) -> Tensors:
         """Run the reference of the op or of its gradient op.
 
         With a `precision`, every float has that dtype, even one that the op does not accept.
         """
-        outputs = {name: self.metas[name] for name in op.outputs._fields if name in self.metas}
+        outputs = {name: self.metas[name] for name in op.output_names if name in self.metas}
         if precision is not None:
             known = {k: v.astype(precision) if is_float(v) else v for k, v in known.items()}
             outputs = {
@@ -85,9 +86,9 @@ class Case:
         if not outputs:  # Every gradient is passed through.
             return {}
         with blamed_on("reference", op):
-            runner = ReferenceRunner(op, ADAPTER, outputs)
-            results = runner(self.operands(op, known), [], self.attributes, self.state)
-        return _present(op.outputs._fields, results)
+            runner = ReferenceRunner(op, NUMPY, outputs)
+            results = runner.run(self.operands(op, known), [], self.attributes, self.state)
+        return _present(op.output_names, results)
 
     def exact_gradients(self, inputs: Tensors, outputs: Tensors, grads: Tensors) -> Tensors:
         """The gradient of each input in `needs`, in float64."""
@@ -95,10 +96,10 @@ class Case:
         assert gradient is not None
         known = {**inputs, **outputs, **grads}
         known |= self.reference(gradient.op, known, np.float64)
-        found = {name: gradient.of(name, known) for name in self.needs}
+        sources = {name: gradient.sources[name] for name in self.needs}
         return {
-            name: np.zeros(inputs[name].shape) if each is None else each
-            for name, each in found.items()
+            name: next((known[n] for n in names if n in known), np.zeros(inputs[name].shape))
+            for name, names in sources.items()
         }
 
     def takes_grad(self, output: str) -> bool:

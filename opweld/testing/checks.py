@@ -12,9 +12,10 @@ from typing import Literal, TypeVar
 import numpy as np
 
 from ..codegen.source.diagnostics import count, quoted
-from ..runtime.choice import RefusalError
 from ..runtime.op import Op
 from ..runtime.plan import Device
+from ..runtime.planner import Planned, UnsupportedError
+from ..runtime.spec import OpSpec
 from . import compiling, planning
 from .case_specs import CaseSpec
 from .cases import Case, Tensors
@@ -24,7 +25,6 @@ from .dry_run import dry_run_body
 from .faults import Fault, blamed_on, shown
 from .gradients import check_gradients
 from .libraries import Subject
-from .planning import Planned
 from .sampling import draw
 from .shrinking import shrink
 from .tolerance import Oracle
@@ -179,7 +179,7 @@ def _on_each_kernel(case: Case) -> list[Case]:
         try:
             _plans(named, named.reference(named.op, named.inputs))
         except Fault as fault:
-            return not isinstance(fault.__cause__, RefusalError)
+            return not isinstance(fault.__cause__, UnsupportedError)
         return True
 
     return list(filter(serves, map(case.on_kernel, case.kernel_names))) or [case]
@@ -233,7 +233,7 @@ def _compile_ahead(specs: list[CaseSpec]) -> None:
     any(compiling.compile_all(compiling.distinct(plans)))
 
 
-def _run_kernels(case: Case, rounding: set[Op]) -> None:
+def _run_kernels(case: Case, rounding: set[OpSpec]) -> None:
     from .device import run_kernel
 
     def checked(op: Op, known: Tensors) -> Callable[[tuple[bool, ...]], Tensors]:
@@ -241,7 +241,7 @@ def _run_kernels(case: Case, rounding: set[Op]) -> None:
 
         def run(wanted: tuple[bool, ...]) -> Tensors:
             results = run_kernel(case, op, known, wanted)
-            oracle.hold(results, compress(op.outputs._fields, wanted))
+            oracle.hold(results, compress(op.output_names, wanted))
             return results
 
         return run

@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from ..runtime.abi import BACKEND
 from ..runtime.cuda import cache, nvrtc
+from ..runtime.cuda.variant import unit_of
+from ..runtime.planner import Planned
 from .faults import Fault, blamed_on, shown
-from .planning import Planned
 
 
 def has_compiler() -> bool:
@@ -31,7 +32,7 @@ def distinct(plans: Iterable[Planned]) -> list[Planned]:
                         f"`{_plan_function(each)}` names {shown(each.plan.source)}: no such file"
                     )
                     raise Fault("plan", message, shrinks=False)
-                found[each.unit] = each
+                found[unit_of(each)] = each
     return list(found.values())
 
 
@@ -42,7 +43,7 @@ def _plan_function(planned: Planned) -> str:
 
 def compile_plan(planned: Planned) -> None:
     with blamed_on("compile", planned.op):
-        cache.cubin(planned.unit)
+        cache.cubin(unit_of(planned))
 
 
 def compile_all(plans: Iterable[Planned]) -> Iterator[Fault | None]:

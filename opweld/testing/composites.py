@@ -9,13 +9,13 @@ import ml_dtypes
 import numpy as np
 
 from ..runtime.composite import Composite
+from ..runtime.frameworks.numpy.framework import FRAMEWORK as NUMPY
 from ..runtime.meta import DTypeLike
 from ..runtime.op import Op
-from ..runtime.outline import InnerCall, Step, outline
 from ..runtime.vjp import vjp
 from .cases import Case, Tensors
 from .faults import Fault, blamed_on
-from .planning import operand_of
+from .planning import inner_calls
 from .tensors import is_float, tensor
 
 _PROBES = 4
@@ -36,22 +36,20 @@ class CompositeCase(Case):
         self._exact: DTypeLike = np.float64
         """None if the op, or one that it calls, refuses float64."""
         try:
-            steps = self._outline(np.float64)
+            wide = _cast(self.inputs, np.float64)
+            calls = inner_calls(self.op, [*map(wide.get, self.op.inputs)], self.attributes)
         except Exception:  # `reference` reports whatever is wrong in the call's own dtypes.
             self._exact = None
             return
-        if all(each.op.gradient for each in steps if isinstance(each, InnerCall)):
+        if all(each.op.gradient for each in calls):
             self.needs = [name for name, each in self.inputs.items() if is_float(each)]
 
     def reference(self, op: Op, known: Tensors, precision: DTypeLike = None) -> Tensors:
         inputs = _cast(known, precision and self._exact)
         with blamed_on("composite", op):
-            if precision is None:
-                self._outline(None)
-            results = self.op.evaluate(
-                [inputs.get(name) for name in op.inputs], self.attributes, self.state
-            )
-        pairs = zip(op.outputs._fields, results, strict=True)
+            tensors = [inputs.get(name) for name in op.inputs]
+            results = op.run(NUMPY, tensors, self.attributes, self.state, op.everything)
+        pairs = zip(op.output_names, results, strict=True)
         return {name: each for name, each in pairs if each is not None}
 
     def takes_grad(self, output: str) -> bool:
@@ -91,11 +89,6 @@ class CompositeCase(Case):
                     f"on the GPU, `{name}` of `{self.op.name}` is off by {error:.2g}, "
                     f"where the CPU's own error allows {allowed:.2g}",
                 )
-
-    def _outline(self, precision: DTypeLike) -> list[Step]:
-        inputs = _cast(self.inputs, precision)
-        operands = [operand_of(inputs[name]) if name in inputs else None for name in self.op.inputs]
-        return outline(self.op, operands, self.attributes)
 
     def _differentiate(self, inputs: Tensors, outputs: Tensors, grads: Tensors) -> Tensors:
         """The public outputs, and with any `grads`, `<input>_grad` for each input in `needs`."""

@@ -11,8 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
-from ..runtime.adapters.cupy import CupyAdapter
-from ..runtime.meta import Meta
+from ..runtime.frameworks.cupy.framework import CupyFramework
 from ..runtime.op import Op
 from ..runtime.plan import VECTOR_BYTES
 from .cases import Case, Tensors
@@ -23,29 +22,29 @@ _MARGIN = 4096
 """Poisoned bytes on each side of a tensor."""
 
 
-class _PoisoningAdapter(CupyAdapter):
+class _Poisoning(CupyFramework):
     def __init__(self) -> None:
         super().__init__()
         self.buffers: dict[int, Any] = {}
         """The memory around each array that was allocated, by the array's address."""
 
     def allocator(
-        self, meta: Meta, device: int, zeroed: bool = False, strides: tuple[int, ...] | None = None
+        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool
     ) -> Callable[[], Any]:
         if zeroed:
-            return super().allocator(meta, device, zeroed, strides)
+            return super().allocator(shape, strides, dtype, zeroed)
 
         def allocate() -> Any:
-            size = math.prod(meta.shape) * meta.dtype.itemsize
+            size = math.prod(shape) * dtype.itemsize
             buffer = cupy.asarray(np.full(size + 2 * _MARGIN, POISON, np.uint8))
             self.buffers[buffer.data.ptr + _MARGIN] = buffer
-            steps = strides and size and tuple(each * meta.dtype.itemsize for each in strides)
-            return cupy.ndarray(meta.shape, meta.dtype, buffer.data + _MARGIN, steps or None)
+            steps = strides and size and tuple(each * dtype.itemsize for each in strides)
+            return cupy.ndarray(shape, dtype, buffer.data + _MARGIN, steps or None)
 
         return allocate
 
 
-_ADAPTER = _PoisoningAdapter()
+_FRAMEWORK = _Poisoning()
 
 
 class _Upload:
@@ -70,15 +69,15 @@ def run_kernel(case: Case, op: Op, known: Tensors, wanted: tuple[bool, ...]) -> 
         operands = dict(zip(op.inputs, case.operands(op, known), strict=True))
         uploads = {k: _Upload(v) for k, v in operands.items() if isinstance(v, np.ndarray)}
         tensors = [uploads[k].array if k in uploads else v for k, v in operands.items()]
-        _ADAPTER.buffers.clear()
-        results, _ = op.run(_ADAPTER, tensors, case.attributes, case.state, wanted)
+        _FRAMEWORK.buffers.clear()
+        results = op.run(_FRAMEWORK, tensors, case.attributes, case.state, wanted)
         cupy.cuda.get_current_stream().synchronize()
-        outputs = {k: v for k, v in zip(op.outputs._fields, results, strict=True) if v is not None}
+        outputs = {k: v for k, v in zip(op.output_names, results, strict=True) if v is not None}
         names = {
             each.data.ptr: f"`{name}`, whose declared shape is {list(each.shape)}"
             for name, each in outputs.items()
         }
-        for address, buffer in _ADAPTER.buffers.items():
+        for address, buffer in _FRAMEWORK.buffers.items():
             around = buffer.get()
             if (around[:_MARGIN] != POISON).any() or (around[-_MARGIN:] != POISON).any():
                 place = names.get(address, "its scratch memory")

@@ -17,9 +17,8 @@ from ..codegen.emit import render
 from ..codegen.ir.ops import Library, Op
 from ..codegen.source import project
 from ..codegen.source.project import UsageError
-from ..runtime.composite import Composite, ResultError
-from ..runtime.outline import Shaped, outline
-from ..runtime.plan import dense
+from ..runtime.composite import Composite
+from ..runtime.tracing.tracer import ResultError, Tracer, trace
 from . import libraries
 from .case_specs import CaseSpec
 from .faults import Fault, is_own
@@ -101,10 +100,10 @@ def dry_run_body(folder: Path, subject: libraries.Subject) -> Iterator[Finding]:
         return
     found: dict[object, Finding] = {}
     for i, spec in enumerate(sorted(specs, key=_intricacy)):
-        attributes = spec.attributes | dict.fromkeys(op.groups if i % 2 else (), _ANY_GROUP)
-        operands = [dense(spec.metas[name]) if name in spec.metas else None for name in op.inputs]
+        groups = [[*op.attributes][position] for position in op.groups] if i % 2 else []
+        attributes = spec.attributes | dict.fromkeys(groups, _ANY_GROUP)
         try:
-            outline(op, operands, list(attributes.values()))
+            trace(op, [*map(spec.metas.get, op.inputs)], [*attributes.values()])
         except Exception as error:
             hint = f"in {_spell(subject.op, spec, attributes)}"
             line = _line(error, folder)
@@ -114,7 +113,7 @@ def dry_run_body(folder: Path, subject: libraries.Subject) -> Iterator[Finding]:
                 )
             else:
                 message = f"the body of `{op.name}` raises {type(error).__name__}: {error}"
-                if repr(Shaped.__name__) in str(error):
+                if repr(Tracer.__name__) in str(error):
                     message += "; a body has no operators, indexing or methods: call an op instead"
                 finding = Finding(folder, op.name, "body-fails", message, hint, line)
             found.setdefault((finding.code, finding.line, finding.output), finding)

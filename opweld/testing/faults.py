@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from ..runtime.cuda.driver import DriverError
 from ..runtime.cuda.nvrtc import CompileError
-from ..runtime.op import Op
+from ..runtime.spec import OpSpec
 
 _LOG_LINE = re.compile(r"(.+?)\((\d+)\): (?:catastrophic )?error(?: #[\w-]+)?: (.*)")
 _INSTANTIATION = re.compile(r"at line (\d+) of (.+?)\s*$")
@@ -31,7 +32,7 @@ class GpuLostError(Fault):
 
 
 @contextmanager
-def blamed_on(check: str, op: Op) -> Iterator[None]:
+def blamed_on(check: str, op: OpSpec) -> Iterator[None]:
     """Turn whatever an op's body raises into a `Fault`, located in its library."""
     try:
         yield
@@ -42,7 +43,7 @@ def blamed_on(check: str, op: Op) -> Iterator[None]:
         if isinstance(error, CompileError):
             raise Fault("compile", compile_errors(str(error), library), shrinks=False) from None
         if re.search("(?i)illegal|misaligned_?address|launch_?fail", str(error)) and (
-            type(error).__module__.startswith("cupy")
+            isinstance(error, DriverError) or type(error).__module__.startswith("cupy")
         ):
             raise GpuLostError(check, f"`{op.name}` crashed: {error}", shrinks=False) from None
         place = ""

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..runtime import planner
 from ..runtime.binding import bind
+from ..runtime.checking import infer
 from ..runtime.composite import Composite
-from ..runtime.cuda import gpu, variant
-from ..runtime.cuda.nvrtc import Unit
+from ..runtime.cuda import driver
 from ..runtime.meta import Meta
 from ..runtime.op import Op
-from ..runtime.outline import InnerCall, outline
-from ..runtime.plan import VECTOR_BYTES, Call, Device, Operand, Plan, dense
+from ..runtime.plan import VECTOR_BYTES, Device, Operand, dense
+from ..runtime.planner import Planned
+from ..runtime.tracing.layouts import InnerCall, inner_work
+from ..runtime.tracing.tracer import trace
 
 ARCHITECTURES = {
     "sm_80": Device("A100", 80, 108, 166912, 2048),
@@ -26,22 +28,12 @@ ARCHITECTURES = {
 """A typical card of each architecture."""
 
 
-class Planned(NamedTuple):
-    op: Op
-    call: Call
-    plan: Plan
-
-    @property
-    def unit(self) -> Unit:
-        return variant.unit_of(self.op.struct, self.op.generated_folder, self.call, self.plan)
-
-
 def local_device() -> Device | None:
     """CuPy's current GPU, if there is one that the kernels support."""
     try:
         import cupy
 
-        return gpu.describe_device(cupy.cuda.runtime.getDevice())
+        return driver.gpu(cupy.cuda.runtime.getDevice()).device
     except (ImportError, RuntimeError):
         return None
 
@@ -64,17 +56,22 @@ def plans(
     """
     op: Op = vars(function)["op"]
     differentiable = op.gradient or isinstance(op, Composite)
-    grad_names = [f"{name}_grad" for name in op.outputs._fields] if differentiable else []
+    grad_names = [f"{name}_grad" for name in op.output_names] if differentiable else []
     own = {name: each for name, each in arguments.items() if name not in grad_names}
     _, tensors, attributes, _, _ = bind(function, (), own)
     if not isinstance(op, Composite):
         grads = {name: arguments[name] for name in grad_names if name in arguments}
         yield from _plans_of(op, tensors, attributes, grads, device, differentiate, needs)
         return
+    for call in inner_calls(op, tensors, attributes):
+        yield from _plans_of(*call[:3], {}, device, differentiate, None)
+
+
+def inner_calls(op: Op, tensors: Sequence[Any], attributes: Sequence[Any]) -> list[InnerCall]:
+    """Those of a composite's body, on NumPy arrays or `Meta`s. Any group has one rank."""
     operands = [None if each is None else operand_of(each) for each in tensors]
-    for step in outline(op, operands, attributes):
-        if isinstance(step, InnerCall):
-            yield from _plans_of(*step, {}, device, differentiate, None)
+    graph = trace(op, [each and Meta(each.shape, each.dtype) for each in operands], attributes)
+    return [each for each in inner_work(graph, operands) if isinstance(each, InnerCall)]
 
 
 def _plans_of(
@@ -93,16 +90,16 @@ def _plans_of(
     def planned(each: Op, wanted: tuple[bool, ...]) -> Iterator[Planned]:
         given = [known.get(name) for name in each.inputs]
         metas = [None if one is None else Meta(one.shape, one.dtype) for one in given]
-        checked = planner.infer(each, metas, attributes, wanted)
+        checked = infer(each, metas, attributes, wanted)
         operands = {
             name: operand_of(one)
             for name, one in zip(each.inputs, given, strict=True)
             if one is not None and each.reads(name, given)
         }
-        call, plan, _ = planner.plan_for(each, operands, attributes, draws, checked, device)
-        for name in checked.outputs.keys() - plan.omit:
-            known[name] = known[f"{name}_grad"] = call.outputs[name]
-        yield Planned(each, call, plan)
+        found = planner.plan_for(each, operands, attributes, draws, checked, device)
+        for name in checked.outputs.keys() - found.plan.omit:
+            known[name] = known[f"{name}_grad"] = found.call.outputs[name]
+        yield found
 
     yield from planned(op, op.kept if gradient else op.public)
     if gradient:

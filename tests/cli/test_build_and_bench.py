@@ -10,6 +10,7 @@ import opweld
 from opweld.cli.measuring.traffic import bytes_moved
 from opweld.cli.selection import Selection
 from opweld.runtime.cuda import cache, nvrtc
+from opweld.runtime.cuda.variant import unit_of
 from opweld.testing import libraries, planning
 from support.libraries import ROTARY, change, needs_nvrtc, on_gpu, without_gpu
 
@@ -36,7 +37,7 @@ def test_build_fills_the_cache_for_any_number_of_rows(gain, command, empty_cache
     (subject,) = libraries.subjects([gain])
     arguments = {"x": np.ones((3, 5, 256), np.float32), "weight": np.ones(256, np.float32)}
     binaries = {
-        cache.cubin(each.unit) for each in planning.plans(subject.function, arguments, H100)
+        cache.cubin(unit_of(each)) for each in planning.plans(subject.function, arguments, H100)
     }
     assert len(binaries) == 2
 

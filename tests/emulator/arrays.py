@@ -1,20 +1,14 @@
-"""Arrays in emulated global memory, and the adapter through which opweld sees them."""
+"""Arrays in emulated global memory."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from opweld.runtime.adapters.base import Adapter, foreign_key
 from opweld.runtime.meta import Meta
-from opweld.runtime.plan import VECTOR_BYTES, Operand
 
-from .kernel import Stream
 from .memory import Allocation
 
 
@@ -80,63 +74,3 @@ class Array:
         if np.may_share_memory(result, self.allocation.bytes):
             return Array(self.device, self.allocation, result)
         return Array.of(self.device, result)
-
-
-class EmulatedAdapter(Adapter):
-    array_type = Array
-    array_name = "an emulated array"
-
-    def __init__(self) -> None:
-        self.address = attrgetter("address")
-        self.streams: dict[int, Stream] = {}
-        self._current = -1
-
-    def current_device(self) -> int:
-        return self._current
-
-    def device(self, tensor: Array) -> int:
-        return tensor.device
-
-    def describe(self, tensors: Sequence[Any], key: list[Any]) -> list[int]:
-        """It also seals the arrays: no kernel may write to what has been an op's input."""
-        addresses = []
-        for each in tensors:
-            if isinstance(each, Array):
-                each.allocation.read_only = True
-                addresses.append(each.address)
-                key += (each.device, self.operand(each))
-            else:
-                key.append(foreign_key(each))
-        return addresses
-
-    def operand(self, tensor: Array) -> Operand:
-        strides = tuple(stride // tensor.dtype.itemsize for stride in tensor.strides)
-        return Operand(tensor.shape, tensor.dtype, strides, tensor.address % VECTOR_BYTES)
-
-    def allocator(
-        self, meta: Meta, device: int, zeroed: bool = False, strides: tuple[int, ...] | None = None
-    ) -> Callable[[], Array]:
-        def allocate() -> Array:
-            array = Array.empty(device, meta, strides)
-            if zeroed:
-                array[...] = 0
-            return array
-
-        return allocate
-
-    def contiguous(self, tensor: Array, shape: tuple[int, ...]) -> Array:
-        return Array.of(tensor.device, tensor.broadcast_to(shape).get())
-
-    @contextmanager
-    def on_device(self, device: int) -> Iterator[None]:
-        previous, self._current = self._current, device
-        try:
-            yield
-        finally:
-            self._current = previous
-
-    def stream(self, device: int) -> Stream:
-        return self.streams[device]
-
-
-ADAPTER = EmulatedAdapter()

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opweld.runtime.cuda.tensor_maps import DESCRIPTOR_BYTES
+from opweld.runtime.abi import TENSOR_MAP_BYTES
 from opweld.runtime.plan import TensorMap
 
 from .faults import Fault
@@ -19,7 +19,7 @@ CHUNK_BYTES = 16
 _MAX_RANK = 5
 _MAGIC = b"tensor"
 _LAYOUT = struct.Struct(f"<6s8sBBQ{_MAX_RANK}Q{_MAX_RANK}Q{_MAX_RANK}H14x")
-assert _LAYOUT.size == DESCRIPTOR_BYTES
+assert _LAYOUT.size == TENSOR_MAP_BYTES
 
 
 def swizzled(addresses: np.ndarray, span: int) -> np.ndarray:

@@ -6,12 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from opweld.runtime.cuda import tensor_maps
 from opweld.runtime.plan import TensorMap
 from support.planning import H100
 
 from . import Emulated, Fault, Unmodelled
-from .arrays import ADAPTER
+from .gpu import FRAMEWORK
 from .banks import BankConflicts
 from .descriptors import Descriptor
 from .planted import array, launch, mistakes
@@ -72,7 +71,7 @@ def test_a_copy_must_be_waited_for(mistake):
 
 def test_an_input_cannot_be_written():
     x = array(X)
-    ADAPTER.describe([x], [])
+    FRAMEWORK.describe([x], [])
     with raises("a store into .*, which is an input"):
         launch("checks.cu", "reverse", x, x, MISTAKES["kNone"])
 
@@ -119,8 +118,8 @@ def multiply(mistake):
     backend = Emulated(H100)
     a, b = (backend.array(rng.integers(-9, 9, (n, 64)).astype(np.float16)) for n in (60, 8))
     maps = [
-        tensor_maps.encoder(TensorMap("", x.shape[::-1], (64,), (64, rows), 128), x.dtype)(
-            x.address
+        backend.gpu.tensor_map(
+            TensorMap("", x.shape[::-1], (64,), (64, rows), 128), "float16", x.address
         )
         for x, rows in ((a, 64), (b, 8))
     ]

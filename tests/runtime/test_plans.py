@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import opweld
 from opweld.kernels import tiles, views
-from opweld.runtime import op as op_module
 from opweld.runtime.abi import pack_size
+from opweld.runtime.bounded import BoundedCache
 from opweld.runtime.plan import Operand
 from support import planning
 from support.cases import CASES, name_of
@@ -93,12 +93,11 @@ def test_batch_and_length_compile_nothing_new(case, width):
 
 def test_the_plan_cache_is_bounded_and_ignores_floats(monkeypatch):
     op = opweld.skip_layernorm.op
-    monkeypatch.setattr(op_module, "MAX_PLANS", 4)
-    monkeypatch.setattr(op, "_plans", {})
+    monkeypatch.setattr(op, "planned", BoundedCache(4))
     for epsilon in (1.0, 3.0, 8.0):
         out = opweld.skip_layernorm(np.array([-1.0, 1.0]), epsilon=epsilon)
         assert out[1] == pytest.approx((1 + epsilon) ** -0.5)
-    assert len(op._plans) == 1
+    assert len(op.planned) == 1
     for width in range(3, 20):
         opweld.skip_layernorm(np.ones(width))
-    assert len(op._plans) == 4
+    assert len(op.planned) == 4

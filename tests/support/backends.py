@@ -105,7 +105,9 @@ class Torch(Numpy):
         }
         outputs = as_tuple(op(**{**arguments, **leaves}))
         used = [(y, dy) for y, dy in zip(outputs, output_grads, strict=True) if dy is not None]
-        grads = torch.autograd.grad([y for y, _ in used], [*leaves.values()], [g for _, g in used])
+        grads = torch.autograd.grad(
+            [y for y, _ in used], [*leaves.values()], [g for _, g in used], materialize_grads=True
+        )
         return [*map(self.host, outputs)], dict(zip(leaves, map(self.host, grads), strict=True))
 
     def broadcast(self, array, shape):

@@ -10,7 +10,7 @@ from torch.nn import functional
 import opweld
 from opweld.kernels import dropout
 from opweld.kernels.ops.attention import dropout as attention_dropout
-from opweld.runtime.primitives.numpy import PRIMITIVES
+from opweld.runtime.random import fold
 
 BATCH, LENGTH, WIDTH, HEADS, HEAD_WIDTH, HIDDEN, CACHED = 2, 5, 12, 4, 6, 20, 3
 STATE = opweld.RandomState(7, 11)
@@ -113,7 +113,7 @@ def _dropout(a, x, rate, index, keep_mask=dropout.keep_mask):
     upscale = a.mode == "upscale_in_train"
     if not a.training or rate == 0:
         return x if upscale else x * (1 - rate)
-    keep = torch.tensor(keep_mask(PRIMITIVES.fold(STATE, index, None), rate, x.shape))
+    keep = torch.tensor(keep_mask(fold(STATE, index, None), rate, x.shape))
     return x * keep / (1 - rate if upscale and rate < 1 else 1)
 
 

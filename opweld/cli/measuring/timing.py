@@ -1,12 +1,9 @@
-"""Time an op on the GPU, by replaying CUDA graphs so that Python's own time does not count."""
+"""Time an op on random CuPy arrays, and a copy kernel for its floor."""
 
 from __future__ import annotations
 
-import itertools
 import math
-import statistics
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,15 +12,13 @@ import numpy as np
 
 from ...runtime.meta import Meta
 from ...runtime.plan import VECTOR_BYTES, Device
-from ...runtime.vjp import vjp
+from ...runtime.vjp import differentiate
 from ...testing.case_specs import CaseSpec
 from ...testing.faults import blamed_on
 from ...testing.tensors import is_float, tensor
+from ...testing.timing import microseconds
 from .traffic import bytes_moved
 
-_CALLS_PER_GRAPH = 10
-_REPLAYS = 9
-_REST_SECONDS = 0.1
 _COPY_BYTES = 2**30
 _COPY_THREADS = 256
 _PERIOD = 1_000_003
@@ -68,7 +63,7 @@ def measure(spec: CaseSpec, device: Device) -> Iterator[Timing]:
                 for i, each in enumerate(result if isinstance(result, tuple) else [result])
             ]
             del result
-            both = microseconds(lambda: vjp(function, **arguments)[1](*grads))
+            both = microseconds(lambda: differentiate(function, (), arguments, False)[1](*grads))
             yield Timing("forward + backward", both, bytes_moved(spec, device, differentiate=True))
 
 
@@ -80,27 +75,3 @@ def _random(meta: Meta, seed: int, below: int) -> Any:
         length = min(_PERIOD, size - start) * array.itemsize
         (array.data + start * array.itemsize).copy_from_device(block.data, length)
     return array
-
-
-def microseconds(call: Callable[[], object]) -> float:
-    """The median time of one call."""
-    cupy.cuda.Device().synchronize()
-    with cupy.cuda.Stream(non_blocking=True) as stream:
-        for _ in range(2):  # Compiles, and fills this stream's memory pool.
-            call()
-        stream.begin_capture()
-        try:
-            for _ in range(_CALLS_PER_GRAPH):
-                call()
-        finally:
-            graph = stream.end_capture()
-        time.sleep(_REST_SECONDS)  # Lets the clocks recover from the timing before.
-        marks = []
-        for _ in range(_REPLAYS + 1):
-            graph.launch(stream)
-            marks.append(stream.record(cupy.cuda.Event()))
-        stream.synchronize()
-    del graph
-    cupy.get_default_memory_pool().free_all_blocks(stream)
-    times = [cupy.cuda.get_elapsed_time(*pair) for pair in itertools.pairwise(marks)]
-    return 1000 * statistics.median(times) / _CALLS_PER_GRAPH

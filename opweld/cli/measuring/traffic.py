@@ -22,7 +22,7 @@ def bytes_moved(spec: CaseSpec, device: Device, *, differentiate: bool) -> int:
     total = 0
     with blamed_on("plan", vars(function)["op"]):
         arguments = spec.arguments(data=False)
-        for _, call, plan in plans(function, arguments, device, differentiate=differentiate):
+        for _, call, plan, _ in plans(function, arguments, device, differentiate=differentiate):
             for name, operand in {**call.inputs, **call.outputs}.items():
                 tensor = spec.metas.get(name, operand)  # As given, even if a plan copies it.
                 total += (name not in plan.omit) * math.prod(tensor.shape) * tensor.dtype.itemsize

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ..ir.ops import Attribute, Expr, Gradient, Op, Tensor, Value
+from ..ir.ops import Attribute, DType, Expr, Gradient, Op, Tensor, Value
 from ..source.names import cpp_name
 from .checks import structural_attributes
 from .python_code import Code, Group, call, expression, keyword, literal, tuple_of
@@ -18,19 +18,20 @@ def op_descriptor(op: Op, forward: Op, library: str) -> Code:
         "name": literal(op.name),
         "library": literal(library),
         "package": "__package__",
-        "inputs": _names(op.inputs),
+        "inputs": _table((each.name, _dtype(each.dtype)) for each in op.inputs),
         "optional": _names(
             each for each in (*op.inputs, *op.outputs) if each.optional and not each.when
         ),
+        "conditional": _names(each for each in op.outputs if each.when),
         "shape_only": _mapping(
             (each.name, each.read_without) for each in op.inputs if each.shape_only
         ),
-        "attributes": _names(op.attributes),
+        "attributes": _table((each.name, _attribute_type(each)) for each in op.attributes),
         "structural": literal(structural_attributes(forward) or None),
         "outputs": f"_outputs.{outputs_class(op)}",
         "intermediate": _names(each for each in op.outputs if each.intermediate),
-        "types": _mapping((each.name, _type(each)) for each in (*op.args, *op.outputs)),
-        "dtypes": _mapping((symbol, tuple(map(str, choices))) for symbol, choices in op.dtypes),
+        "dtypes": _table((name, tuple_of(map(_dtype, choices))) for name, choices in op.dtypes),
+        "random": "True" if op.random else None,
         "autocast": None if op.autocast == "lower" else literal(op.autocast),
         "layouts": _mapping((each.name, each.layout) for each in op.outputs if each.layout),
         "check_attributes": f"_attributes.{forward.name}",
@@ -60,7 +61,7 @@ def _sources(gradient: Gradient) -> Iterable[tuple[str, Value]]:
 
 def _body(op: Op) -> dict[str, Code | None]:
     if op.composite:
-        return {"body": literal(op.composite), "takes_rng": "True" if op.random else None}
+        return {"body": literal(op.composite)}
     return {
         "struct": f"_params.{op.name}",
         "kernel": literal(op.kernel) if isinstance(op.kernel, str) else _mapping(op.kernel),
@@ -90,6 +91,7 @@ def struct_descriptor(op: Op, struct: Struct) -> Code:
         keyword("header", literal(f"{op.name}.cuh")),
         keyword("members", tuple_of(members)),
         keyword("constants", tuple_of(constants)),
+        "include=_INCLUDE",
     )
 
 
@@ -116,10 +118,14 @@ def _function_of(value: Expr) -> Code:
     return f"lambda {parameters}**_: {expression(value)}"
 
 
-def _type(arg: Tensor | Attribute) -> str:
-    if isinstance(arg, Tensor):
-        return str(arg.dtype)
-    return f"{arg.kind}{'[]' * arg.is_list}{'?' * arg.optional}"
+def _dtype(dtype: DType) -> Code:
+    return call("DType", literal(dtype.name), *(["acc=True"] if dtype.accumulator else []))
+
+
+def _attribute_type(attribute: Attribute) -> Code:
+    flags = {"is_list": attribute.is_list, "optional": attribute.optional}
+    given = (f"{name}=True" for name, is_set in flags.items() if is_set)
+    return call("AttributeType", literal(attribute.kind), *given)
 
 
 def _names(args: Iterable[Tensor | Attribute]) -> Code:
@@ -127,5 +133,9 @@ def _names(args: Iterable[Tensor | Attribute]) -> Code:
 
 
 def _mapping(pairs: Iterable[tuple[str, Value]]) -> Code | None:
-    items = [f"{literal(key)}: {literal(value)}" for key, value in pairs]
+    return _table((key, literal(value)) for key, value in pairs)
+
+
+def _table(pairs: Iterable[tuple[str, Code]]) -> Code | None:
+    items = [f"{literal(key)}: {value}" for key, value in pairs]
     return Group("{", items, "}") if items else None

@@ -43,6 +43,7 @@ _IMPORTS: tuple[dict[str, tuple[str, str]], ...] = (
         "TypeVar": ("typing", "TypeVar"),
     },
     {
+        "INCLUDE": ("opweld.kernels", "INCLUDE"),
         "_formula": ("opweld.kernels", "formula as _formula"),
         "_cast": ("opweld.runtime", "cast as _cast"),
         "_rules": ("opweld.runtime", "rules as _rules"),
@@ -55,12 +56,14 @@ _IMPORTS: tuple[dict[str, tuple[str, str]], ...] = (
         "Array": ("opweld.runtime.meta", "Array"),
         "DTypeLike": ("opweld.runtime.meta", "DTypeLike"),
         "Meta": ("opweld.runtime.meta", "Meta"),
-        "Gradient": ("opweld.runtime.op", "Gradient"),
         "Op": ("opweld.runtime.op", "Op"),
         "Call": ("opweld.runtime.plan", "Call"),
         "NeedsCopy": ("opweld.runtime.plan", "NeedsCopy"),
         "Plan": ("opweld.runtime.plan", "Plan"),
         "GeneratorLike": ("opweld.runtime.random", "GeneratorLike"),
+        "AttributeType": ("opweld.runtime.spec", "AttributeType"),
+        "DType": ("opweld.runtime.spec", "DType"),
+        "Gradient": ("opweld.runtime.spec", "Gradient"),
     },
     {
         f"_{name}": (".", f"{name} as _{name}")

@@ -64,9 +64,9 @@ def feedforward(
     after = None if pre_layer_norm else (ln2_scale, ln2_bias, ln2_epsilon)
     hidden_rng = draw(rng, group)
     if dropout1_rate == 0 or (not training and mode == "upscale_in_train"):
-        (h,), x = _enter(x, before, group, linear1_weight, linear1_bias, activation)
+        (h,) = _enter(x, before, group, linear1_weight, linear1_bias, activation)
     else:
-        (h,), x = _enter(x, before, group, linear1_weight, None)
+        (h,) = _enter(x, before, group, linear1_weight, None)
         h = ops.fused_dropout_act_bias(
             h,
             linear1_bias,
@@ -115,7 +115,7 @@ def attention(
         num_heads = qkv_weight.shape[1]
         qkv_weight = permute(reshape(qkv_weight, (3 * inner, width)), (1, 0))
         qkv_bias = None if qkv_bias is None else reshape(qkv_bias, (3 * inner,))
-    qkv, x = _enter(x, before, group, qkv_weight, qkv_bias, parts=3)
+    qkv = _enter(x, before, group, qkv_weight, qkv_bias, parts=3)
     by_head = (batch, length, num_heads, inner // num_heads)
     qkv = [permute(reshape(each, by_head), _SWAP_HEADS_AND_ROWS) for each in qkv]
     if cache_kv is not None:
@@ -132,7 +132,6 @@ def attention(
         causal_align="bottom_right",
         generator=draw(rng, group),
     )
-    del qkv
     h = reshape(permute(h, _SWAP_HEADS_AND_ROWS), (batch, length, inner))
     if mode == "downscale_in_infer" and attn_dropout_rate > 0:
         # Times 1 - rate. That is this mode's rule in evaluation; in training it undoes attention's.
@@ -152,11 +151,10 @@ def _enter(
     bias: Any,
     activation: Activation = "none",
     parts: int = 1,
-) -> tuple[list[Any], Any]:
-    """The branch's first product, in parts, and the residual."""
+) -> list[Any]:
+    """The branch's first product, in parts."""
     u = cast(x if norm is None else _layer_norm(x, norm), weight.dtype)
-    pieces, skip = fan_out(all_reduce_gradient(u, group), weight, bias, activation, parts)
-    return list(pieces), skip if u is x and group is None else x
+    return list(fan_out(all_reduce_gradient(u, group), weight, bias, activation, parts)[0])
 
 
 def _layer_norm(x: Any, norm: _Norm) -> Any:

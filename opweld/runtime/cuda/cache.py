@@ -12,6 +12,7 @@ import os
 import secrets
 from pathlib import Path
 
+from ..plan import Unit
 from . import nvrtc
 
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
@@ -23,7 +24,7 @@ def folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "opweld"
 
 
-def cubin(unit: nvrtc.Unit) -> bytes:
+def cubin(unit: Unit) -> bytes:
     """The unit's cubin, compiled now if the cache has no sound copy."""
     path = folder() / f"{unit.name}-{_key(unit)}"
     with contextlib.suppress(OSError):
@@ -43,8 +44,8 @@ def cubin(unit: nvrtc.Unit) -> bytes:
     return binary
 
 
-def _key(unit: nvrtc.Unit) -> str:
-    sources = [(path.name, text) for path, text in unit.headers().items()]
+def _key(unit: Unit) -> str:
+    sources = [(path.name, text) for path, text in nvrtc.headers(unit).items()]
     major, _ = nvrtc.version()  # Any driver of that major version loads the cubin.
     facts = (major, nvrtc.OPTIONS, unit.options, unit.architecture, unit.source, sources)
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:40]

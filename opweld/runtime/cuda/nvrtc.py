@@ -10,7 +10,9 @@ import re
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+
+from ..plan import Unit
 
 OPTIONS = ("--std=c++20", "--device-as-default-execution-space", "--generate-line-info")
 
@@ -21,37 +23,19 @@ class CompileError(RuntimeError):
     """NVRTC rejected a source. The message holds its log."""
 
 
-class Unit(NamedTuple):
-    """Everything that decides a cubin."""
-
-    name: str
-    source: str
-    include_folders: tuple[Path, ...]
-    capability: int
-    options: tuple[str, ...] = ()
-    specific: bool = False
-
-    @property
-    def architecture(self) -> str:
-        return f"sm_{self.capability}{'a' * self.specific}"
-
-    def headers(self) -> dict[Path, bytes]:
-        """Every file that the source includes, however indirectly."""
-        found: dict[Path, bytes] = {}
-        pending: list[tuple[str, Sequence[Path]]] = [(self.source, self.include_folders)]
-        while pending:
-            text, folders = pending.pop()
-            for name in _INCLUDE.findall(text):
-                path = next((each / name for each in folders if (each / name).is_file()), None)
-                if path and (path := path.resolve()) not in found:
-                    found[path] = path.read_bytes()
-                    pending.append(
-                        (
-                            found[path].decode("utf-8-sig", "replace"),
-                            (path.parent, *self.include_folders),
-                        )
-                    )
-        return found
+def headers(unit: Unit) -> dict[Path, bytes]:
+    """Every file that the source includes, however indirectly."""
+    found: dict[Path, bytes] = {}
+    pending: list[tuple[str, Sequence[Path]]] = [(unit.source, unit.include_folders)]
+    while pending:
+        text, folders = pending.pop()
+        for name in _INCLUDE.findall(text):
+            path = next((each / name for each in folders if (each / name).is_file()), None)
+            if path and (path := path.resolve()) not in found:
+                found[path] = path.read_bytes()
+                included = found[path].decode("utf-8-sig", "replace")
+                pending.append((included, (path.parent, *unit.include_folders)))
+    return found
 
 
 def version() -> tuple[int, int]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..block import Block
 from ..decoding import DTYPES, Site, decodes
-from ..descriptors import CHUNK_BYTES, DESCRIPTOR_BYTES, Descriptor, swizzled
+from ..descriptors import CHUNK_BYTES, TENSOR_MAP_BYTES, Descriptor, swizzled
 from ..faults import Fault, Unmodelled
 from ..memory import Allocation, check_alignment
 from ..ordering import WARP
@@ -95,7 +95,7 @@ def _descriptor(block: Block, thread: np.ndarray, address: np.ndarray) -> Descri
     )
     if region in (block.local, block.shared):
         raise Fault(f"a tensor map must be a __grid_constant__ or global, and is in {region.name}")
-    return _decoded(region.bytes[offset : offset + DESCRIPTOR_BYTES].tobytes())
+    return _decoded(region.bytes[offset : offset + TENSOR_MAP_BYTES].tobytes())
 
 
 _decoded = functools.lru_cache(Descriptor.decode)

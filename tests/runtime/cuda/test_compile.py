@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from opweld.generated import api
-from opweld.runtime.cuda import cache, nvrtc
+from opweld.runtime.cuda import cache, driver, nvrtc
 from support import planning
 from support.cases import CASES, name_of
 
@@ -119,3 +119,22 @@ def test_a_compile_error_names_its_file_and_line(unit, tmp_path):
     (tmp_path / "inner.cuh").write_text("\n\nconstexpr int kValue = oops;")
     with pytest.raises(nvrtc.CompileError, match=r"inner\.cuh\(3\): error.*oops"):
         cache.cubin(unit)
+
+
+def test_a_cubin_serves_any_nvrtc_of_its_major_version(unit, monkeypatch):
+    keys = []
+    for version in ((13, 0), (13, 4), (12, 9)):
+        monkeypatch.setattr(nvrtc, "version", lambda version=version: version)
+        keys.append(cache._key(unit))
+    assert keys[0] == keys[1] != keys[2]
+
+
+def test_the_drivers_constants_are_those_of_its_own_bindings():
+    bindings = pytest.importorskip("cuda.bindings.driver")
+    for name, value in driver.TENSOR_MAP_TYPES.items():
+        assert bindings.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_{name.upper()}"] == value
+    for span, value in driver.TENSOR_MAP_SWIZZLES.items():
+        name = f"{span}B" if span else "NONE"
+        assert bindings.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{name}"] == value
+    promotion = bindings.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B
+    assert promotion == driver.L2_PROMOTION_128_BYTES

@@ -15,7 +15,7 @@ import pytest
 
 import opweld
 from opweld.runtime.cuda import cublas
-from opweld.runtime.primitives.numpy import PRIMITIVES as NUMPY
+from opweld.runtime.frameworks.numpy.framework import FRAMEWORK
 from opweld.testing import tensor
 from support import backends, blocks
 
@@ -112,8 +112,6 @@ def _modelled():
         empty=made_by(lambda shape, dtype: np.full(shape, np.nan, dtype)),
         zeros=made_by(np.zeros),
         full=made_by(np.full),
-        maximum=np.maximum,
-        tanh=np.tanh,
         cuda=SimpleNamespace(
             Device=contextlib.nullcontext,
             alloc=lambda size: SimpleNamespace(ptr=size),
@@ -128,10 +126,11 @@ def _modelled():
         CudaDataType={"CUDA_R_16F": 2, "CUDA_R_16BF": 14, "CUDA_R_32F": 0, "CUDA_R_64F": 1},
         bindings=SimpleNamespace(cublasLt=model, cublas=enums),
     )
-    modules = {"cupy": cupy, "opweld.runtime.adapters.cupy": SimpleNamespace(ADAPTER=None)}
-    with mock.patch.dict(sys.modules, modules):
-        sys.modules.pop("opweld.runtime.primitives.cupy", None)
-        arrays = importlib.import_module("opweld.runtime.primitives.cupy").PRIMITIVES
+    package = "opweld.runtime.frameworks.cupy"
+    capture = SimpleNamespace(graph_memory=contextlib.nullcontext)
+    with mock.patch.dict(sys.modules, {"cupy": cupy, f"{package}.capture": capture}):
+        sys.modules.pop(f"{package}.primitives", None)
+        arrays = importlib.import_module(f"{package}.primitives").CupyPrimitives()
     with mock.patch.multiple(cublas, _nvmath=lambda: nvmath, _handle=lambda device: None):
         cublas.plan.cache_clear()
         yield SimpleNamespace(
@@ -146,11 +145,11 @@ def device(request):
         with _modelled() as modelled:
             yield modelled
         return
-    from opweld.runtime.primitives.cupy import PRIMITIVES
+    from opweld.runtime.frameworks.cupy.primitives import CupyPrimitives
     from opweld.testing.device import _Upload
 
     yield SimpleNamespace(
-        arrays=PRIMITIVES, upload=lambda x: _Upload(x).array, download=lambda x: x.get()
+        arrays=CupyPrimitives(), upload=lambda x: _Upload(x).array, download=lambda x: x.get()
     )
 
 
@@ -170,7 +169,9 @@ def check_linear(device, shape, dtype, layouts, activation="none", bias=True, ro
         for i, (each, layout) in enumerate(zip(shapes, layouts, strict=True))
     ][: 2 + bias]
     operands = [*map(device.upload, host), None][:3]
-    exact = NUMPY.linear(*[*(each.astype(np.float64) for each in host), None][:3], "none")
+    exact = FRAMEWORK.primitives.linear(
+        *[*(each.astype(np.float64) for each in host), None][:3], "none"
+    )
     got = device.download(device.arrays.linear(*operands, activation))
     assert_close(got, activated(exact, activation), dtype, roundings)
 
@@ -185,14 +186,16 @@ def test_every_layout_and_shape(device, dtype):
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("activation", ["none", "relu", "gelu_tanh"])
 def test_every_epilogue(device, activation, bias):
-    check_linear(device, (16, 24, 8), np.float16, ["contiguous"] * 3, activation, bias)
+    for shape, layout in itertools.product([(16, 24, 8), (5, 7, 3), (1, 1, 1)], LAYOUTS):
+        check_linear(device, shape, np.float16, [layout] * 3, activation, bias)
 
 
-@pytest.mark.parametrize("activation", ["none", "relu", "gelu_tanh"])
-def test_a_product_with_no_kernel_for_its_epilogue(activation):
+def test_a_product_with_no_kernel_for_its_epilogue():
     with _modelled() as device:
         device.model.has_epilogues = False
-        check_linear(device, (5, 7, 3), np.float16, ["contiguous"] * 3, activation, roundings=2)
+        check_linear(device, (5, 7, 3), np.float16, ["contiguous"] * 3, roundings=2)
+        with pytest.raises(RuntimeError, match="cuBLASLt has no kernel"):
+            check_linear(device, (5, 7, 3), np.float16, ["contiguous"] * 3, "relu")
 
 
 def test_a_plan_is_made_once_and_takes_each_calls_bias():
@@ -206,16 +209,18 @@ def test_a_plan_is_made_once_and_takes_each_calls_bias():
 @pytest.mark.parametrize("dtype", DTYPES.values())
 @pytest.mark.parametrize("layout", ["contiguous", "transposed"])
 @pytest.mark.parametrize("rows", [0, 1, 6])
-def test_gradients_accumulate_and_fill_slices(device, dtype, layout, rows):
-    x, skip = (tensor((2, rows, 5), dtype, seed=i) for i in (1, 2))
-    weight = tensor((5, 9), dtype, layout=layout)
-    first, last = tensor((2, rows, 3), dtype, seed=3), tensor((2, rows, 3), dtype, layout="strided")
+def test_products_accumulate_and_fill_slices(device, dtype, layout, rows):
+    a, grad = tensor((5, rows), dtype, seed=1), tensor((rows, 3), dtype, layout="strided")
+    start = tensor((5, 9), dtype, layout=layout)
 
     def gradients(arrays, move):
-        parts = [move(first), None, move(last)]
-        return arrays.product_gradients(move(x), move(weight), parts, move(skip), [True] * 3)
+        out, sums = move(start.copy(order="K")), move(np.zeros(3, dtype))
+        arrays.multiply_into(out[:, :3], move(a), move(grad))
+        arrays.multiply_into(out[:, 6:], move(a), move(grad), accumulate=True)
+        arrays.sum_rows_into(sums, move(grad))
+        return out, sums
 
-    exact = gradients(NUMPY, lambda each: each.astype(np.float64))
+    exact = gradients(FRAMEWORK.primitives, lambda each: each.astype(np.float64))
     for got, want in zip(gradients(device.arrays, device.upload), exact, strict=True):
         assert_close(device.download(got), want, dtype, roundings=2)
 

@@ -1,6 +1,9 @@
 """Streams, graphs, devices and allocators."""
 
+import contextlib
 import functools
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -111,6 +114,65 @@ def test_cupy_graph_capture(cupy):
         graph.launch(stream)
         stream.synchronize()
     np.testing.assert_array_equal(y.get(), 8 * keep_mask(STATE, 0.5, (64, 256)))
+
+
+@contextlib.contextmanager
+def capturing(cupy):
+    """Gives a list, which gets the graph."""
+    cupy.cuda.Device().synchronize()
+    graphs, stream = [], cupy.cuda.get_current_stream()
+    stream.begin_capture()
+    try:
+        yield graphs
+    finally:
+        graphs.append(stream.end_capture())
+
+
+@pytest.mark.parametrize("generator", [None, opweld.Generator(0)])
+def test_a_cupy_graph_refuses_to_repeat_one_mask(cupy, generator):
+    x = cupy.ones((64, 256), "float32")
+    with cupy.cuda.Stream(), capturing(cupy), pytest.raises(RuntimeError, match="one mask"):
+        opweld.fused_dropout_add(x, x, generator=generator)
+
+
+@pytest.mark.parametrize("name", ["skip_layernorm", "fused_feedforward"])
+def test_a_cupy_graph_keeps_its_memory_for_as_long_as_it_lives(cupy, name):
+    x, w = (cupy.asarray(opweld.testing.tensor((n, 256), "float32")) for n in (4096, 256))
+    given = (x, x, w[0], w[1]) if name == "skip_layernorm" else (x, w, w, w[0])
+    options = {} if name == "skip_layernorm" else {"generator": STATE}
+
+    def step():
+        return opweld.vjp(getattr(opweld, name), *given, **options)[1](x)["x"]
+
+    pool = cupy.cuda.MemoryPool()
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream() as stream, cupy.cuda.using_allocator(pool.malloc):
+        want = step().get()
+        with capturing(cupy) as graphs:
+            got = step()
+        free = pool.free_bytes()
+        later = [cupy.full(512, 7, "uint8") for _ in range(64)]
+        later += [cupy.full(1 << 16, 7, "uint8") for _ in range(1 + (free >> 16) + 512)]
+        graphs[0].launch(stream)
+        np.testing.assert_array_equal(got.get(), want)
+        assert all(bool((each == 7).all()) for each in later)
+        del later, got, graphs
+        for _ in range(200):  # The driver tells of a graph's end on another thread.
+            stream.synchronize()
+            opweld.fused_swiglu(w, w)
+            if not pool.used_bytes():
+                break
+            time.sleep(0.01)
+        assert pool.used_bytes() == 0
+
+
+def test_threads_launch_their_own_parameters(cuda):
+    def work(value):
+        x = torch.full((4, 64), float(value), device="cuda")
+        return all((opweld.fused_dropout_add(x, x, 0.0) == 2 * value).all() for _ in range(200))
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(work, range(8)))
 
 
 def test_torch_calls_use_only_torch_memory_and_keep_only_their_result(cupy):

@@ -12,13 +12,14 @@ import torch
 
 import opweld
 from opweld import cli, primitives
-from opweld.runtime.outline import view_strides
 from opweld.runtime.plan import Operand
+from opweld.runtime.tracing.layouts import view_strides
 from opweld.testing import isolation, planning
 from opweld.testing.composites import case_of
 from opweld.testing.faults import Fault
 from support import blocks
 from support.declarations import ROOT
+from support.recording import frames
 
 HEADER = "format: 1\nlibrary: demo\nops:\n"
 ENTRY = """\
@@ -56,6 +57,14 @@ SOUND = {
     h = api.inner(h, permute(weight, (-1, 0)), p, generator=draw(rng, group))
     return opweld.fused_dropout_add(h, x, training=False)""",
 }
+ALIASING = {
+    "returns_input": "return x",
+    "returns_view": "return permute(permute(x, (1, 0)), (1, 0))",
+    "passes_skip_through": """
+    (y,), skip = fan_out(x, weight)
+    return opweld.fused_residual_dropout_bias(y, skip, training=False)""",
+}
+
 FAULTY = {
     "wrong_shape": ("return reshape(x, (*x.shape, 1))", "body-mismatch", "is declared as"),
     "nothing": ("return None", "body-mismatch", "gave nothing for `y`"),
@@ -97,7 +106,7 @@ def run(capsys):
 
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
-    folder = write(tmp_path_factory.mktemp("composites") / "nested_demo", SOUND)
+    folder = write(tmp_path_factory.mktemp("composites") / "nested_demo", SOUND | ALIASING)
     assert cli.run(["gen", str(folder)]) == 0
     sys.path.insert(0, str(folder.parent))
     yield import_module(folder.name)
@@ -217,6 +226,27 @@ def test_the_tape_and_autograd_agree_on_nested_composites(library, backend):
     np.testing.assert_allclose(got, out, rtol=1e-10)
     for name, each in pullback(np.cos(out)).items():
         np.testing.assert_allclose(grads[name], each, rtol=1e-9)
+
+
+@pytest.mark.parametrize("name", ALIASING)
+def test_a_body_neither_returns_nor_writes_to_the_callers_memory(library, backend, name):
+    x, weight, dy = (backend.array(np.ones((2, 2))) for _ in range(3))
+    arguments = {"x": x, "weight": weight, "p": 0}
+    getattr(library, name)(**arguments)[...] = 9
+    _, grads = backend.differentiate(getattr(library, name), arguments, [dy])
+    opweld.vjp(getattr(library, name), **arguments)[1](dy)["x"][...] = 9
+    assert (grads["x"] == (3 if "skip" in name else 1)).all()
+    assert all((backend.host(each) == 1).all() for each in (x, weight, dy))
+
+
+def test_a_body_is_traced_once_and_is_one_node_of_autograd(library):
+    x, weight = (torch.ones(5, 5, requires_grad=True) for _ in range(2))
+    with frames() as entered:
+        results = [library.outer(x, weight, 0.25) for _ in range(3)]
+    assert entered.count("trace") == 1
+    assert {type(node).__name__ for node, _ in results[0].grad_fn.next_functions} == {
+        "AccumulateGrad"
+    }
 
 
 def test_raw_and_infer_meta(library):

@@ -3,7 +3,8 @@
 
 from __future__ import annotations
 
-from opweld.runtime.op import Gradient, Op
+from opweld.runtime.op import Op
+from opweld.runtime.spec import AttributeType, DType, Gradient
 
 from . import attributes as _attributes
 from . import infer_meta as _infer_meta
@@ -14,14 +15,16 @@ rotary_embedding_grad = Op(
     name="rotary_embedding_grad",
     library="rotary",
     package=__package__,
-    inputs=("x", "cos", "sin", "y_grad"),
+    inputs={"x": DType("T"), "cos": DType("W"), "sin": DType("W"), "y_grad": DType("T")},
     optional=("x_grad",),
     shape_only={"x": None},
-    attributes=("pairs",),
+    attributes={"pairs": AttributeType("enum")},
     structural=("pairs",),
     outputs=_outputs.RotaryEmbeddingGradOutputs,
-    types={"x": "T", "cos": "W", "sin": "W", "y_grad": "T", "pairs": "enum", "x_grad": "T"},
-    dtypes={"T": ("float16", "bfloat16", "float32", "float64"), "W": ("T", "acc(T)")},
+    dtypes={
+        "T": (DType("float16"), DType("bfloat16"), DType("float32"), DType("float64")),
+        "W": (DType("T"), DType("T", acc=True)),
+    },
     check_attributes=_attributes.rotary_embedding,
     infer_meta=_infer_meta.rotary_embedding_grad,
     struct=_params.rotary_embedding_grad,
@@ -34,12 +37,14 @@ rotary_embedding = Op(
     name="rotary_embedding",
     library="rotary",
     package=__package__,
-    inputs=("x", "cos", "sin"),
-    attributes=("pairs",),
+    inputs={"x": DType("T"), "cos": DType("W"), "sin": DType("W")},
+    attributes={"pairs": AttributeType("enum")},
     structural=("pairs",),
     outputs=_outputs.RotaryEmbeddingOutputs,
-    types={"x": "T", "cos": "W", "sin": "W", "pairs": "enum", "y": "T"},
-    dtypes={"T": ("float16", "bfloat16", "float32", "float64"), "W": ("T", "acc(T)")},
+    dtypes={
+        "T": (DType("float16"), DType("bfloat16"), DType("float32"), DType("float64")),
+        "W": (DType("T"), DType("T", acc=True)),
+    },
     check_attributes=_attributes.rotary_embedding,
     infer_meta=_infer_meta.rotary_embedding,
     struct=_params.rotary_embedding,

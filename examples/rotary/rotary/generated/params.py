@@ -3,7 +3,12 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
+from opweld.kernels import INCLUDE
 from opweld.runtime.abi import Constant, Member, Struct
+
+_INCLUDE = (Path(__file__).with_name("include"), INCLUDE)
 
 rotary_embedding_grad = Struct(
     name="RotaryEmbeddingGradParams",
@@ -22,6 +27,7 @@ rotary_embedding_grad = Struct(
         Member("frame", "frame", "frame"),
     ),
     constants=(Constant("pairs", "pairs", ("halves", "neighbours")),),
+    include=_INCLUDE,
 )
 
 rotary_embedding = Struct(
@@ -41,4 +47,5 @@ rotary_embedding = Struct(
         Member("frame", "frame", "frame"),
     ),
     constants=(Constant("pairs", "pairs", ("halves", "neighbours")),),
+    include=_INCLUDE,
 )

@@ -24,7 +24,7 @@ __all__ = [
 ]
 
 
-@_binds(_ops.rotary_embedding)
+@_binds(_ops.rotary_embedding, raw=True)
 def rotary_embedding(
     x: Array,
     cos: Array,
@@ -54,7 +54,7 @@ def rotary_embedding(
     return _ops.rotary_embedding.raw((x, cos, sin), (pairs,))
 
 
-@_binds(_ops.rotary_embedding_grad)
+@_binds(_ops.rotary_embedding_grad, raw=True)
 def rotary_embedding_grad(
     *,
     x: Array | Meta,

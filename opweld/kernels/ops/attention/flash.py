@@ -89,7 +89,7 @@ def forward(call: Call) -> Plan | NeedsCopy | Unsupported:
         notes.append(f"{members} heads that share their keys are in each tile")
     if splits > 1:
         launches.append(Launch("combine", rows, problem.value_width))
-        notes.append(f"the keys are split {splits} ways, to fill the GPU")
+        notes.append("the keys are split among several blocks, to fill the GPU")
     constants = tiling.constants(problem) | {"kFolds": folds, "kSplits": splits > 1}
     return Plan(
         _FORWARD,

@@ -119,11 +119,12 @@ class Problem:
         additive = self.mask is not None and self.mask.dtype != bool
         constants |= {
             "kMaskHasRows": self.mask_has_rows,
-            "kMaskIsDense": self.mask is not None and self.mask.strides[-1] == 1,
+            "kMaskIsDense": self.mask is not None
+            and (self.mask.strides[-1] == 1 or self.keys == 1),
             "kScalesFirst": additive or not 1 / _MODERATE_SCALE < self.scale < _MODERATE_SCALE,
         }
         return tuple(
-            f"static constexpr {type(value).__name__} {name} = {str(value).lower()};"
+            f"static constexpr {value.__class__.__name__} {name} = {str(value).lower()};"
             for name, value in constants.items()
         )
 

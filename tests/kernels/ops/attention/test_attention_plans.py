@@ -11,6 +11,7 @@ import opweld
 from emulator import Emulated
 from opweld import Meta
 from opweld.runtime.cuda import nvrtc
+from opweld.runtime.cuda.variant import unit_of
 from opweld.testing import planning
 from support.attention import OP, arguments
 from support.attention_targets import needs_nvrtc
@@ -122,7 +123,7 @@ def test_the_reference_stands_in_for_the_last_kernel():
         ({"dtype": "float32"}, "math", "`flash` was passed over: it takes float16 and bfloat16"),
         ({"heads": (1,), "key_heads": (2,)}, "math", "`query` is broadcast"),
         ({"backend": "flash"}, "flash", "`hopper` was passed over: `backend` is 'flash'"),
-        ({"L": 1, "S": 4096}, "flash", "the keys are split 16 ways"),
+        ({"L": 1, "S": 4096}, "flash", "the keys are split among"),
         ({"backend": "flash", "S": 384}, "flash", "tiles of 64 queries and 64 keys"),
         ({"backend": "flash", "S": 385}, "flash", "tiles of 128 queries and 128 keys"),
         ({"L": 32}, "flash", "`hopper` was passed over: its tiles are too tall"),
@@ -144,13 +145,15 @@ def test_sizes_stay_out_of_what_is_compiled(backend):
     def units(B, L, S):
         mask = Meta((B, 1, 1, S), "bool")
         found = plans(heads=(B, 64), L=L, S=S, D=128, attn_mask=mask, backend=backend)
-        return [each.unit for each in found]
+        return [unit_of(each) for each in found]
 
     assert units(1, 1000, 333) == units(7, 4096, 8191)
 
 
 def test_auto_compiles_what_naming_its_choice_would():
-    assert [each.unit for each in plans()] == [each.unit for each in plans(backend="hopper")]
+    assert [unit_of(each) for each in plans()] == [
+        unit_of(each) for each in plans(backend="hopper")
+    ]
 
 
 @pytest.mark.parametrize("backend", ["hopper", "flash", "math"])
@@ -184,11 +187,11 @@ def test_every_head_size_fits_in_shared_memory(device):
 def test_the_assembler_has_no_complaint(device, options):
     """It would warn of wgmma that it has serialised, or of a register limit that it ignores."""
     for each in plans(device, **options):
-        assert nvrtc.compile_unit(each.unit)[1] == ""
+        assert nvrtc.compile_unit(unit_of(each))[1] == ""
 
 
 @needs_nvrtc
 def test_every_function_is_inlined():
     """From sm_100 on, one passed by its address is called, and its arrays leave the registers."""
     for each in plans(planning.ARCHITECTURES["sm_120"], D=16):
-        assert ".func" not in nvrtc.compile_to_ptx(each.unit)
+        assert ".func" not in nvrtc.compile_to_ptx(unit_of(each))

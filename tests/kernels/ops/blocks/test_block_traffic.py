@@ -10,7 +10,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import opweld
-from opweld.runtime.primitives.numpy import NumpyPrimitives
+from opweld.runtime.frameworks.numpy.primitives import NumpyPrimitives
 from support import backends, blocks
 
 TORCH = backends.get("torch-cpu")
@@ -41,12 +41,12 @@ def passes(op, arguments):
 def test_attention_copies_joins_and_adds_nothing(transposed):
     found = passes(opweld.fused_attention, blocks.attention_arguments(transposed=transposed))
     # Forward, two products. Back: two for the second, and three times three for q, k and v.
-    assert found == {"addmm": 1, "mm": 6, "addmm_": 3, "sum": 3}
+    assert found == {"addmm": 4, "mm": 6, "sum": 3}
 
 
 def test_feedforward_is_six_products():
     found = passes(opweld.fused_feedforward, blocks.feedforward_arguments())
-    assert found == {"mm": 5, "addmm_": 1}
+    assert found == {"mm": 5, "addmm": 1}
 
 
 def test_pre_norm_adds_the_residuals_gradient_once():
@@ -119,15 +119,12 @@ def test_a_gradient_that_is_not_needed_is_not_computed(monkeypatch):
     out, pullback = opweld.vjp(opweld.fused_attention, **arguments)
     everything, asked = pullback(out), []
     attention_grad = vars(opweld.raw.scaled_dot_product_attention_grad)["op"]
-    wanted = attention_grad.wanted
-    monkeypatch.setattr(
-        attention_grad, "wanted", lambda needs: asked.append(needs) or wanted(needs)
-    )
+    run = attention_grad.run
+    monkeypatch.setattr(attention_grad, "run", lambda *args: asked.append(args[-1]) or run(*args))
     for name in everything:
         (alone,) = pullback(out, needs=[name]).values()
         np.testing.assert_allclose(alone, everything[name], rtol=1e-12)
-    projection = ["query", "key", "value"]
-    assert asked == [projection, projection, projection, ["attn_mask"]]
+    assert asked == [(True, True, True, False)] * 3 + [(False, False, False, True)]
 
 
 @pytest.mark.parametrize("needs", ["x", ["scale"], ["epsilon"]])

@@ -2,9 +2,10 @@
 
 import pytest
 
-from opweld.runtime.cuda import gpu as gpu_runtime
+from opweld.runtime.cuda import driver
 from support import backends, planning, tiers
 from support.cases import BY_NAME, CASES, check, name_of
+from support.recording import forget_plans
 
 pytestmark = backends.GPU_MARKS
 
@@ -28,7 +29,7 @@ def cuda():
 def test_both_sides_of_every_threshold(cuda, case, absent, rate, part):
     changes = {absent: None} if absent in case.optional else {}
     changes |= {case.rate: rate} if case.rate else {}
-    for width in tiers.widths(case.name, "float16", gpu_runtime.describe_device(0))[part::3]:
+    for width in tiers.widths(case.name, "float16", driver.gpu(0).device)[part::3]:
         check(cuda, case, case.arguments((19, width), "float16", **changes))
 
 
@@ -39,10 +40,9 @@ def test_both_sides_of_every_threshold(cuda, case, absent, rate, part):
 def test_plans_for_a_small_card(cuda, monkeypatch, name, width):
     """Little shared memory, and so few multiprocessors that every block loops many times."""
     case = BY_NAME[name]
-    real = gpu_runtime.describe_device(0)
-    small = planning.RTX_3090._replace(capability=real.capability, multiprocessors=3)
-    monkeypatch.setattr(gpu_runtime, "describe_device", lambda index: small)
-    monkeypatch.setattr(gpu_runtime, "_modules", {})
+    card = driver.CudaGpu(0)
+    card.device = planning.RTX_3090._replace(capability=card.device.capability, multiprocessors=3)
+    monkeypatch.setattr(driver, "gpu", lambda index: card)
     for op in (case.op.op, case.op.op.gradient.op):
-        monkeypatch.setattr(op, "_plans", {})
+        forget_plans(op, monkeypatch)
     check(cuda, case, case.arguments((max(41, 400_003 // width), width), "float16"))

@@ -10,9 +10,9 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import opweld
-from opweld.runtime.adapters import jax_keys
-from opweld.runtime.primitives.jax import PRIMITIVES
-from opweld.runtime.primitives.numpy import PRIMITIVES as NUMPY_PRIMITIVES
+from opweld.runtime.frameworks.jax import keys as jax_keys
+from opweld.runtime.frameworks.jax.primitives import JaxPrimitives
+from opweld.runtime.random import fold
 from support import backends, blocks
 from support.jax_backend import PLATFORMS, assert_close, assert_same, running_on, two_devices
 
@@ -102,8 +102,8 @@ def test_the_precision_of_products(on_cpu):
 def test_folding_a_state_wraps_as_on_the_host(on_cpu):
     words = [0, 2**32 - 1, 2**64 - 1, *np.random.default_rng(0).integers(2**63, size=20).tolist()]
     for index, state in enumerate(map(opweld.RandomState, words, words[::-1])):
-        got = PRIMITIVES.fold(jax_keys.words_of(state), index, None)
-        assert jax_keys.state_of(got) == NUMPY_PRIMITIVES.fold(state, index, None)
+        got = JaxPrimitives().fold(jax_keys.words_of(state), index, None)
+        assert jax_keys.state_of(got) == fold(state, index, None)
 
 
 def test_vmap_scan_and_checkpoint(jax_backend):

@@ -16,8 +16,9 @@ from jax.experimental.buffer_callback import buffer_callback
 import opweld
 from emulator import Array, Emulated
 from opweld.runtime import dlpack
-from opweld.runtime.adapters import jax_gpu, jax_primitive
-from opweld.runtime.cuda import gpu, nvrtc
+from opweld.runtime.cuda import driver, nvrtc
+from opweld.runtime.frameworks.jax import gpu as jax_gpu
+from opweld.runtime.frameworks.jax import staging
 from support import attention, backends, cases, planning
 from support.jax_backend import assert_close, assert_same, running_on
 
@@ -61,17 +62,20 @@ def card():
 
 @pytest.fixture
 def emulated(card, monkeypatch):
-    current = [0]
+    current, streams = [-1], []
+    stream_of = jax_gpu.BUFFERS.stream
+
+    def checked_stream(index):
+        streams.append((stream_of(index), current[-1]))
+        return streams[-1][0]
+
+    monkeypatch.setattr(jax_gpu.BUFFERS, "stream", checked_stream)
 
     @contextlib.contextmanager
     def on_device(index):
         current.append(index)
         yield
         current.pop()
-
-    def stream_of(pointer):
-        assert (pointer, current[-1]) == (STREAM, card.index)
-        return card.stream
 
     def through_the_emulator(callback, metas, **options):
         def on_cpu(context, results, *operands):
@@ -86,13 +90,14 @@ def emulated(card, monkeypatch):
         return buffer_callback(on_cpu, metas, **options)
 
     cuda = SimpleNamespace(Device=on_device, runtime=SimpleNamespace(getDevice=lambda: current[-1]))
-    monkeypatch.setattr(gpu, "_cupy", lambda: SimpleNamespace(cuda=cuda))
-    monkeypatch.setattr(gpu, "borrow_stream", stream_of)
+    monkeypatch.setattr(driver, "cupy", lambda: SimpleNamespace(cuda=cuda))
+    monkeypatch.setattr(driver, "gpu", {card.index: card.gpu}.get)
     monkeypatch.setattr(jax_gpu, "local_devices", lambda: [card.index])
     monkeypatch.setattr(jax_gpu, "buffer_callback", through_the_emulator)
-    monkeypatch.setitem(jax_primitive.BODIES, "cpu", jax_gpu.launch)
+    monkeypatch.setitem(staging.BODIES, "cpu", jax_gpu.launch)
     with fresh_lowerings(), running_on("cpu") as backend:
         yield backend
+    assert set(streams) <= {(STREAM, card.index)}
 
 
 @pytest.mark.parametrize(
@@ -159,6 +164,7 @@ def test_an_input_that_the_kernel_cannot_index_is_copied(emulated):
 @pytest.mark.parametrize(("setting", "suffix"), [("", ""), ("1", "_cmd_buffer")])
 def test_the_platform_chooses_the_body(card, monkeypatch, setting, suffix):
     monkeypatch.setattr(jax_gpu, "local_devices", lambda: [card.index])
+    monkeypatch.setattr(driver, "gpu", {card.index: card.gpu}.get)
     monkeypatch.setenv(jax_gpu.COMMAND_BUFFERS, setting)
     with fresh_lowerings():
         x = jax.ShapeDtypeStruct((2, 32), np.float32)

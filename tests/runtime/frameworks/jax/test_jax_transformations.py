@@ -11,7 +11,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import opweld
-from opweld.runtime.adapters import jax_cpu, jax_primitive
+from opweld.runtime.frameworks.jax import cpu as jax_cpu
+from opweld.runtime.frameworks.jax import staging
 from support.jax_backend import PLATFORMS, assert_close, assert_same, running_on, two_devices
 
 
@@ -146,7 +147,7 @@ def test_an_eager_gradient_computes_only_what_is_asked_for(on_cpu, monkeypatch):
         return jax_cpu.run(call, *operands)
 
     written = []
-    monkeypatch.setitem(jax_primitive.BODIES, "cpu", run)
+    monkeypatch.setitem(staging.BODIES, "cpu", run)
     q, mask = normal(3, 9), normal(3, 3)
     jax.grad(lambda v: opweld.scaled_dot_product_attention(q, q, v, mask).sum())(q)
     assert written[-1] == ["value_grad"]

@@ -20,7 +20,9 @@ STREAMS = (
 def by_hand(call, dtype):
     """The call with explicit casts: residuals, norm weights and masks stay as they are."""
     op = vars(call.op)["op"]
-    lowered = [key for key in call.tensors if op.types[key] == "T" and op.name != "skip_layernorm"]
+    lowered = [
+        key for key in call.tensors if op.inputs[key].name == "T" and op.name != "skip_layernorm"
+    ]
     return call(**{key: call.tensors[key].to(dtype) for key in lowered})
 
 

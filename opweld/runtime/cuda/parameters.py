@@ -1,0 +1,116 @@
+"""Pack a kernel's parameters: the op's own struct, the plan's arguments, and its tensor maps."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Iterable, Iterator, Mapping
+from enum import StrEnum
+from itertools import groupby
+from typing import NamedTuple
+
+from ..abi import SLOT_BYTES, TENSOR_MAP_BYTES, Member, pack_row_layout, pack_size
+from ..arguments import Arguments, Axes, Divisor
+from ..plan import Call, Plan
+from ..planner import Planned
+from ..symbolic import concrete, lift
+
+
+class _Open(StrEnum):
+    """A field that each call fills in, by its code for `struct`."""
+
+    WORD = "Q"
+    FLOAT = "d"
+    TENSOR_MAP = f"{TENSOR_MAP_BYTES}s"
+
+
+class Packing(NamedTuple):
+    """Fixed bytes, between which each call puts the values that change.
+
+    Those are, in order: the addresses of the inputs and the outputs, the plain floats, the random
+    state as (seed, offset, address) if the call draws, the scratch address, and the tensor maps.
+    """
+
+    format: str
+    fixed: tuple[bytes, ...]
+    sizes: tuple[int, ...]
+    """How the bytes are divided among the kernel's parameters."""
+
+
+def packing_of(planned: Planned) -> Packing:
+    op, call, plan, _ = planned
+    parameters: list[list[bytes | _Open]] = [
+        [field for member in op.struct.members for field in _fields(member, call, plan)],
+        [*_packed(plan.arguments)],
+        [_Open.TENSOR_MAP] * len(plan.tensor_maps),
+    ]
+    runs: list[list[bytes]] = [[]]
+    format = "<"
+    for field in (field for fields in parameters for field in fields):
+        if isinstance(field, _Open):
+            format += f"{_size(runs[-1])}s{field}"
+            runs.append([])
+        else:
+            runs[-1].append(field)
+    sizes = tuple(_size(fields) for fields in parameters if fields)
+    return Packing(f"{format}{_size(runs[-1])}s", tuple(map(_joined, runs)), sizes)
+
+
+def _fields(member: Member, call: Call, plan: Plan) -> Iterator[bytes | _Open]:
+    name, _, slot = member
+    value = call.attributes.get(name)
+    match slot:
+        case "input" if name in call.inputs:
+            yield _Open.WORD
+            if view := plan.views.get(name):
+                axes = zip(call.inputs[name].shape, call.inputs[name].strides, strict=True)
+                reach = 1 + sum((size - 1) * max(stride, 0) for size, stride in axes)
+                yield lift(pack_row_layout, tuple(view.row_axes), reach, view.column_stride)
+            else:
+                yield bytes(SLOT_BYTES["input"] - 8)
+        case "output" if name in call.outputs and name not in plan.omit:
+            yield _Open.WORD
+        case "float" if value is None:
+            yield _Open.FLOAT
+        case "float" | "int" if value is not None:
+            yield from _packed(value)
+        case "optional_float" | "optional_int" if value is not None:
+            yield from (*_packed(value), *_packed(1))
+        case "size":
+            size = call.symbols.get(name, 0)
+            yield from _packed(Divisor(math.prod(size) if isinstance(size, tuple) else size))
+        case "rng" if call.random:
+            yield from [_Open.WORD] * 3
+        case "frame":
+            yield _Open.WORD if plan.scratch_bytes else bytes(8)
+            frame = plan.rows, plan.width, plan.launches[0].blocks, plan.scratch_bytes
+            yield lift(struct.pack, "<4q", *frame)
+        case _:
+            yield bytes(SLOT_BYTES[slot])
+
+
+def _packed(value: int | float | Divisor | Axes | Arguments) -> Iterator[bytes]:
+    match value:
+        case Divisor():
+            yield lift(pack_size, value.value)
+        case Axes():
+            yield lift(pack_row_layout, tuple(value.axes))
+        case Mapping():
+            yield from (field for each in value.values() for field in _packed(each))
+        case _:
+            yield lift(struct.pack, "<d" if isinstance(value, float) else "<q", value)
+
+
+def _size(fields: Iterable[bytes | _Open]) -> int:
+    return sum(
+        struct.calcsize(each) if isinstance(each, _Open) else len(concrete(each)) for each in fields
+    )
+
+
+def _joined(fields: list[bytes]) -> bytes:
+    """Neighbours that do not depend on the sizes are joined now, and the rest for each size."""
+    parts: list[bytes] = []
+    for is_symbolic, group in groupby(fields, lambda each: concrete(each) is not each):
+        run = [*group]
+        parts += run if is_symbolic else [b"".join(run)]
+    return parts[0] if len(parts) == 1 else lift(b"".join, tuple(parts))

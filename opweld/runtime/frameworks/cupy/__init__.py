@@ -1,0 +1,1 @@
+"""CuPy arrays, and other libraries' arrays in CUDA memory, run the kernels."""

@@ -1,0 +1,118 @@
+"""What the runtime needs of CuPy. Work goes to its current stream and memory pool."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from operator import attrgetter
+from typing import Any, Literal
+
+import cupy
+import numpy as np
+
+from ... import dlpack
+from ...cuda import driver
+from ...plan import VECTOR_BYTES, Operand, contiguous_strides
+from ...protocol import Gpu, Handler, Layout, State, Tensor, Tensors, foreign_layout
+from ...registry import is_other
+from ...spec import OpSpec
+from ..borrowing import BorrowingFramework
+from . import capture
+from .primitives import CupyPrimitives, near
+
+_PART_ELEMENTS = "its address or strides are not whole elements"
+
+
+class CupyFramework(BorrowingFramework):
+    array_type = cupy.ndarray
+    array_name = "a CuPy array"
+    primitives = CupyPrimitives()
+    device_types = dlpack.CUDA_DEVICES
+    memory_name = "CUDA"
+
+    def __init__(self) -> None:
+        self.address = attrgetter("data.ptr")
+        self.current_device = cupy.cuda.runtime.getDevice
+        self.stream = lambda index: cupy.cuda.get_current_stream(index).ptr
+
+    def from_dlpack(self, array: Any) -> Tensor:
+        """CuPy has the owner make the current stream wait for the array's pending work."""
+        return cupy.from_dlpack(array)
+
+    def device(self, tensor: Tensor) -> int:
+        if any(each % tensor.itemsize for each in (tensor.data.ptr, *tensor.strides)):
+            raise TypeError(_PART_ELEMENTS)
+        # An empty array's memory is on no device.
+        index: int = tensor.data.device_id if tensor.data.device_id >= 0 else self.current_device()
+        return index
+
+    def handler(self, tensors: Tensors) -> Handler | None:
+        if capture.held:
+            capture.release_one()
+        return self.run_in_scope if capture.is_capturing() else super().handler(tensors)
+
+    def describe(self, tensors: Tensors, key: list[Any]) -> list[int]:
+        addresses = []
+        for each in tensors:
+            if isinstance(each, cupy.ndarray):
+                data = each.data
+                addresses.append(address := data.ptr)
+                key.append(
+                    (each.shape, each.strides, each.dtype, address % VECTOR_BYTES, data.device_id)
+                )
+            else:
+                key.append(foreign_layout(each))
+        return addresses
+
+    def signature(self, tensor: Tensor) -> Layout:
+        data, size = tensor.data, tensor.itemsize
+        is_whole = not any(each % size for each in (data.ptr, *tensor.strides))
+        return tensor.shape, (), tensor.dtype, data.device_id, is_whole
+
+    @contextmanager
+    def scope(self, op: OpSpec, names: Iterable[str], tensors: Tensors) -> Iterator[Tensors]:
+        with super().scope(op, names, tensors) as views, capture.graph_memory():
+            yield views
+        # DLPack cannot make the owner's stream wait for this work, so the host waits.
+        for view in (view for view, each in zip(views, tensors, strict=True) if is_other(each)):
+            cupy.cuda.get_current_stream(self.device(view)).synchronize()
+
+    def copy(self, tensor: Tensor, order: Literal["C", "K"] = "K") -> Tensor:
+        with near(tensor):
+            return tensor.copy(order=order)
+
+    def broadcast(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+        return cupy.broadcast_to(tensor, shape)
+
+    def advance(self, op: OpSpec, generator: Any, tensors: Tensors) -> State:
+        if capture.is_capturing():
+            raise RuntimeError(
+                f"{op.name}: a CUDA graph cannot advance a generator, so each replay would repeat "
+                "one mask. If that is wanted, pass an opweld.RandomState as `generator`"
+            )
+        return super().advance(op, generator, tensors)
+
+    def gpu(self, index: int) -> Gpu:
+        return driver.gpu(index)
+
+    def on_device(self, index: int) -> AbstractContextManager[Any]:
+        return cupy.cuda.Device(index)
+
+    def operand(self, layout: Layout) -> Operand:
+        shape, steps, dtype, misalignment, _ = layout
+        if any(step % dtype.itemsize for step in steps):  # This keeps such strides out of a family.
+            raise TypeError(_PART_ELEMENTS)
+        return Operand(shape, dtype, tuple(step // dtype.itemsize for step in steps), misalignment)
+
+    def allocator(
+        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool
+    ) -> Callable[[], Tensor]:
+        allocate = partial(cupy.zeros if zeroed else cupy.ndarray, shape, dtype)
+        if 0 in shape or strides == contiguous_strides(shape):
+            return allocate
+        steps = tuple(stride * dtype.itemsize for stride in strides)
+        return lambda: cupy.ndarray(shape, dtype, allocate().data, steps)
+
+
+FRAMEWORK = CupyFramework()

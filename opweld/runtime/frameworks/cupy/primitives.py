@@ -1,0 +1,139 @@
+"""CuPy's primitives. Products go to cuBLASLt, as `cupy.matmul` refuses bfloat16 and capture."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import cupy
+import numpy as np
+
+from ...cuda import cublas
+from ...protocol import EagerPrimitives, section
+from .capture import graph_memory
+
+# cuBLASLt does not say how accurate its tanh is, so only half precision takes it.
+_EPILOGUES = frozenset([("relu", 2), ("relu", 4), ("gelu_tanh", 2)])
+
+
+@contextmanager
+def near(x: Any) -> Iterator[None]:
+    """A context for work on `x`, in which its device is current. An empty array is on none."""
+    index = x.data.device_id
+    with cupy.cuda.Device(index if index >= 0 else None), graph_memory():
+        yield
+
+
+class CupyPrimitives(EagerPrimitives):
+    product_name = "cuBLASLt"
+
+    def epilogues(self, tensors: Sequence[Any]) -> frozenset[tuple[str, int]]:
+        return _EPILOGUES
+
+    def linear(self, x: Any, weight: Any, bias: Any, activation: str) -> Any:
+        with near(x):
+            rows = self.rows(x)
+            out = cupy.empty((rows.shape[0], weight.shape[1]), x.dtype)
+            if rows.shape[1] == 0 or not self._launch(out, rows, weight, bias, activation):
+                if activation != "none":
+                    raise _no_kernel(rows, weight)
+                out[...] = cupy.zeros((), x.dtype) if bias is None else bias
+                self.multiply_into(out, rows, weight, accumulate=True)
+        return out.reshape((*x.shape[:-1], weight.shape[1]))
+
+    def cast(self, x: Any, dtype: np.dtype[Any]) -> Any:
+        with near(x):
+            return x.astype(dtype)
+
+    def concatenate(self, arrays: Sequence[Any], axis: int) -> Any:
+        # `cupy.concatenate` may upload a table of addresses, which a graph cannot capture.
+        shape = list(arrays[0].shape)
+        shape[axis] = sum(each.shape[axis] for each in arrays)
+        out, start = self.empty(tuple(shape), arrays[0]), 0
+        with near(arrays[0]):
+            for each in arrays:
+                section(out, axis, start, start + each.shape[axis])[...] = each
+                start += each.shape[axis]
+        return out
+
+    def empty(self, shape: tuple[int, ...], like: Any) -> Any:
+        with near(like):
+            return cupy.empty(shape, like.dtype)
+
+    def zeros(self, shape: tuple[int, ...], like: Any) -> Any:
+        with near(like):
+            return cupy.zeros(shape, like.dtype)
+
+    def add(self, a: Any, b: Any) -> Any:
+        with near(a):
+            return a + b
+
+    def multiply_into(self, out: Any, a: Any, b: Any, accumulate: bool = False) -> None:
+        with near(out):
+            if a.shape[1] == 0:
+                if not accumulate:
+                    out[...] = cupy.zeros((), out.dtype)
+            elif not self._launch(out, a, b, accumulate=accumulate):
+                raise _no_kernel(a, b)
+
+    def sum_rows_into(self, out: Any, matrix: Any) -> None:
+        # As a product with ones, which sums in float32 whatever the dtype.
+        one = np.ones((), out.dtype).view(f"u{out.itemsize}")
+        with near(out):
+            ones = cupy.full((1, matrix.shape[0]), int(one), one.dtype).view(out.dtype)
+        self.multiply_into(out.reshape((1, out.size)), ones, matrix)
+
+    def _launch(
+        self,
+        out: Any,
+        a: Any,
+        b: Any,
+        bias: Any = None,
+        activation: str = "none",
+        accumulate: bool = False,
+    ) -> bool:
+        """False if cuBLASLt has no kernel for it."""
+        if out.size == 0:
+            return True
+        out_layout = _layout(out)
+        assert out_layout is not None
+        if not out_layout.by_rows:
+            a, b, out_layout = b.T, a.T, out_layout.transposed()
+        (a, a_layout), (b, b_layout) = _addressable(a), _addressable(b)
+        if bias is not None and (
+            not bias.flags.c_contiguous or bias.data.ptr % cublas.BIAS_ALIGNMENT
+        ):
+            bias = bias.copy()
+        layouts = a_layout, b_layout, out_layout
+        plan = cublas.plan(
+            cublas.Product(
+                out.data.device_id, out.dtype, *layouts, bias is not None, activation, accumulate
+            )
+        )
+        if not plan.exists:
+            return False
+        # It is freed on return, which is safe: the pool reuses it only later on this stream.
+        workspace = cupy.cuda.alloc(plan.workspace_bytes)
+        plan.launch(
+            a.data.ptr,
+            b.data.ptr,
+            out.data.ptr,
+            0 if bias is None else bias.data.ptr,
+            workspace.ptr,
+            cupy.cuda.get_current_stream().ptr,
+        )
+        return True
+
+
+def _no_kernel(a: Any, b: Any) -> RuntimeError:
+    return RuntimeError(f"cuBLASLt has no kernel for {a.dtype} {list(a.shape)} @ {list(b.shape)}")
+
+
+def _layout(x: Any) -> cublas.Matrix | None:
+    return cublas.matrix(x.shape, tuple(each // x.itemsize for each in x.strides), x.data.ptr)
+
+
+def _addressable(x: Any) -> tuple[Any, cublas.Matrix]:
+    layout = _layout(x)
+    return (x, layout) if layout else _addressable(x.copy(order="C"))

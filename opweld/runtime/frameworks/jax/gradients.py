@@ -1,0 +1,84 @@
+"""An op and its gradient op as a `jax.custom_vjp`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+
+from ...dtype_names import FLOAT_NAMES
+from ...op import Op
+from ...spec import Mask, Saving
+from .staging import stage
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Saved:
+    arrays: list[jax.Array]
+    state: Any
+    saving: Saving = field(metadata={"static": True})
+    needs: Mask = field(metadata={"static": True})
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 2))
+def _call(op: Op, tensors: Sequence[Any], attributes: Sequence[Any], state: Any) -> list[Any]:
+    return stage(op, tensors, attributes, state, op.public)
+
+
+def _forward(
+    op: Op, primals: Sequence[Any], attributes: Sequence[Any], state: Any
+) -> tuple[list[Any], _Saved]:
+    assert op.wiring is not None
+    tensors = [each and each.value for each in primals]
+    state = state and state.value
+    outputs = stage(op, tensors, attributes, state, op.kept)
+    values = (*tensors, *outputs)
+    saving = op.wiring.saving(values)
+    # Not just the `perturbed` inputs: JAX 0.10 keeps one trace of this rule for each set of them,
+    # but only the last one's static fields. Gradients that nothing reads are dropped later.
+    needs = tuple(each is not None and each.dtype.name in FLOAT_NAMES for each in tensors)
+    shown = [each if public else None for each, public in zip(outputs, op.public, strict=True)]
+    return shown, _Saved([values[i] for i in saving.saved], state, saving, needs)
+
+
+def _backward(
+    op: Op, attributes: Sequence[Any], saved: _Saved, grads: Sequence[Any]
+) -> tuple[tuple[Any, ...], None]:
+    assert op.gradient is not None and op.wiring is not None
+    cotangents = [
+        None if isinstance(each, SymbolicZero | None) or each.dtype == jax.dtypes.float0 else each
+        for each in grads
+    ]
+    if all(each is None for each in cotangents):
+        return (None,) * len(op.inputs), None
+    # An output goes back in the order it was written in, so that XLA cancels the transposes.
+    layouts = {
+        f"{name}{suffix}": layout for name, layout in op.layouts.items() for suffix in ("", "_grad")
+    }
+    operands = op.wiring.operands(saved.saving, saved.arrays, cotangents)
+    wanted = op.wiring.wanted(saved.needs)
+    results = stage(op.gradient.op, operands, attributes, saved.state, wanted, layouts)
+    return tuple(op.wiring.gradients(results, cotangents, saved.needs)), None
+
+
+_call.defvjp(_forward, _backward, symbolic_zeros=True)
+
+
+# Outside `jit`, unread gradients would be computed, and `shard_map` refuses symbolic zeros.
+@partial(jax.jit, static_argnums=(0, 2, 3))
+def _traced(
+    op: Op, tensors: Sequence[Any], attributes: Sequence[Any], attribute_text: str, state: Any
+) -> list[Any]:
+    return _call(op, tensors, attributes, state)
+
+
+def differentiate(
+    op: Op, tensors: Sequence[Any], attributes: Sequence[Any], state: Any
+) -> list[Any]:
+    """The public outputs, with None for the rest."""
+    return _traced(op, tuple(tensors), attributes, repr(attributes), state)

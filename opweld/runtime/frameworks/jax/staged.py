@@ -1,0 +1,79 @@
+"""One call as a JAX program holds it: all that is known before there is any data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ...checking import Checked, infer
+from ...meta import Meta
+from ...op import Op
+from ...plan import memory_order
+
+Order = tuple[int, ...]
+"""A tensor's axes, outermost in memory first."""
+
+
+@dataclass(frozen=True, repr=False)
+class Staged:
+    """XLA's buffers are in C order, so each holds its tensor with the axes in memory order.
+
+    The operands are the inputs in `orders`, then the random state if the call draws. The results
+    are the outputs in `results`. Equal calls share what JAX has traced and compiled.
+    """
+
+    op: Op
+    metas: tuple[Meta | None, ...]
+    """Of every input."""
+    orders: tuple[tuple[str, Order], ...]
+    """The inputs that have data."""
+    attributes: tuple[Any, ...] = field(compare=False)
+    attribute_text: str
+    """The attributes as text, in which NaN equals NaN and 0.0 differs from -0.0."""
+    draws: bool
+    wanted: tuple[bool, ...]
+
+    def __repr__(self) -> str:
+        values = zip(self.op.attributes, self.attributes, strict=True)
+        return f"{self.op.name}({', '.join(f'{name}={value!r}' for name, value in values)})"
+
+    @cached_property
+    def checked(self) -> Checked:
+        return infer(self.op, self.metas, self.attributes, self.wanted)
+
+    @cached_property
+    def results(self) -> dict[str, Order]:
+        return {
+            name: memory_order(meta.ndim, self.op.layouts.get(name, ()))
+            for name, meta in self.checked.outputs.items()
+        }
+
+    @cached_property
+    def result_metas(self) -> list[Meta]:
+        outputs = self.checked.outputs
+        return [
+            Meta([outputs[name].shape[axis] for axis in order], outputs[name].dtype)
+            for name, order in self.results.items()
+        ]
+
+    def left_out(self, name: str) -> ValueError:
+        return ValueError(
+            f"{self.op.name}: its body left out the optional output `{name}`, but JAX must know "
+            "a call's outputs before it runs. Declare when it exists, under `when`"
+        )
+
+
+def to_memory(array: Any, order: Order) -> Any:
+    return array if _is_plain(order) else array.transpose(order)
+
+
+def from_memory(array: Any, order: Order) -> Any:
+    return array if _is_plain(order) else array.transpose(np.argsort(order).tolist())
+
+
+def _is_plain(order: Sequence[int]) -> bool:
+    return list(order) == sorted(order)

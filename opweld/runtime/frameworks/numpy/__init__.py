@@ -1,0 +1,1 @@
+"""NumPy arrays, and other libraries' arrays in host memory, run the reference."""

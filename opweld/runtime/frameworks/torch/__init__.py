@@ -1,0 +1,1 @@
+"""torch tensors: eagerly, under autograd, and through the dispatcher."""

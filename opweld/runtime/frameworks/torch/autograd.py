@@ -1,0 +1,133 @@
+"""An eager call as one node of PyTorch's autograd."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+
+from ...composite import Composite
+from ...op import Op
+from ...protocol import Tensors
+from ...spec import Attributes
+from ...tracing.replay import Replay
+from ...tracing.reverse import SavingReplay
+from . import internals
+from .arrays import TorchArrays
+
+Node = Callable[[TorchArrays, Tensors, Attributes, Any], Tensors]
+
+
+@cache
+def node_for(op: Op) -> Node:
+    """A function that runs the op under autograd, and gives every public output."""
+    return _composite_node(op) if isinstance(op, Composite) else _op_node(op)
+
+
+def _op_node(op: Op) -> Node:
+    # A second derivative must find a path from the saved tensors to the inputs, so as to raise.
+    # One saved intermediate is returned for that, and the others are not.
+    hidden = [i for i, kept in enumerate(op.kept) if kept and not op.public[i]]
+
+    def forward(ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> tuple[Any, ...]:
+        framework, attributes, generator = call
+        outputs, saved, ctx.pullback = op.forward(framework, tensors, attributes, generator, ())
+        ctx.framework = framework
+        ctx.save_for_backward(*saved)
+        ctx.set_materialize_grads(False)
+        if hidden:
+            for i in [i for i in hidden if outputs[i] is not None][1:]:
+                outputs[i] = None
+        return tuple(outputs)
+
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Any, ...]:
+        return _gradients(op, ctx, [*ctx.saved_tensors], cotangents)
+
+    apply = _apply(op, forward, backward)
+    return lambda framework, tensors, attributes, generator: apply(
+        (framework, attributes, generator), *tensors
+    )
+
+
+def _composite_node(op: Composite) -> Node:
+    def forward(ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> tuple[Any, ...]:
+        ctx.framework, replay, arguments = call
+        outputs, saved, ctx.pullback = replay.forward(arguments)
+        # Autograd forbids in-place work on an output that is a view, so each is detached.
+        outputs = [None if each is None else each.detach() for each in outputs]
+        anchor = tensors[op.anchor].new_empty(0, dtype=torch.float32)
+        ctx.save_for_backward(*saved, anchor)
+        ctx.set_materialize_grads(False)
+        return *outputs, anchor
+
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Any, ...]:
+        *saved, anchor = ctx.saved_tensors
+        internals.release_saved_tensors(ctx)  # The reverse pass then frees each after its last use.
+        with internals.without_autocast():
+            return _gradients(op, ctx, saved, cotangents[:-1], anchor)
+
+    apply = _apply(op, forward, backward)
+
+    def node(
+        framework: TorchArrays,
+        tensors: Tensors,
+        attributes: Attributes,
+        generator: Any,
+    ) -> Tensors:
+        needs = framework.needs_gradient(tensors)
+        graph, arguments = op.bind(framework, tensors, attributes, generator, needs)
+        # PyTorch's own nodes are faster than one of Python's, and have derivatives of every order.
+        if not graph.has_ops or internals.is_forward_ad_active():
+            return Replay(graph, framework).run(arguments)
+        replay = SavingReplay(graph, framework, needs)
+        return apply((framework, replay, arguments), *tensors)[:-1]
+
+    return node
+
+
+def _apply(op: Op, forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., Any]:
+    def jvp(ctx: Any, *tangents: Tensor) -> None:
+        raise NotImplementedError(f"{op.name}: forward-mode derivatives are not supported")
+
+    # A compiled function may call `backward()` on what ran eagerly. Dynamo would then turn a NumPy
+    # reference into torch's functions, and unpack a checkpoint's saved tensors twice.
+    internals.hide_from_dynamo(forward)
+    internals.hide_from_dynamo(backward)
+    functions: list[Any] = [forward, backward, jvp]
+    methods = {each.__name__: staticmethod(each) for each in functions}
+    return internals.direct_apply(type(op.name, (torch.autograd.Function,), methods))
+
+
+def _gradients(
+    op: Op, ctx: Any, saved: list[Tensor], cotangents: Tensors, *anchors: Tensor
+) -> tuple[Any, ...]:
+    needs = ctx.needs_input_grad[1:]
+    for each in cotangents:
+        if each is not None:
+            break
+    else:
+        return None, *[None] * len(needs)
+    framework = ctx.framework.for_backward()
+    if not is_grad_enabled():
+        return None, *ctx.pullback.backward(framework, saved, cotangents, needs)
+    sources = *anchors, *saved, *cotangents
+    with torch.no_grad():
+        gradients = ctx.pullback.backward(framework, saved, cotangents, needs)
+    final: Any = _Final
+    return None, *(None if g is None else final.apply(op.name, g, *sources) for g in gradients)
+
+
+class _Final(torch.autograd.Function):
+    """Ties a gradient to all that it came from, so that a second derivative raises and is not 0."""
+
+    @staticmethod
+    def forward(ctx: Any, op: str, grad: Tensor, *sources: Tensor | None) -> Tensor:
+        ctx.op = op
+        return grad.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        raise NotImplementedError(f"{ctx.op}: second derivatives are not supported")

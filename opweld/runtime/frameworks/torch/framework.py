@@ -1,0 +1,137 @@
+"""Route a call: directly, through autograd, or through the dispatcher for those who must see it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor, is_grad_enabled
+
+from ...checking import check_inputs
+from ...composite import Composite
+from ...op import Op
+from ...protocol import Framework, Handler, Runner, State, Tensors
+from ...random import RandomState
+from ...spec import Attributes, Mask, OpSpec
+from . import autocast, autograd, internals, kernels, library, modes
+from .arrays import TorchArrays
+from .internals import (
+    any_requires_grad,
+    dispatch_mode_count,
+    is_autocasting,
+    is_forward_ad_active,
+    is_functorch_active,
+    is_torch_function_mode_active,
+)
+from .modes import PLAIN_TYPES
+from .random import TensorState, draw_tensor, to_tensor
+from .schema import Operands
+
+
+class TorchFramework(TorchArrays):
+    def handler(self, tensors: Tensors) -> Handler | None:
+        first = tensors[0]
+        if (
+            is_autocasting()
+            or dispatch_mode_count()
+            or is_functorch_active()
+            or is_torch_function_mode_active()  # The only sign of `make_fx(pre_dispatch=True)`.
+            or type(first) not in PLAIN_TYPES
+            or first.is_meta
+        ):
+            return self._run_in_context
+        # Autograd must see a call under forward mode too, to refuse a tangent and not drop it.
+        if (any_requires_grad(*tensors) and is_grad_enabled()) or is_forward_ad_active():
+            return self._differentiate
+        return None
+
+    def for_backward(self) -> Framework:
+        """The modes of a backward pass need not be those of its forward."""
+        if dispatch_mode_count() and not modes.is_abstract(()):
+            return _OBSERVED
+        return FRAMEWORK if self is _OBSERVED else self
+
+    def _differentiate(
+        self, op: Op, tensors: Tensors, attributes: Attributes, generator: Any
+    ) -> Tensors:
+        return autograd.node_for(op)(self, tensors, attributes, generator)
+
+    def _run_in_context(
+        self, op: Op, tensors: Tensors, attributes: Attributes, generator: Any
+    ) -> Tensors:
+        """A call under autocast, a tracer, a transform or a mode. Autocast alone stays eager."""
+        tensors, framework = autocast.cast(op, tensors), self
+        is_seen = modes.needs_dispatcher(tensors)
+        if is_seen and not isinstance(op, Composite):
+            return self._dispatch(op, tensors, attributes, generator)
+        with internals.without_autocast():  # The declaration now decides every dtype.
+            if is_seen:
+                if op.check_attributes(*attributes)[1]:
+                    check_inputs(op, self, tensors)
+                    generator = self._visible_state(op, tensors, generator)
+                if modes.is_abstract(tensors) or modes.has_no_data(tensors):
+                    return op.run(_SYMBOLIC, tensors, attributes, generator, op.public)
+                framework = _OBSERVED
+            if (any_requires_grad(*tensors) and is_grad_enabled()) or is_forward_ad_active():
+                return framework._differentiate(op, tensors, attributes, generator)
+            return op.run(framework, tensors, attributes, generator, op.public)
+
+    def _dispatch(
+        self, op: Op, tensors: Tensors, attributes: Attributes, generator: Any
+    ) -> Tensors:
+        check_inputs(op, self, tensors)
+        for name, each in zip(op.inputs, tensors, strict=True):
+            if each is None and name not in op.optional:
+                raise TypeError(f"{op.name}: `{name}` must be {self.array_name}, got None")
+        attributes, draws = op.check_attributes(*attributes)
+        call = Operands(tensors, attributes)
+        if draws:
+            # A graph keeps all its tensors on one device. A real call takes its state by value.
+            device = kernels.device(op, tensors) if modes.is_abstract(tensors) else "cpu"
+            call = call._replace(
+                state=to_tensor(self._visible_state(op, tensors, generator), device)
+            )
+        elif generator is not None:
+            self.check_generator(op, generator)
+        return library.register(op).public(call)
+
+    def _visible_state(self, op: Op, tensors: Tensors, generator: Any) -> State:
+        """The state of a call that others see. It is a `TensorState` if it has no value."""
+        if isinstance(generator, RandomState | TensorState):
+            return generator
+        device = kernels.device(op, tensors)
+        if device.type != "meta" and not modes.is_abstract(tensors):
+            # It is drawn as in an eager call: a checkpoint may be recomputed outside the mode.
+            return self.random_state(op, generator, tensors)
+        if generator is not None:
+            self.check_generator(op, generator)
+            if device.type != "meta":
+                raise RuntimeError(
+                    f"{op.name}: tracing and `torch.func` cannot advance `generator`, so masks "
+                    "would repeat. Leave `generator` out, or pass an opweld.RandomState"
+                )
+        return TensorState(draw_tensor(device))
+
+
+class _Symbolic(TorchFramework):
+    """For a composite on tensors that stand for others, whose random state has no value either."""
+
+    def advance(self, op: OpSpec, generator: Any, tensors: Tensors) -> State:
+        return generator
+
+
+class _Observed(TorchFramework):
+    """For work inside an autograd node, on real tensors, that a mode such as a profiler watches."""
+
+    def runner(self, op: OpSpec, tensors: Tensors, wanted: Mask) -> Runner:
+        assert isinstance(op, Op)
+
+        def run(tensors: Tensors, _: object, attributes: Attributes, state: State) -> list[Tensor]:
+            registered = library.register(op)
+            entry = registered.saving if wanted == op.kept else registered.public
+            words = None if state is None else to_tensor(state, "cpu")
+            return entry(Operands(tensors, attributes, words, wanted if op.gradient_of else None))
+
+        return run
+
+
+FRAMEWORK, _SYMBOLIC, _OBSERVED = TorchFramework(), _Symbolic(), _Observed()

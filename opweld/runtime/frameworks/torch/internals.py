@@ -1,0 +1,119 @@
+"""Every private name of PyTorch that the runtime uses. A test holds each to what is said here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import _C, Tensor
+from torch._compile import _disable_dynamo
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch._subclasses.fake_tensor import is_fake as _is_fake
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+# The public functions for these are Python wrappers, which every call would pay for.
+any_requires_grad = _C._any_requires_grad
+current_device = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
+current_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
+empty_strided_cuda = _C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+is_deterministic = _C._get_deterministic_algorithms
+
+# What is at work around a call.
+dispatch_mode_count = _C._len_torch_dispatch_stack
+dispatch_modes = _get_current_dispatch_mode_stack
+is_autocasting = _C._is_any_autocast_enabled
+is_fake = _is_fake
+is_functorch_active = _C._are_functorch_transforms_active
+is_jit_tracing = _C._is_tracing
+is_torch_function_mode_active = _C._is_torch_function_mode_enabled
+
+addmm_activation = torch._addmm_activation
+check_value: Any = torch._check_value
+disable_dynamo = _disable_dynamo
+single_level_autograd = enable_single_level_autograd_function
+SingleLevelFunction = _SingleLevelFunction
+without_autocast = _C._DisableAutocast
+
+
+def is_forward_ad_active() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_in_backward() -> bool:
+    return _C._current_graph_task_id() != -1
+
+
+def is_faking() -> bool:
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+
+
+def is_recording() -> bool:
+    """Whether `make_fx` is at work, as it is under `torch.compile` and `torch.export`."""
+    if dispatch_mode_count() and _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY):
+        return True
+    return (
+        is_torch_function_mode_active() and torch._ops._len_torch_dispatch_stack_pre_dispatch() > 0
+    )
+
+
+def with_forward_ad() -> AbstractContextManager[Any]:
+    return forward_ad._set_fwd_grad_enabled(True)
+
+
+def without_dispatch_key(name: str) -> AbstractContextManager[Any]:
+    return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(getattr(_C.DispatchKey, name)))
+
+
+def below_autograd(overload: Any, keys: Any, *args: Any) -> Any:
+    with _C._AutoDispatchBelowAutograd():
+        return overload.redispatch(keys & _C._after_autograd_keyset, *args)
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, less the Python around it that only `torch.func` needs."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def release_saved_tensors(ctx: Any) -> None:
+    """Let go of a node's saved tensors now, unless the graph is being retained."""
+    ctx.maybe_clear_saved_tensors()
+
+
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
+    """`torch.compiler.disable`, with no wrapper for eager calls to pay for, and no import."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    vars(function)["_torchdynamo_disable"] = True  # Nor is it inlined into a caller.
+
+
+def mark_cacheable(function: Callable[..., Any]) -> None:
+    """Let AOTAutograd cache a graph that calls it. Its arguments must then say all that it does."""
+    from torch._inductor import config
+
+    config.unsafe_marked_cacheable_functions[f"{function.__module__}.{function.__name__}"] = ""
+
+
+def current_dynamo_node() -> Any:
+    """The node of its graph that Dynamo is running on fake tensors, or None."""
+    from torch._dynamo.utils import get_current_node
+
+    return get_current_node()
+
+
+def destroy(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def process_group(name: Any) -> Any:
+    return _C._distributed_c10d._resolve_process_group(name)
+
+
+def traceable_collective(name: str, x: Tensor, argument: object, group: Any) -> Tensor:
+    """`all_reduce` or `broadcast` in the form that a graph can hold, which works on a copy."""
+    collectives = torch.ops._c10d_functional
+    return collectives.wait_tensor(getattr(collectives, name)(x, argument, group.group_name))

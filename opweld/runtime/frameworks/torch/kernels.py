@@ -1,0 +1,112 @@
+"""What a registered op does below autograd: on real tensors, on fake ones, and under vmap."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...checking import check_inputs, infer
+from ...op import Op
+from ...plan import contiguous_strides
+from ...protocol import Tensors
+from ...rules import Scope
+from . import internals, random
+from .arrays import ARRAYS, DTYPES
+from .schema import Operands
+
+
+def real(op: Op, call: Operands, wanted: tuple[bool, ...]) -> list[Any]:
+    state = None
+    if op.check_attributes(*call.attributes)[1]:
+        state = random.from_tensor(random.check_tensor(op, call.state, device(op, call.tensors)))
+    outputs = op.run(ARRAYS, call.tensors, call.attributes, state, wanted)
+    for name, each in zip(op.output_names, outputs, strict=True):
+        # NumPy gives an empty array, or an axis of size 1, strides of its own choosing.
+        if each is not None and each.is_cpu:
+            each.as_strided_(each.shape, _strides(op, name, each.shape))
+    return outputs
+
+
+def decomposed(op: Op, call: Operands) -> Tensors:
+    """A composite runs its body, which autograd then differentiates."""
+    attributes, generator = with_groups(op, call.attributes), None
+    if op.check_attributes(*attributes)[1]:
+        generator = random.TensorState(
+            random.check_tensor(op, call.state, device(op, call.tensors))
+        )
+    return op.dispatch(call.tensors, attributes, generator)
+
+
+def with_groups(op: Op, attributes: Sequence[Any]) -> tuple[Any, ...]:
+    """A graph holds a process group by its `group_name`. This looks each one up."""
+    return tuple(
+        internals.process_group(each) if i in op.groups and each is not None else each
+        for i, each in enumerate(attributes)
+    )
+
+
+def fake(op: Op, call: Operands, wanted: tuple[bool, ...]) -> list[Any]:
+    """InferMeta's outputs. Its sizes may be symbolic."""
+    if op.undecided:
+        raise NotImplementedError(
+            f"{op.name}: only its body knows whether `{op.undecided[0]}` exists, so it cannot run "
+            "without data. Declare the output with `when`"
+        )
+    place = device(op, call.tensors)
+    attributes, draws = op.check_attributes(*call.attributes)
+    metas = check_inputs(op, ARRAYS, call.tensors)
+    outputs = infer(op, metas, attributes, wanted, Scope(require)).outputs
+    if draws:
+        random.check_tensor(op, call.state, place)
+    return [
+        torch.empty_strided(
+            meta.shape,
+            _strides(op, name, meta.shape),
+            dtype=DTYPES[meta.dtype],
+            device=place,
+        )
+        if (meta := outputs.get(name))
+        else None
+        for name in op.output_names
+    ]
+
+
+def batched(overload: Any, info: Any, axes: Sequence[Any], *args: Any) -> tuple[Any, Any]:
+    """One call for each sample: a declaration does not say which axes are independent."""
+    if not info.batch_size:
+        raise ValueError(f"{overload.name()}: vmap needs at least one sample")
+    samples = [
+        overload(
+            *(
+                each.select(axis, i) if isinstance(axis, int) else each
+                for each, axis in zip(args, axes, strict=True)
+            )
+        )
+        for i in range(info.batch_size)
+    ]
+    if not isinstance(samples[0], tuple):
+        return (None, None) if samples[0] is None else (torch.stack(samples), 0)
+    outputs = tuple(
+        None if each[0] is None else torch.stack(each) for each in zip(*samples, strict=True)
+    )
+    return outputs, tuple(None if each is None else 0 for each in outputs)
+
+
+def device(op: Op, tensors: Tensors) -> torch.device:
+    """That of the first input. Others on another device are refused when the call is checked."""
+    for each in tensors:
+        if isinstance(each, Tensor):
+            return each.device
+    raise TypeError(f"{op.name}: at least one input must be a tensor")
+
+
+def require(condition: Any, message: Callable[[], str]) -> None:
+    symbolic = isinstance(condition, torch.SymBool)
+    internals.check_value(condition if symbolic else bool(condition), message)
+
+
+def _strides(op: Op, name: str, shape: Sequence[Any]) -> tuple[Any, ...]:
+    return contiguous_strides(tuple(shape), op.layouts.get(name, ()))

@@ -1,0 +1,132 @@
+"""torch's primitives: its own differentiable functions, and `torch.distributed` for groups."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, distributed
+
+from ...meta import Size
+from ...protocol import EagerPrimitives, Group, State, Tensors
+from ...random import MULTIPLIER, DeviceState, increment
+from . import groups, internals, modes
+from .random import TensorState, from_tensor
+
+_SUM_GROUPS = 128
+_LARGE_SUM_BYTES = 16 << 20
+# The epilogue's GELU is the exact one on a CPU, and cuBLASLt does not say how accurate its tanh is.
+_CPU_EPILOGUES = frozenset(("relu", itemsize) for itemsize in (2, 4, 8))
+_GPU_EPILOGUES = _CPU_EPILOGUES | {("gelu_tanh", 2)}
+
+
+class TorchPrimitives(EagerPrimitives):
+    product_name = "torch.addmm"
+
+    def epilogues(self, tensors: Tensors) -> frozenset[tuple[str, int]]:
+        """The function that has them has no derivative, and profilers do not count it."""
+        if (
+            internals.dispatch_mode_count()
+            or internals.is_functorch_active()
+            or internals.is_torch_function_mode_active()
+            or internals.is_forward_ad_active()
+            or internals.is_autocasting()
+        ):
+            return frozenset()
+        for each in tensors:
+            if each is not None and type(each) not in modes.PLAIN_TYPES:
+                return frozenset()
+        on_gpu = next(each for each in tensors if each is not None).is_cuda
+        return _GPU_EPILOGUES if on_gpu else _CPU_EPILOGUES
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+        rows, width = self.rows(x), weight.shape[1]
+        if activation != "none":
+            bias = x.new_zeros(width) if bias is None else bias
+            y = internals.addmm_activation(bias, rows, weight, use_gelu=activation == "gelu_tanh")
+        else:
+            y = torch.mm(rows, weight) if bias is None else torch.addmm(bias, rows, weight)
+        return y if rows is x else y.view(*x.shape[:-1], width)
+
+    def cast(self, x: Tensor, dtype: np.dtype[Any]) -> Tensor:
+        return x.to(getattr(torch, dtype.name))
+
+    def permute(self, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+        return x.permute(axes)
+
+    def split(self, x: Tensor, parts: int, axis: int) -> Tensors:
+        sizes: list[Size] = [x.shape[axis] // parts] * parts
+        return x.split_with_sizes(sizes, axis)
+
+    def concatenate(self, arrays: Tensors, axis: int) -> Tensor:
+        return torch.cat(list(arrays), axis).contiguous()
+
+    def check_group(self, op: str, name: str, group: object) -> None:
+        if not (distributed.is_available() and isinstance(group, distributed.ProcessGroup)):
+            raise TypeError(
+                f"{op}: `{name}` must be a torch.distributed process group that this rank is in, "
+                f"or None; got {type(group).__name__}"
+            )
+        if torch.compiler.is_exporting():
+            raise NotImplementedError(
+                f"{op}: `{name}` must be None under torch.export, which would drop the "
+                "collectives of the gradient"
+            )
+
+    def rank(self, group: Group) -> int:
+        return distributed.get_rank(group)
+
+    def size(self, group: Group) -> int:
+        return distributed.get_world_size(group)
+
+    def all_reduce(self, x: Tensor, group: Group) -> Tensor:
+        return groups.AllReduce.apply(x, group)  # type: ignore[no-untyped-call]
+
+    def all_reduce_gradient(self, x: Tensor, group: Group) -> Tensor:
+        return groups.AllReduceGradient.apply(x, group)  # type: ignore[no-untyped-call]
+
+    def refuse_gradient(self, x: Tensor, group: Group, reason: str) -> Tensor:
+        if x.requires_grad and torch.is_grad_enabled():
+            raise ValueError(reason)
+        return x
+
+    def agreed_state(self, op: str, state: State, group: Group, like: Tensor) -> State:
+        return groups.agreed_state(state, group, like)
+
+    def fold(self, state: State, index: int, group: Group) -> State:
+        if not isinstance(state, TensorState | DeviceState):
+            return super().fold(state, index, group)
+        step = increment(index, None if group is None else self.rank(group))
+        # int64 wraps, as the host's arithmetic does.
+        if isinstance(state, TensorState):
+            return TensorState(state.words * MULTIPLIER + step)
+        return from_tensor(state.owner * MULTIPLIER + step)
+
+    def empty(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
+        return like.new_empty(shape)
+
+    def zeros(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
+        return like.new_zeros(shape)
+
+    def is_contiguous(self, x: Tensor) -> bool:
+        return x.is_contiguous()
+
+    def rows(self, x: Tensor) -> Tensor:
+        return x if x.ndim == 2 else x.flatten(0, -2) if x.ndim > 2 else x[None]
+
+    def multiply_into(self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool = False) -> None:
+        if accumulate:
+            torch.addmm(out, a, b, out=out)  # `FlopCounterMode` does not count `addmm_`.
+        else:
+            torch.mm(a, b, out=out)
+
+    def sum_rows_into(self, out: Tensor, matrix: Tensor) -> None:
+        parts = math.gcd(len(matrix), _SUM_GROUPS)
+        if matrix.is_cuda and matrix.nbytes >= _LARGE_SUM_BYTES and parts >= _SUM_GROUPS // 2:
+            # In one step, torch keeps too few loads in flight, and takes nearly twice as long.
+            wide = torch.promote_types(matrix.dtype, torch.float32)
+            out.copy_(matrix.unflatten(0, (parts, -1)).sum(0, dtype=wide).sum(0))
+        else:
+            torch.sum(matrix, 0, out=out)

@@ -1,0 +1,84 @@
+"""Take one call's random state from PyTorch: by value, or as a tensor for a registered op."""
+
+from __future__ import annotations
+
+import threading
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...random import DeviceState, RandomState
+from ...spec import OpSpec
+
+_WORDS_PER_DRAW = 4
+"""torch counts a CUDA generator's offset in 32-bit words, and opweld in Philox draws."""
+
+_advancing = threading.Lock()
+
+
+class TensorState(NamedTuple):
+    """A seed and an offset in a tensor, which may be fake or batched: a composite's `generator`."""
+
+    words: Tensor
+
+
+def draw(generator: torch.Generator | None, device: torch.device) -> RandomState | DeviceState:
+    """Take one call's state from a torch generator, or from the device's default one."""
+    source = generator.device if generator else device
+    if source.type == "cpu":
+        return RandomState(*draw_tensor(source, generator).tolist())
+    if torch.cuda.is_current_stream_capturing():
+        # Only torch's own kernels can read a generator during capture.
+        state = torch.empty(2, dtype=torch.int64, device=device).random_(generator=generator)
+        return DeviceState(state.data_ptr(), state)
+    generator = generator or torch.cuda.default_generators[device.index]
+    with _advancing:
+        offset = generator.get_offset()
+        generator.set_offset(offset + _WORDS_PER_DRAW)
+    return RandomState(generator.initial_seed(), offset // _WORDS_PER_DRAW)
+
+
+def draw_tensor(device: torch.device, generator: torch.Generator | None = None) -> Tensor:
+    """A seed and an offset, by an op that the compiler knows not to merge or recompute freely."""
+    if generator is None:  # Naming the argument would pick an overload that Inductor cannot fuse.
+        return torch.randint(2**62, (2,), device=device)
+    return torch.randint(2**62, (2,), device=device, generator=generator)
+
+
+def to_tensor(state: RandomState | DeviceState | TensorState, device: torch.device | str) -> Tensor:
+    if isinstance(state, TensorState):
+        return state.words
+    if isinstance(state, DeviceState):
+        return state.owner
+    words = [word - 2**64 * (word >= 2**63) for word in (state.seed, state.offset)]
+    if torch.device(device).type != "cuda":
+        return torch.tensor(words, dtype=torch.int64, device=device)
+    # A copy from the host would wait for the stream, and could not be captured in a graph.
+    return torch.stack([torch.full((), word, dtype=torch.int64, device=device) for word in words])
+
+
+def from_tensor(state: Tensor) -> RandomState | DeviceState:
+    if state.is_cuda:
+        state = state.contiguous()
+        return DeviceState(state.data_ptr(), state)
+    return RandomState(*state.tolist())
+
+
+def check_tensor(op: OpSpec, state: Tensor | None, device: torch.device) -> Tensor:
+    """The state of a call that draws."""
+    if state is None:
+        raise ValueError(
+            f"{op.name}: this call draws, so it needs `random_state`, "
+            "such as `torch.randint(2**62, (2,), device=device)`"
+        )
+    if state.dtype != torch.int64:
+        raise TypeError(f"{op.name}: `random_state` must have dtype int64, got {state.dtype}")
+    if state.shape != (2,):
+        raise ValueError(f"{op.name}: `random_state` must have shape [2], got {list(state.shape)}")
+    if not state.is_cpu and state.device != device:
+        raise ValueError(
+            f"{op.name}: `random_state` must be on the CPU or with the inputs, on {device}, "
+            f"got {state.device}"
+        )
+    return state

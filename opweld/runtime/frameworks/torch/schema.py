@@ -1,0 +1,142 @@
+"""An op's signature in the dispatcher's schema language, and its arguments in that order."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ...meta import Meta
+from ...spec import AttributeType, OpSpec
+
+_TYPES = {
+    "bool": "bool",
+    "int": "SymInt",
+    "float": "float",
+    "str": "str",
+    "enum": "str",
+    "dtype": "ScalarType",
+    "group": "str",
+}
+_REQUIRED = inspect.Parameter.empty
+
+
+class Operands(NamedTuple):
+    """One call, sorted as the runtime takes it."""
+
+    tensors: Sequence[Any]
+    attributes: Sequence[Any]
+    state: torch.Tensor | None = None
+    wanted: Sequence[bool] | None = None
+    """Which outputs of a gradient op to compute. By default, all."""
+
+
+class _Argument(NamedTuple):
+    type: str
+    default: Any = _REQUIRED
+
+
+class Schema:
+    """The op's own arguments, in their declared order and all positional, and then what it adds.
+
+    An input that only lends its shape becomes `<name>_shape` and `<name>_dtype`, so that a graph
+    does not keep it alive. A random op ends in `random_state`, and a gradient op in `output_mask`.
+    """
+
+    def __init__(self, op: OpSpec) -> None:
+        self._op = op
+        parameters = inspect.signature(op.infer_meta).parameters
+        self._defaults = {name: each.default for name, each in parameters.items()}
+        self._arguments: dict[str, _Argument] = {}
+        self._lent: dict[str, tuple[str, str]] = {}
+        for name, default in self._defaults.items():
+            if name in op.attributes:
+                self._arguments[name] = _attribute(op.attributes[name], default)
+            elif name in op.inputs:
+                self._add_input(name, default)
+        self._state = self._add("random_state", "Tensor?") if op.random else None
+        self._mask = self._add("output_mask", "bool[]?") if op.gradient_of else None
+        self.names = tuple(self._arguments)
+
+    def _add_input(self, name: str, default: Any) -> None:
+        op = self._op
+        if op.shape_only.get(name, name):
+            if name in op.optional or name in op.shape_only or default is None:
+                self._arguments[name] = _Argument("Tensor?", None)
+            else:
+                self._arguments[name] = _Argument("Tensor")
+        if name in op.shape_only:
+            shape = self._add(f"{name}_shape", "SymInt[]?")
+            self._lent[name] = shape, self._add(f"{name}_dtype", "ScalarType?")
+
+    def _add(self, name: str, kind: str) -> str:
+        op = self._op
+        while name in (*op.inputs, *op.attributes, *op.output_names, *self._arguments):
+            name += "_"
+        self._arguments[name] = _Argument(kind, None)
+        return name
+
+    def text(self, name: str, outputs: Sequence[str]) -> str:
+        arguments: list[str] = []
+        trailing = True  # Only the last arguments may have defaults.
+        for each, (kind, default) in reversed(self._arguments.items()):
+            trailing = trailing and default is not _REQUIRED
+            arguments.insert(0, f"{kind} {each}={default!r}" if trailing else f"{kind} {each}")
+        maybe = (*self._op.optional, *self._op.conditional)
+        returns = ["Tensor?" if each in maybe else "Tensor" for each in outputs]
+        return f"{name}({', '.join(arguments)}) -> ({', '.join(returns)})"
+
+    def pack(self, call: Operands) -> list[Any]:
+        op = self._op
+        values: dict[str | None, Any] = {self._state: call.state, self._mask: call.wanted}
+        values.update(zip(op.attributes, map(_to_torch, call.attributes), strict=True))
+        for name, each in zip(op.inputs, call.tensors, strict=True):
+            if isinstance(each, Meta):
+                shape, dtype = self._lent[name]
+                values |= {shape: each.shape, dtype: _to_torch(each.dtype)}
+            else:
+                values[name] = each
+        return [values.get(name) for name in self.names]
+
+    def complete(self, args: Sequence[Any]) -> list[Any]:
+        """The dispatcher leaves out the last arguments where they equal their defaults."""
+        return [*args, *(self._arguments[name].default for name in self.names[len(args) :])]
+
+    def unpack(self, args: Sequence[Any]) -> Operands:
+        values: dict[str | None, Any] = dict(zip(self.names, self.complete(args), strict=True))
+        for name, (shape, dtype) in self._lent.items():
+            if values[shape] is not None:
+                if values[dtype] is None:
+                    raise TypeError(f"{self._op.name}: `{shape}` needs `{dtype}`")
+                values[name] = Meta(values[shape], values[dtype])
+        return Operands(
+            [values.get(name) for name in self._op.inputs],
+            [
+                self._defaults[name] if values[name] is None else values[name]
+                for name in self._op.attributes
+            ],
+            values.get(self._state),
+            values.get(self._mask),
+        )
+
+
+def _attribute(declared: AttributeType, default: Any) -> _Argument:
+    kind, is_list, optional = declared
+    type_name = f"{_TYPES[kind]}[]" if is_list else _TYPES[kind]
+    if default is _REQUIRED:
+        return _Argument(type_name)
+    is_simple = kind in ("bool", "int", "enum", "float") and not (is_list or optional)
+    if is_simple and (kind != "float" or math.isfinite(default)):
+        return _Argument(type_name, default)
+    # A schema cannot spell every default, such as -inf. None then stands for it.
+    return _Argument(f"{type_name}?", None)
+
+
+def _to_torch(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return [*map(_to_torch, value)]
+    return getattr(torch, value.name) if isinstance(value, np.dtype) else value

@@ -1,0 +1,306 @@
+"""What a framework provides. Its arrays are borrowed, never converted."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Literal, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .meta import Meta, Size, as_dtype
+from .plan import Device, Operand, TensorMap, Unit
+from .random import DeviceState, Generator, RandomState, default_generator, fold
+from .spec import Attributes, Mask, OpSpec
+
+Tensor: TypeAlias = Any
+"""An array of some framework."""
+Tensors: TypeAlias = Sequence[Tensor]
+"""An op's inputs or outputs, in their declared order, with None for one that is absent."""
+State: TypeAlias = Any
+"""One call's random state: a `RandomState`, a `DeviceState`, or a framework's array."""
+Group: TypeAlias = Any
+"""A framework's name for a group of ranks."""
+Layout: TypeAlias = tuple[Any, ...]
+"""A tensor in a cache key: its shape, strides, dtype and misalignment, and then whatever else
+decides how it can be read. It is a plain tuple of the framework's own values, for speed."""
+Runner: TypeAlias = Callable[[Tensors, list[Any], Attributes, State], list[Tensor]]
+"""Takes the tensors, their addresses, the attributes and the random state; gives the outputs."""
+Handler: TypeAlias = Callable[..., Tensors]
+"""Takes an `Op`, its tensors, its attributes and a generator; gives every output."""
+Grid: TypeAlias = tuple[int, int, int]
+"""A launch's blocks, threads and bytes of dynamic shared memory."""
+Launcher: TypeAlias = Callable[[bytes, Sequence[Grid], int], None]
+"""Launches some kernels in order, from their packed parameters, a grid for each, and a stream."""
+
+
+class Gpu(Hashable, Protocol):
+    """A card that kernels are launched on."""
+
+    device: Device
+
+    def load(self, unit: Unit, entry_points: Sequence[str], sizes: Sequence[int]) -> Launcher:
+        """Every entry point takes the same parameters, which have these sizes in bytes."""
+
+    def tensor_map(self, description: TensorMap, dtype: str, address: int) -> bytes:
+        """A descriptor for the tensor memory accelerator."""
+
+
+class Framework:
+    """A framework implements the part for the CPU, the part for the GPU, or both."""
+
+    array_type: Any
+    array_name: str
+    primitives: Primitives
+    generator_types: tuple[type, ...] = (Generator, RandomState, DeviceState)
+    deterministic: Callable[[], bool] = bool
+    """Whether its user has asked for results that repeat bit for bit."""
+
+    def owns(self, value: object) -> bool:
+        return isinstance(value, self.array_type)
+
+    def meta(self, tensor: Tensor) -> Meta:
+        return Meta(tensor.shape, tensor.dtype)
+
+    def place(self, tensor: Tensor) -> str:
+        """Its device, in words. Raises TypeError for a kind of array that no op takes."""
+        index = self.device(tensor)
+        return "the CPU" if index is None else f"cuda:{index}"
+
+    def device(self, tensor: Tensor) -> int | None:
+        """Its GPU's index, or None for the CPU. Raises TypeError if its data cannot be read."""
+        raise NotImplementedError
+
+    # On every call
+
+    def handler(self, tensors: Tensors) -> Handler | None:
+        """What runs a call that the framework has to see, or None to run it directly."""
+        return None
+
+    def describe(self, tensors: Tensors, key: list[Any]) -> list[int]:
+        """Append a `Layout` or None for each tensor to `key`, and give the arrays' addresses.
+
+        It checks nothing: whatever is wrong must only give a key that no valid call has.
+        """
+        raise NotImplementedError
+
+    def signature(self, tensor: Tensor) -> Layout | None:
+        """The part of its layout that a composite's trace depends on, or None if it is symbolic."""
+        return tensor.shape, (), tensor.dtype, type(tensor)
+
+    def runner(self, op: OpSpec, tensors: Tensors, wanted: Mask) -> Runner | None:
+        """What runs the calls of a signature, if that is not the op's reference or its kernels."""
+        return None
+
+    def scope(
+        self, op: OpSpec, names: Iterable[str], tensors: Tensors
+    ) -> AbstractContextManager[Tensors]:
+        """A context for work on these tensors, which gives them as the framework's own kind."""
+        return nullcontext(tensors)
+
+    # Gradients and copies
+
+    def needs_gradient(self, tensors: Tensors) -> Mask:
+        """The tensors that the framework's autograd follows."""
+        return (False,) * len(tensors)
+
+    def detach(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def strides(self, tensor: Tensor) -> Sequence[int]:
+        """In any unit."""
+        return tensor.strides
+
+    def copy(self, tensor: Tensor, order: Literal["C", "K"] = "K") -> Tensor:
+        """In C order, or with its axes in the order that they have in memory."""
+        return tensor.copy(order=order)
+
+    def broadcast(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+        raise NotImplementedError
+
+    # Randomness
+
+    def random_state(self, op: OpSpec, generator: Any, tensors: Tensors) -> State:
+        if generator is None:
+            if op.gradient_of:
+                raise ValueError(
+                    f"{op.name}: `generator` must be the RandomState that the forward call used"
+                )
+        elif type(generator) is RandomState or type(generator) is DeviceState:
+            return generator
+        else:
+            self.check_generator(op, generator)
+        return self.advance(op, generator, tensors)
+
+    def check_generator(self, op: OpSpec, generator: object) -> None:
+        if not isinstance(generator, self.generator_types):
+            raise TypeError(
+                f"{op.name}: `generator` must be an opweld.Generator or RandomState, "
+                f"got {type_name(generator)}"
+            )
+
+    def advance(self, op: OpSpec, generator: Any, tensors: Tensors) -> State:
+        """Take one call's state from a generator, or from the default one for None."""
+        return (generator or default_generator).advance()
+
+    # The CPU
+
+    def to_numpy(self, tensor: Tensor) -> NDArray[Any]:
+        raise NotImplementedError
+
+    def from_numpy(self, array: NDArray[Any]) -> Tensor:
+        raise NotImplementedError
+
+    # The GPU
+
+    address: Callable[[Tensor], int]
+    current_device: Callable[[], int]
+    stream: Callable[[int], int]
+    """The handle of the caller's current stream on a device."""
+
+    def gpu(self, index: int) -> Gpu:
+        raise NotImplementedError
+
+    def on_device(self, index: int) -> AbstractContextManager[Any]:
+        raise NotImplementedError
+
+    def operand(self, layout: Layout) -> Operand:
+        shape, strides, dtype, misalignment, *_ = layout
+        return Operand(tuple(shape), as_dtype(dtype), strides, misalignment or 0)
+
+    def allocator(
+        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool
+    ) -> Callable[[], Tensor]:
+        """Makes an array on the current device. The strides count elements, and leave no gaps."""
+        raise NotImplementedError
+
+
+def foreign_layout(value: object) -> Layout | None:
+    """The `Layout` of an input that is not one of the framework's arrays."""
+    if isinstance(value, Meta):
+        return value.shape, (), value.dtype, 0, Meta
+    return None if value is None else ((), (), None, None, type(value))
+
+
+def type_name(value: object) -> str:
+    return "None" if value is None else f"{type(value).__module__}.{type(value).__name__}"
+
+
+class Primitives:
+    """What a composite's body runs on. The defaults suit arrays that behave as NumPy's do.
+
+    `opweld.primitives` has checked every argument, and made axes non-negative. Each result must be
+    differentiable by the framework's own autograd, if it has one, and no input may be written to.
+    """
+
+    product_name: str
+    """What runs a matrix product, for `explain`."""
+
+    def epilogues(self, tensors: Tensors) -> frozenset[tuple[str, int]]:
+        """The activations that `linear` can apply with no gradient, each with an element's size."""
+        return frozenset()
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor, activation: str) -> Tensor:
+        """activation(x[..., K] @ weight[K, N] + bias[N]), summed in float32 or float64.
+
+        `bias` may be None. `activation` is "none" or among `epilogues`.
+        """
+        raise NotImplementedError
+
+    def fan_out(
+        self, x: Tensor, weight: Tensor, bias: Tensor, activation: str, parts: int
+    ) -> Tensors:
+        """`linear` in equal parts along the last axis."""
+        y = self.linear(x, weight, bias, activation)
+        return self.split(y, parts, len(y.shape) - 1) if parts > 1 else (y,)
+
+    def cast(self, x: Tensor, dtype: np.dtype[Any]) -> Tensor:
+        return x.astype(dtype)
+
+    def reshape(self, x: Tensor, shape: tuple[Size, ...]) -> Tensor:
+        return x.reshape(shape)
+
+    def permute(self, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+        return x.transpose(axes)
+
+    def split(self, x: Tensor, parts: int, axis: int) -> Tensors:
+        size = x.shape[axis] // parts
+        return [section(x, axis, i * size, (i + 1) * size) for i in range(parts)]
+
+    def concatenate(self, arrays: Tensors, axis: int) -> Tensor:
+        """A new array, even of one."""
+        raise NotImplementedError
+
+    # Groups. None of these is given None, and only `check_group` one that it would refuse.
+
+    def check_group(self, op: str, name: str, group: object) -> None:
+        raise TypeError(
+            f"{op}: `{name}` must be None with these arrays, which have no collectives here; "
+            f"got {type(group).__name__}"
+        )
+
+    def group_signature(self, group: Group) -> Hashable:
+        """What a composite's trace depends on, or None if it cannot be kept."""
+        return self.rank(group), self.size(group)
+
+    def rank(self, group: Group) -> Any:
+        raise NotImplementedError
+
+    def size(self, group: Group) -> int:
+        raise NotImplementedError
+
+    def all_reduce(self, x: Tensor, group: Group) -> Tensor:
+        """The sum over the ranks. Its gradient passes through."""
+        raise NotImplementedError
+
+    def all_reduce_gradient(self, x: Tensor, group: Group) -> Tensor:
+        """`x`. Its gradient is summed over the ranks."""
+        raise NotImplementedError
+
+    def refuse_gradient(self, x: Tensor, group: Group, reason: str) -> Tensor:
+        """`x`. Raises a ValueError if its gradient is needed, and nothing says if it is shared."""
+        raise NotImplementedError
+
+    def agreed_state(self, op: str, state: State, group: Group, like: Tensor) -> State:
+        """A random state that is the same on every rank."""
+        raise NotImplementedError
+
+    def fold(self, state: State, index: int, group: Group) -> State:
+        """A `generator` for an inner op, independent of `state` and of every other `index`.
+
+        It differs between the ranks of `group`, unless that is None.
+        """
+        return fold(state, index, None if group is None else self.rank(group))
+
+
+class EagerPrimitives(Primitives):
+    """What opweld's own reverse pass needs as well. None of these methods is differentiated."""
+
+    def empty(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
+        """In C order, with the dtype and device of `like`."""
+        raise NotImplementedError
+
+    def zeros(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor:
+        return a + b
+
+    def is_contiguous(self, x: Tensor) -> bool:
+        return x.flags.c_contiguous
+
+    def multiply_into(self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool = False) -> None:
+        """Write a @ b to the matrix `out`, or add it. One of the strides of `out` is 1."""
+        raise NotImplementedError
+
+    def sum_rows_into(self, out: Tensor, matrix: Tensor) -> None:
+        raise NotImplementedError
+
+    def rows(self, x: Tensor) -> Tensor:
+        return x if x.ndim == 2 else x.reshape((math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+def section(x: Tensor, axis: int, start: Size, stop: Size) -> Tensor:
+    return x[(*[slice(None)] * axis, slice(start, stop))]

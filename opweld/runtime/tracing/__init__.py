@@ -1,0 +1,1 @@
+"""A composite's body as a graph: traced once, and then replayed, differentiated or explained."""

@@ -1,0 +1,126 @@
+"""Follow a graph on strides alone, and list what it would run: for `explain` and `build`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from ..checking import infer
+from ..meta import Meta
+from ..op import Op
+from ..plan import VECTOR_BYTES, Operand, contiguous_strides, dense
+from ..protocol import Framework, Tensors
+from ..spec import Attributes
+from .graph import Graph, Step
+from .replay import Replay
+
+
+class InnerCall(NamedTuple):
+    op: Op
+    operands: list[Operand | None]
+    attributes: Attributes
+    sources: int
+    """A bit for each of the composite's inputs that its gradient reaches."""
+
+
+def inner_work(
+    graph: Graph, operands: Sequence[Operand | None], product: str = "the framework's product"
+) -> list[InnerCall | str]:
+    """Each inner op's call, and in words each primitive that moves data."""
+    replay = _LayoutReplay(graph, product)
+    unread = len(graph.sources) - len(graph.initial) - len(operands) - 1
+    replay.run([*operands, *[None] * unread])
+    return replay.work
+
+
+class _LayoutReplay(Replay):
+    def __init__(self, graph: Graph, product: str) -> None:
+        super().__init__(graph, Framework())
+        self._product = product
+        self.work: list[InnerCall | str] = []
+
+    def apply(self, step: Step, inputs: list[Any]) -> Tensors:
+        x: Any = inputs[0]
+        first: Any = step.parameters[0] if step.parameters else None
+        match step.kind:
+            case "op":
+                return self._op(step, inputs[:-1])
+            case "fan_out":
+                _, weight, bias = inputs
+                fused = [
+                    name for name in (bias and "the bias", first) if name not in (None, "none")
+                ]
+                text = f"{list(x.shape)} @ {list(weight.shape)}: {self._product}"
+                text += f", with {' and '.join(fused)}" if fused else ""
+                (y,) = self._new((*x.shape[:-1], weight.shape[1]), x.dtype, text)
+                return _split(y, len(step.outputs), len(y.shape) - 1)
+            case "reshape" if (strides := view_strides(x, first)) is not None:
+                return [x._replace(shape=first, strides=strides)]
+            case "reshape":
+                return self._new(
+                    first, x.dtype, f"reshape {list(x.shape)} to {list(first)}: a copy"
+                )
+            case "permute":
+                shape, strides = (tuple(each[i] for i in first) for each in (x.shape, x.strides))
+                return [x._replace(shape=shape, strides=strides)]
+            case "split":
+                return _split(x, len(step.outputs), first)
+            case "concatenate":
+                joined = [*x.shape[:first], sum(step.parameters[1]), *x.shape[first + 1 :]]
+                return self._new(joined, x.dtype, f"concatenate to {joined}: a copy")
+            case "cast":
+                return self._new(x.shape, first, f"cast {list(x.shape)} to {first}: a copy")
+            case "copy":
+                text = f"a result {list(x.shape)} shares memory with an input or another: a copy"
+                return self._new(x.shape, x.dtype, text)
+            case "all_reduce":
+                return self._new(x.shape, x.dtype, f"all-reduce {list(x.shape)}")
+            case "all_reduce_gradient":
+                self.work.append(f"all-reduce the gradient of {list(x.shape)}, on the way back")
+        return [x]
+
+    def _op(self, step: Step, operands: list[Operand | None]) -> Tensors:
+        op, attributes = step.parameters
+        sources = 0
+        for slot in step.inputs:
+            sources |= self.graph.sources[slot]
+        self.work.append(InnerCall(op, operands, attributes, sources))
+        metas = [each and Meta(each.shape, each.dtype) for each in operands]
+        outputs = infer(op, metas, attributes, op.public).outputs
+        return [
+            dense(outputs[name], op.layouts.get(name, ())) if name in outputs else None
+            for name in op.output_names
+        ]
+
+    def _new(self, shape: Sequence[int], dtype: Any, text: str) -> list[Operand]:
+        self.work.append(text)
+        return [dense(Meta(shape, dtype))]
+
+
+def _split(x: Operand, parts: int, axis: int) -> list[Operand]:
+    shape = (*x.shape[:axis], x.shape[axis] // parts, *x.shape[axis + 1 :])
+    step = shape[axis] * x.strides[axis] * x.dtype.itemsize
+    starts = ((x.misalignment + i * step) % VECTOR_BYTES for i in range(parts))
+    return [x._replace(shape=shape, misalignment=start) for start in starts]
+
+
+def view_strides(operand: Operand, shape: Sequence[int]) -> tuple[int, ...] | None:
+    """The strides of a view of `operand` in another shape, or None if that takes a copy."""
+    if 0 in shape:
+        return contiguous_strides(tuple(shape))
+    runs: list[tuple[int, int]] = []  # (size, stride) of axes that are one in memory.
+    for size, stride in zip(operand.shape, operand.strides, strict=True):
+        if runs and runs[-1][1] == size * stride:
+            runs[-1] = runs[-1][0] * size, stride
+        elif size > 1:
+            runs.append((size, stride))
+    strides: list[int] = []
+    left, stride = 1, 1
+    for size in reversed(shape):
+        if left == 1 and size > 1:
+            left, stride = runs.pop()
+        if left % size:
+            return None
+        strides.append(stride)
+        left, stride = left // size, stride * size
+    return tuple(reversed(strides))
