@@ -12,7 +12,7 @@ import opweld
 from support import attention
 from support.cases import CASES
 
-# Within a warp, through an outbox, across warps, split or streamed; and one that is misaligned.
+# Within a warp, by a staged store, across warps, split or streamed; and one that is misaligned.
 SHAPES = [(9, 5), (35, 131), (7, 1024), (11, 2051), (2, 16383), (3, 50003)]
 
 

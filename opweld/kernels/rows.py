@@ -135,7 +135,7 @@ def _declaration(element: str, tile: Tile, work: Work, inner_chunks: int, rows: 
         "persistent": tile.persistent,
         "shared_sums": tile.shared_sums,
         "staged_bytes": tile.staged_bytes(work),
-        "outboxes": work.stored * tile.outbox,
+        "staged_stores": work.stored * tile.staged_store,
         "prefetch": tile.prefetch,
     }
     shape = ", ".join(
@@ -155,7 +155,7 @@ def _notes(tile: Tile, work: Work, found: Mapping[str, View]) -> Iterator[str]:
         yield "each pass reads the row again: it is too wide to stay in a block's registers"
     if work.sum_bytes and not tile.shared_sums:
         yield "column sums are kept in global memory: shared memory is too small for them"
-    if tile.outbox:
+    if tile.staged_store:
         yield f"the width is not a multiple of {work.vector}, so a warp stores its rows as one"
     elif work.ragged:
         yield f"the width is not a multiple of {work.vector}, so a row's ends are stored in pieces"

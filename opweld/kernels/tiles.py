@@ -25,7 +25,7 @@ _NAMED_BARRIERS = 15
 _STATIC_SHARED_BYTES = 2048  # The reductions' buffer, and as much again to spare.
 # Shared memory comes out of L1. Past this, more rows at once cost more than they gain.
 _ROOMY_SHARED_BYTES = 194 * 1024
-_MAX_OUTBOXES = 4
+_MAX_STAGED_STORES = 4
 _SPLIT_CHUNKS = 1280
 _ROWS_AHEAD = 128  # About one for each multiprocessor.
 
@@ -63,7 +63,7 @@ class Tile(NamedTuple):
     persistent: bool = False
     prefetch: int = 0
     staged: bool = False
-    outbox: bool = False
+    staged_store: bool = False
     trimmed: int = 0
     """Chunks at the tile's end that no row reaches, and that get no shared memory."""
 
@@ -81,8 +81,8 @@ class Tile(NamedTuple):
 
     def shared_bytes(self, work: Work) -> int:
         sums = self.slots * work.sum_bytes * self.shared_sums
-        outboxes = self.threads * self.chunks * VECTOR_BYTES * work.stored * self.outbox
-        return self.staged_bytes(work) + outboxes + sums
+        staged_stores = self.threads * self.chunks * VECTOR_BYTES * work.stored * self.staged_store
+        return self.staged_bytes(work) + staged_stores + sums
 
 
 @lru_cache(maxsize=1024)
@@ -112,10 +112,12 @@ def _without_column_sums(work: Work, device: Device, sweep: Sweep) -> Iterator[t
         threads = min(_threads_with(registers), device.resident_threads)
         if blocks := min(_MAX_BLOCKS, threads // (lanes * groups)):
             alone = blocks == 1
-            # With no reduction, the instructions that an outbox adds cost more than it saves.
-            outbox = _can_join_rows(work, lanes) and (work.held > 0 or lanes < 8)
+            # With no reduction, the instructions that a staged store adds cost more than it saves.
+            staged_store = _can_join_rows(work, lanes) and (work.held > 0 or lanes < 8)
             prefetch = _ROWS_AHEAD * alone
-            tile = Tile(lanes, chunks, groups, sweep, blocks, prefetch=prefetch, outbox=outbox)
+            tile = Tile(
+                lanes, chunks, groups, sweep, blocks, prefetch=prefetch, staged_store=staged_store
+            )
             yield cost + 0.05 * abs(chunks - preferred) + 0.2 * alone, tile
 
 
@@ -134,7 +136,7 @@ def _with_column_sums(work: Work, device: Device, sweep: Sweep) -> Iterator[tupl
         if work.held and lanes > WARP:
             most = min(most, _NAMED_BARRIERS)
         tile = Tile(lanes, chunks, most - most % step, sweep, 1, True, True, staged=True)
-        tile = tile._replace(outbox=_can_join_rows(work, lanes))
+        tile = tile._replace(staged_store=_can_join_rows(work, lanes))
         while tile.groups > step and tile.shared_bytes(work) > min(limit, _ROOMY_SHARED_BYTES):
             tile = tile._replace(groups=tile.groups - step)
         if tile.shared_bytes(work) > limit and tile.groups == 1 and sweep == "resident":
@@ -154,16 +156,20 @@ def _covers(work: Work) -> Iterator[tuple[int, int, float]]:
         chunks = cdiv(work.chunks, lanes)
         if chunks <= _MAX_CHUNKS:
             idle = lanes * chunks / work.chunks
-            # A row's share of one access is under a cache line. An outbox mends the stores.
+            # With so few lanes, one access to a row covers less than a cache line. Where rows
+            # are ragged, a staged store joins them, which repairs that for the stores.
             scattered = {1: 1.0, 2: 0.5, 4: 0.03 if work.ragged else 0.3}.get(lanes, 0)
             ends = 0.5 * work.ragged / chunks  # Each thread pays for them, whatever its share.
             yield lanes, chunks, idle + scattered + ends
 
 
 def _can_join_rows(work: Work, lanes: int) -> bool:
-    """Whether `opweld/outbox.cuh` can serve: it needs every lane to have a whole chunk."""
+    """Whether `opweld/staged_store.cuh` can serve: it needs every lane to have a whole chunk."""
     return (
-        work.ragged and lanes < WARP and lanes <= work.chunks - 2 and work.stored <= _MAX_OUTBOXES
+        work.ragged
+        and lanes < WARP
+        and lanes <= work.chunks - 2
+        and work.stored <= _MAX_STAGED_STORES
     )
 
 

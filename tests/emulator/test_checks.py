@@ -10,9 +10,9 @@ from opweld.runtime.plan import TensorMap
 from support.planning import H100
 
 from . import Emulated, Fault, Unmodelled
-from .gpu import FRAMEWORK
 from .banks import BankConflicts
 from .descriptors import Descriptor
+from .gpu import FRAMEWORK
 from .planted import array, launch, mistakes
 
 MISTAKES = mistakes("checks.cu")

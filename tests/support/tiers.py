@@ -17,7 +17,7 @@ def strategy(case, dtype, width, device):
         tile = dict(re.findall(r"\.(\w+) = ([\w:]+)", plan.declarations[0]))
         lanes = int(tile["lanes"])
         reduction = (lanes >= 32) + (lanes > 32) + (lanes > 256)
-        flags = (tile[name] != "0" for name in ("staged_bytes", "outboxes", "prefetch"))
+        flags = (tile[name] != "0" for name in ("staged_bytes", "staged_stores", "prefetch"))
         found.append((tile["sweep"], tile["shared_sums"], reduction, tile["groups"] == "1", *flags))
     return found
 

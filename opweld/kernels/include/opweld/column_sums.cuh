@@ -134,7 +134,9 @@ class ColumnSums {
     return count;
   }
 
-  static Quad* shared() { return shared_memory<Quad>(Tile::kStagedBytes + Tile::kOutboxBytes); }
+  static Quad* shared() {
+    return shared_memory<Quad>(Tile::kStagedBytes + Tile::kStagedStoreBytes);
+  }
 
   // Threads are innermost, so a warp's 16-byte accesses never share a bank.
   static int shared_index(int sum, int slot, int quad, int thread) {

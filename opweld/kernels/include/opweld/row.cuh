@@ -14,8 +14,8 @@
 // reads and computes them again.
 #pragma once
 
-#include "opweld/outbox.cuh"
 #include "opweld/reduce.cuh"
+#include "opweld/staged_store.cuh"
 #include "opweld/tile.cuh"
 
 namespace opweld {
@@ -104,15 +104,15 @@ class Row {
       for (Column origin = origin_; origin < width_; origin += Tile::kSpan) {
         each_in_tile(origin, f);
       }
-    } else if constexpr (Tile::kOutboxes > 0) {
+    } else if constexpr (Tile::kStagedStores > 0) {
       static_assert(Tile::kInnerChunks > 0, "every lane must learn which outputs there are");
-      Outbox<Tile> outbox(index_, rows_, width_);
-      outbox_ = &outbox;
+      StagedStore<Tile> staged_store(index_, rows_, width_);
+      staged_store_ = &staged_store;
       each_in_tile(origin_, [&](const Chunk<Tile>& c) {
-        outbox.start_chunk();
+        staged_store.start_chunk();
         f(c);
       });
-      outbox.send();
+      staged_store.send();
     } else {
       each_in_tile(origin_, f);
     }
@@ -141,9 +141,9 @@ class Row {
   void store(const Tensor& tensor, const Chunk<Tile>& c, const Values& values) const {
     if constexpr (Tensor::kPresent) {
       const auto packed = pack<typename Tensor::Element>(values);
-      if constexpr (Tile::kOutboxes > 0 &&
+      if constexpr (Tile::kStagedStores > 0 &&
                     kSame<typename Tensor::Element, typename Tile::Element>) {
-        outbox_->put(tensor.data, c, packed);
+        staged_store_->put(tensor.data, c, packed);
       } else {
         write_chunk(tensor.data, c, packed);
       }
@@ -296,7 +296,7 @@ class Row {
   // The compiler folds these away.
   bool finished_ = false;
   mutable bool loading_ = false;
-  mutable Outbox<Tile>* outbox_ = nullptr;
+  mutable StagedStore<Tile>* staged_store_ = nullptr;
   int staged_bytes_ = 0;
 };
 

@@ -23,14 +23,14 @@ struct TileShape {
   int groups;        // Rows that a block works on at once.
   int slots;         // The chunks that shared memory has room for: all, or all that are in the row.
   Sweep sweep;
-  bool ragged;       // The width is not a whole number of chunks.
-  bool reduces;      // The kernel reduces along the row.
-  bool many_rows;    // A row's index needs more than 31 bits.
-  bool persistent;   // A block loops over rows, all of one phase for any one group.
-  bool shared_sums;  // Column sums are gathered in shared memory.
-  int staged_bytes;  // Shared memory for copies of the weights, cut as the rows are; or 0.
-  int outboxes;      // How many outputs are written through shared memory.
-  int prefetch;      // Fetch into L2 the group's next row if persistent, else the row this far on.
+  bool ragged;        // The width is not a whole number of chunks.
+  bool reduces;       // The kernel reduces along the row.
+  bool many_rows;     // A row's index needs more than 31 bits.
+  bool persistent;    // A block loops over rows, all of one phase for any one group.
+  bool shared_sums;   // Column sums are gathered in shared memory.
+  int staged_bytes;   // Shared memory for copies of the weights, cut as the rows are; or 0.
+  int staged_stores;  // How many outputs are written through shared memory.
+  int prefetch;       // Fetch into L2 the group's next row if persistent, else the row this far on.
 };
 
 template <class T, TileShape kShape>
@@ -53,8 +53,8 @@ struct RowTile {
   static constexpr bool kPersistent = kShape.persistent;
   static constexpr bool kSharedSums = kShape.shared_sums;
   static constexpr int kStagedBytes = kShape.staged_bytes;
-  static constexpr int kOutboxes = kShape.outboxes;
-  static constexpr int kOutboxBytes = kOutboxes * kThreads * kChunks * kVectorBytes;
+  static constexpr int kStagedStores = kShape.staged_stores;
+  static constexpr int kStagedStoreBytes = kStagedStores * kThreads * kChunks * kVectorBytes;
   static constexpr int kPrefetch = kShape.prefetch;
 
   static int phase(Index row, Index width) {
@@ -69,7 +69,7 @@ struct RowTile {
   }
 };
 
-// Dynamic shared memory: the staged weights, the outboxes, then the column sums.
+// Dynamic shared memory: the staged weights, the staged stores, then the column sums.
 template <class T>
 T* shared_memory(int byte_offset) {
   extern __shared__ uint4 dynamic_shared[];

@@ -49,15 +49,15 @@ class Tiling(NamedTuple):
 
 def forward(call: Call) -> Plan | NeedsCopy | Unsupported:
     problem = Problem(call)
-    if refusal := tensor_cores.refusal(problem):
-        return refusal
+    if unsupported := tensor_cores.unsupported(problem):
+        return unsupported
     if problem.is_empty:
         return Plan(_FORWARD, ())
-    if obstacle := tensor_cores.obstacle(problem):
-        return obstacle
-    folds = problem.queries <= FEW_QUERIES and not call.random
-    tiling, shared_bytes = _forward_tiling(problem, folds)
-    members = _foldable(problem, tiling.queries) if folds else 1
+    if copies := tensor_cores.required_copies(problem):
+        return copies
+    packs_gqa = problem.queries <= FEW_QUERIES and not call.random
+    tiling, shared_bytes = _forward_tiling(problem, packs_gqa)
+    members = _packable_heads(problem, tiling.queries) if packs_gqa else 1
     query_tiles = cdiv(problem.queries, tiling.queries)
     heads = problem.heads.count // members
 
@@ -72,7 +72,7 @@ def forward(call: Call) -> Plan | NeedsCopy | Unsupported:
     arguments = problem.arguments()
     arguments |= {
         "schedule": problem.schedule(heads, query_tiles * splits, problem.seen_keys),
-        "fold": {"members": members, "rows": Divisor(problem.queries)},
+        "packed": {"members": members, "rows": Divisor(problem.queries)},
         "split": {
             "count": Divisor(splits),
             "tiles": tiles_in_split,
@@ -81,7 +81,7 @@ def forward(call: Call) -> Plan | NeedsCopy | Unsupported:
     }
     blocks = heads * query_tiles * splits
     launches = [
-        *tensor_cores.survey(problem, arguments, tiling.queries, tiling.keys),
+        *tensor_cores.block_mask(problem, arguments, tiling.queries, tiling.keys),
         Launch("forward", blocks, tiling.warps * WARP, shared_bytes, tiling.resident),
     ]
     notes = [str(tiling)]
@@ -90,7 +90,7 @@ def forward(call: Call) -> Plan | NeedsCopy | Unsupported:
     if splits > 1:
         launches.append(Launch("combine", rows, problem.value_width))
         notes.append("the keys are split among several blocks, to fill the GPU")
-    constants = tiling.constants(problem) | {"kFolds": folds, "kSplits": splits > 1}
+    constants = tiling.constants(problem) | {"kPacksGqa": packs_gqa, "kSplits": splits > 1}
     return Plan(
         _FORWARD,
         tuple(launches),
@@ -104,12 +104,12 @@ def forward(call: Call) -> Plan | NeedsCopy | Unsupported:
 
 def backward(call: Call) -> Plan | NeedsCopy | Unsupported:
     problem = Problem(call)
-    if refusal := tensor_cores.refusal(problem):
-        return refusal
+    if unsupported := tensor_cores.unsupported(problem):
+        return unsupported
     if problem.is_empty:
         return Plan(_BACKWARD, ())
-    if obstacle := tensor_cores.obstacle(problem):
-        return obstacle
+    if copies := tensor_cores.required_copies(problem):
+        return copies
     depth = cdiv(max(problem.width, problem.value_width), 32) * 32
     tiling, shared_bytes = _backward_tiling(problem, depth)
     threads = tiling.warps * WARP
@@ -120,7 +120,7 @@ def backward(call: Call) -> Plan | NeedsCopy | Unsupported:
     heads, query_tiles = problem.heads.count, cdiv(problem.queries, tiling.queries)
     arguments = problem.arguments()
     launches = [
-        *tensor_cores.survey(problem, arguments, tiling.queries, tiling.keys),
+        *tensor_cores.block_mask(problem, arguments, tiling.queries, tiling.keys),
         *tensor_cores.prepare(problem, arguments, tiling.queries, heads * depth * sums),
     ]
     arguments["query_schedule"] = problem.schedule(heads, query_tiles, problem.seen_keys)
@@ -158,9 +158,12 @@ def _resident(tiling: Tiling, shared_bytes: int, device: Device) -> int:
     return min(fitting, tiling.resident)
 
 
-def _forward_tiling(problem: Problem, folds: bool) -> tuple[Tiling, int]:
-    """As many results as the registers hold. Two stages, unless that costs a resident block."""
-    if folds or problem.value_width > 128:
+def _forward_tiling(problem: Problem, packs_gqa: bool) -> tuple[Tiling, int]:
+    """As many results as the registers hold, except over few keys, where more blocks are better.
+
+    It takes two stages, unless that costs a resident block.
+    """
+    if packs_gqa or problem.value_width > 128:
         tiling = Tiling(64, 64, 4, 2)
     elif max(problem.width, problem.value_width) > 64:
         tiling = Tiling(128, 64, 4, 2)
@@ -194,7 +197,7 @@ def _backward_tiling(problem: Problem, depth: int) -> tuple[Tiling, int]:
     raise AssertionError("the last tiling fits in the shared memory of any supported GPU")
 
 
-def _foldable(problem: Problem, rows: int) -> int:
+def _packable_heads(problem: Problem, rows: int) -> int:
     """How many neighbouring heads share their keys, values and mask, and fit in one tile."""
     shared = [name for name in ("key", "value", "attn_mask") if name in problem.call.inputs]
     if not problem.heads.sizes or any(problem.head_strides[name][-1] for name in shared):

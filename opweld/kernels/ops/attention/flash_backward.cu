@@ -13,7 +13,7 @@
 //
 // Atomic sums have no fixed order. For a gradient that repeats bit for bit, `query_gradient` walks
 // over the keys instead, at the price of rebuilding dS.
-#include "key_shares.cuh"
+#include "key_partials.cuh"
 #include "masking.cuh"
 #include "math_gradients.cuh"
 #include "prepare.cuh"
@@ -93,12 +93,12 @@ class FlashBackward {
  public:
   FlashBackward(const Params& p, const Arguments& a) : p_(p), a_(a), dropout_(p, a) {}
 
-  void key_gradients(Word share, int key_tile) const {
+  void key_gradients(Word part, int key_tile) const {
     const int key = key_tile * C::kKeys;
     const bool for_keys = warp_ >= C::kWarps / 2;
     typename KeyPart::Bands grads = {};
-    for (int member = 0; member < int(a_.shares.members); ++member) {
-      const Head head(p_, a_, head_in_share<Params>(a_, share, member));
+    for (int member = 0; member < int(a_.parts.members); ++member) {
+      const Head head(p_, a_, head_in_part<Params>(a_, part, member));
       auto walk = TileWalk<Params>::down(p_, a_, head.index, key_tile);
       Step step = walk.next();
       if (!walk.has(step)) {
@@ -139,11 +139,12 @@ class FlashBackward {
     }
     if constexpr (C::kSplits) {
       unroll<KeyPart::kBands>([&](int b) {
-        store_share<KeyPart::kStride>(p_, a_, share, key + KeyPart::row(warp_) + b * kBandRows,
-                                      KeyPart::column(warp_), !for_keys, grads[b]);
+        store_partial_keys<KeyPart::kStride>(p_, a_, part,
+                                             key + KeyPart::row(warp_) + b * kBandRows,
+                                             KeyPart::column(warp_), !for_keys, grads[b]);
       });
     } else {
-      round_key_grads(grads, for_keys, head_in_share<Params>(a_, share, 0), key);
+      round_key_grads(grads, for_keys, head_in_part<Params>(a_, part, 0), key);
     }
   }
 
@@ -304,11 +305,11 @@ class FlashBackward {
 
 }  // namespace opweld::attention
 
-using opweld::attention::add_shares;
+using opweld::attention::add_partials;
+using opweld::attention::make_block_mask;
 using opweld::attention::mask_gradient;
 using opweld::attention::prepare;
 using opweld::attention::row_deltas;
-using opweld::attention::survey;
 
 template <class Params, class Arguments>
 void key_gradients(const Params& p, const Arguments& a) {

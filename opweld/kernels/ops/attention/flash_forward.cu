@@ -4,8 +4,8 @@
 // owns kBands bands of 16 queries outright, so the softmax needs no barrier. Two bands share every
 // key and value fragment, which halves the reads of shared memory that would otherwise bind.
 //
-// With few queries, kFolds puts the heads that share their keys into one tile, and kSplits divides
-// the keys among several blocks, whose results `combine` then joins.
+// With few queries, kPacksGqa puts the heads that share their keys into one tile, and kSplits
+// divides the keys among several blocks, whose results `combine` then joins.
 #include "masking.cuh"
 #include "softmax.cuh"
 
@@ -14,24 +14,28 @@ namespace opweld::attention {
 // Which query each row of a block's tile holds.
 template <class Params, class Arguments>
 struct QueryRows {
-  static constexpr bool kFolds = Config<Params>::kFolds;
+  static constexpr bool kPacksGqa = Config<Params>::kPacksGqa;
 
   const Arguments& a;
   Word first_head;
   int first_query;
 
-  int count() const { return kFolds ? a.fold.members * a.queries : a.queries - first_query; }
+  int count() const { return kPacksGqa ? a.packed.members * a.queries : a.queries - first_query; }
 
-  Word head(int row) const { return first_head + (kFolds ? a.fold.rows.quotient(Word(row)) : 0); }
+  Word head(int row) const {
+    return first_head + (kPacksGqa ? a.packed.rows.quotient(Word(row)) : 0);
+  }
 
-  int query(int row) const { return kFolds ? a.fold.rows.remainder(Word(row)) : first_query + row; }
+  int query(int row) const {
+    return kPacksGqa ? a.packed.rows.remainder(Word(row)) : first_query + row;
+  }
 
   // Its place in a contiguous tensor with one element for each query of each head.
   Index flat(int row) const { return head(row) * a.queries + query(row); }
 
   template <class Tensor, class Layout>
   auto in(const Tensor& tensor, const Layout& layout) const {
-    if constexpr (kFolds) {
+    if constexpr (kPacksGqa) {
       return [&](int row, int column, int further) {
         return &matrix(tensor, layout, head(row + further))(query(row + further)) + column;
       };
@@ -92,7 +96,7 @@ class FlashForward {
       }
     }
     // Among few queries, most warps have none. They only help to load.
-    const bool idle = C::kFolds && first_row_ >= rows_.count();
+    const bool idle = C::kPacksGqa && first_row_ >= rows_.count();
     for (int stage = 0; walk.has(step); stage ^= C::kStages - 1) {
       const Step next = walk.next();
       finish_copies();
@@ -213,7 +217,7 @@ class FlashForward {
 
 }  // namespace opweld::attention
 
-using opweld::attention::survey;
+using opweld::attention::make_block_mask;
 
 template <class Params, class Arguments>
 void forward(const Params& p, const Arguments& a) {
@@ -221,7 +225,7 @@ void forward(const Params& p, const Arguments& a) {
   using namespace opweld::attention;
   using C = Config<Params>;
   const Work work = scheduled(a.schedule, blockIdx.x);
-  const Word head = C::kFolds ? work.head * a.fold.members : work.head;
+  const Word head = C::kPacksGqa ? work.head * a.packed.members : work.head;
   const int rank = C::kSplits ? a.split.count.quotient(Word(work.rank)) : work.rank;
   const int query_tile = ceil_div(a.queries, C::kQueries) - 1 - rank;
   const int split = C::kSplits ? a.split.count.remainder(Word(work.rank)) : 0;

@@ -10,7 +10,7 @@ namespace opweld::attention {
 
 // A tile that stays in shared memory while others stream past it.
 struct alignas(16) Job {
-  Word head;  // In the backward, a share of the heads that read some keys.
+  Word head;  // In the backward, a part of the heads that read some keys.
   int tile;   // -1 ends the block.
   int has_visits;
 };

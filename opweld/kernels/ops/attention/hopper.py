@@ -61,7 +61,7 @@ def forward(call: Call) -> Plan | NeedsCopy | Unsupported:
     tiles = cdiv(problem.queries, queries)
     arguments = problem.arguments()
     arguments["schedule"] = problem.schedule(problem.heads.count, tiles, problem.seen_keys)
-    launches = tensor_cores.survey(problem, arguments, queries, _KEYS)
+    launches = tensor_cores.block_mask(problem, arguments, queries, _KEYS)
     threads = (1 + queries // _GROUP_ROWS) * _GROUP_THREADS
     main = Launch("forward", problem.heads.count * tiles, threads, shared_bytes)
     launches += (persistent := _persistent(problem, arguments, main))
@@ -92,7 +92,7 @@ def backward(call: Call) -> Plan | NeedsCopy | Unsupported:
     if whole:
         owners = min(owners, call.device.multiprocessors) * (problem.keys > _KEYS)
     launches = [
-        *tensor_cores.survey(problem, arguments, queries, _KEYS),
+        *tensor_cores.block_mask(problem, arguments, queries, _KEYS),
         *tensor_cores.prepare(problem, arguments, queries, depth * owners),
     ]
     jobs, adding = tensor_cores.key_jobs(
@@ -124,8 +124,8 @@ def _early_answer(problem: Problem) -> Plan | NeedsCopy | Unsupported | None:
     call = problem.call
     if (capability := call.device.capability) != 90:
         return Unsupported(f"it needs compute capability 9.0, not {capability / 10}")
-    if refusal := tensor_cores.refusal(problem, _MAX_WIDTH):
-        return refusal
+    if unsupported := tensor_cores.unsupported(problem, _MAX_WIDTH):
+        return unsupported
     if problem.is_empty:
         return Plan(_FORWARD, ())
     # The keys' gradient has the most axes: its layout sets its heads apart from the rest.
@@ -144,7 +144,7 @@ def _early_answer(problem: Problem) -> Plan | NeedsCopy | Unsupported | None:
             and all(0 <= stride < _MAX_STRIDE for _, stride in axes)
         )
 
-    return tensor_cores.obstacle(problem, is_mappable)
+    return tensor_cores.required_copies(problem, is_mappable)
 
 
 def _rounds(problem: Problem, jobs_in_head: int) -> int:

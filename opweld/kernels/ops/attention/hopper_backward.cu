@@ -10,7 +10,7 @@
 //
 // Each warpgroup makes 64 x 64 of dQ, and sends it off while dK is being multiplied.
 #include "hopper_query_grads.cuh"
-#include "key_shares.cuh"
+#include "key_partials.cuh"
 #include "math_gradients.cuh"
 
 namespace opweld::attention {
@@ -55,7 +55,7 @@ class HopperBackward {
 
     bool next(Word& head, Step& step) {
       while (!walk_.has(step = walk_.next())) {
-        if (++member_ >= int(a_.shares.members)) {
+        if (++member_ >= int(a_.parts.members)) {
           return false;
         }
         walk_ = walk();
@@ -66,7 +66,7 @@ class HopperBackward {
 
    private:
     TileWalk<Params> walk() {
-      head_ = head_in_share<Params>(a_, work_.head, member_);
+      head_ = head_in_part<Params>(a_, work_.head, member_);
       return TileWalk<Params>::down(p_, a_, head_, work_.rank);
     }
 
@@ -141,11 +141,10 @@ class HopperBackward {
       rings_.keys.release(job_turn_++);
       const int key = job.tile * C::kKeys + warp * kBandRows;
       if constexpr (C::kSplits) {
-        store_share(p_, a_, job.head, key, 0, true, value_grads);
-        store_share(p_, a_, job.head, key, 0, false, key_grads);
+        store_partial_keys(p_, a_, job.head, key, 0, true, value_grads);
+        store_partial_keys(p_, a_, job.head, key, 0, false, key_grads);
       } else {
-        round_key_grads(outlet, head_in_share<Params>(a_, job.head, 0), key, key_grads,
-                        value_grads);
+        round_key_grads(outlet, head_in_part<Params>(a_, job.head, 0), key, key_grads, value_grads);
       }
     }
     outlet.drain();
@@ -290,10 +289,10 @@ void key_gradients(const Params& p, const Arguments& a, const Maps& maps) {
                                        [&](int warp) { block.compute(warp); });
 }
 
-using opweld::attention::add_shares;
+using opweld::attention::add_partials;
+using opweld::attention::make_block_mask;
 using opweld::attention::mask_gradient;
 using opweld::attention::open_queue;
 using opweld::attention::prepare;
 using opweld::attention::round_query_sums;
 using opweld::attention::row_deltas;
-using opweld::attention::survey;

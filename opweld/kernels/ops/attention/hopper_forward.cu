@@ -258,8 +258,8 @@ class HopperForward {
 
 }  // namespace opweld::attention
 
+using opweld::attention::make_block_mask;
 using opweld::attention::open_queue;
-using opweld::attention::survey;
 
 template <class Params, class Arguments, class Maps>
 void forward(const Params& p, const Arguments& a, const Maps& maps) {

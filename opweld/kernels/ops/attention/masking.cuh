@@ -1,8 +1,8 @@
 // Which scores count: the ends of the keys, the causal diagonal, and the mask.
 //
 // A hidden score is replaced by -inf and never computed with, so a NaN there goes no further. A
-// first kernel surveys the mask, a byte for each tile. The others then skip the tiles that it hides
-// wholly, and read it only in those where it does something.
+// first kernel makes a block mask, a byte for each tile. The others then skip the tiles that it
+// hides wholly, and read it only in those where it does something.
 #pragma once
 
 #include "problem.cuh"
@@ -77,25 +77,25 @@ int key_end_of(const Arguments& a, int query) {
   return Params::is_causal ? min(max(query + int(a.diagonal) + 1, 0), int(a.keys)) : a.keys;
 }
 
-// The survey
+// The block mask
 
 constexpr unsigned char kShowsSome = 1;
 constexpr unsigned char kChangesSome = 2;
-constexpr int kSurveyThreads = 256;
+constexpr int kBlockMaskThreads = 256;
 
 // One block for each tile of each distinct matrix of the mask.
 template <class Params, class Arguments>
-void survey(const Params& p, const Arguments& a) {
+void make_block_mask(const Params& p, const Arguments& a) {
   using C = Config<Params>;
   constexpr int kRows = C::kMaskHasRows ? C::kQueries : 1;
-  const Word band = a.survey.across.quotient(blockIdx.x);
-  const int first_key = a.survey.across.remainder(blockIdx.x) * C::kKeys;
-  const int first_query = a.survey.down.remainder(band) * C::kQueries;
-  const Mask mask(p, a, a.survey.first.row_offset(a.survey.down.quotient(band)));
+  const Word band = a.block_mask.across.quotient(blockIdx.x);
+  const int first_key = a.block_mask.across.remainder(blockIdx.x) * C::kKeys;
+  const int first_query = a.block_mask.down.remainder(band) * C::kQueries;
+  const Mask mask(p, a, a.block_mask.first.row_offset(a.block_mask.down.quotient(band)));
   bool shows = false;
   bool changes = false;
 #pragma unroll 8
-  for (int i = threadIdx.x; i < kRows * C::kKeys; i += kSurveyThreads) {
+  for (int i = threadIdx.x; i < kRows * C::kKeys; i += kBlockMaskThreads) {
     const auto value = mask(min(first_query + i / C::kKeys, int(a.queries) - 1),
                             min(first_key + i % C::kKeys, int(a.keys) - 1));
     shows |= !hides(value);
@@ -104,7 +104,7 @@ void survey(const Params& p, const Arguments& a) {
   shows = __syncthreads_or(shows);
   changes = __syncthreads_or(changes);
   if (threadIdx.x == 0) {
-    scratch<unsigned char>(p, a.survey.offset)[blockIdx.x] =
+    scratch<unsigned char>(p, a.block_mask.offset)[blockIdx.x] =
         shows * kShowsSome | changes * kChangesSome;
   }
 }
@@ -115,7 +115,7 @@ struct Step {
 };
 
 // The tiles in [begin, end) of one row or column of tiles that the mask does not hide. A whole warp
-// walks together, and reads the survey 32 tiles at a time.
+// walks together, and reads the block mask 32 tiles at a time.
 template <class Params>
 class TileWalk {
  public:
@@ -169,8 +169,8 @@ class TileWalk {
            int begin, int end)
       : next_(begin), end_(end) {
     if constexpr (kMasked<Params>) {
-      const int pitch = Config<Params>::kMaskHasRows ? a.survey.across.value : 0;
-      flags_ = scratch<unsigned char>(p, a.survey.offset) + a.survey.head.row_offset(head) +
+      const int pitch = Config<Params>::kMaskHasRows ? a.block_mask.across.value : 0;
+      flags_ = scratch<unsigned char>(p, a.block_mask.offset) + a.block_mask.head.row_offset(head) +
                Index(query_tile) * pitch + key_tile;
       stride_ = down ? pitch : 1;
     }

@@ -20,8 +20,8 @@ def forward(call: Call) -> Plan | NeedsCopy | Unsupported:
     problem = Problem(call)
     if problem.is_empty:
         return Plan(_SOURCE, ())
-    if obstacle := problem.obstacle():
-        return obstacle
+    if copies := problem.required_copies():
+        return copies
     across = max(cdiv(problem.value_width, _slabs(problem) * _SQUARE), 1)
     blocks = problem.heads.count * cdiv(problem.queries, _SQUARE) * across
     return _plan(problem, [_launch(problem, "forward", blocks)], problem.arguments())
@@ -31,8 +31,8 @@ def backward(call: Call) -> Plan | NeedsCopy | Unsupported:
     problem = Problem(call)
     if problem.is_empty:
         return Plan(_SOURCE, ())
-    if obstacle := problem.obstacle():
-        return obstacle
+    if copies := problem.required_copies():
+        return copies
     arguments = problem.arguments()
     launches = [row_deltas(problem, arguments), *mask_gradient(problem, arguments)]
     for name in ("query", "key", "value"):

@@ -65,12 +65,12 @@ class Problem:
         leading = self.call.metas[name].shape[:-2]
         return self.heads.strides(leading, contiguous_strides(leading))
 
-    def obstacle(self, unreadable: Iterable[str] = ()) -> NeedsCopy | Unsupported | None:
-        """What must be settled before a plan can be made, given inputs that it cannot read."""
+    def required_copies(self, unreadable: Iterable[str] = ()) -> NeedsCopy | Unsupported | None:
+        """The inputs to copy first, with those that are `unreadable`; or why no copy would do."""
         bands = self.heads.count * cdiv(self.queries, dropout.BLOCK)
         if max(self.queries, self.keys) > _MAX_LENGTH or bands >= 2**32:
             return Unsupported("the limits are 2^29 queries or keys, and 2^36 queries in all heads")
-        tangled = [
+        unindexable = [
             name
             for name in self.call.inputs
             if not _fits(self.heads.sizes, self.head_strides[name])
@@ -86,7 +86,7 @@ class Problem:
             return Unsupported(
                 f"an input's broadcast cuts the leading axes into over {MAX_ROW_AXES}"
             )
-        names = dict.fromkeys([*tangled, *unreadable])
+        names = dict.fromkeys([*unindexable, *unreadable])
         return NeedsCopy({name: self.call.inputs[name].shape for name in names}) if names else None
 
     def arguments(self) -> dict[str, Any]:

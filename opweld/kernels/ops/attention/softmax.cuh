@@ -129,7 +129,7 @@ class OnlineSoftmax {
   float scale_;
   float factor_;
   Rows base_ = generate<kBands>([](int) { return Vec<float, 2>{-infinity(), -infinity()}; });
-  Rows max_ = base_;  // This lane's share, as is the sum.
+  Rows max_ = base_;  // Over this lane's columns only, as is the sum.
   Rows sum_ = {};
   bool large_ = false;
 };

@@ -22,12 +22,12 @@ _MAX_WIDTH = 256
 _HELPER_THREADS = 256
 _JOBS_PER_MULTIPROCESSOR = 4
 """Enough for causal jobs, whose lengths differ, to even out."""
-_MIN_QUERIES_IN_SHARE = 512
-"""With fewer, a share's float32 sums cost more than the multiprocessors that it puts to work."""
+_MIN_QUERIES_IN_PART = 512
+"""With fewer, a part's float32 sums cost more than the multiprocessors that it puts to work."""
 _MAX_ROW_STRIDE = 2**30
 
 
-def refusal(problem: Problem, max_width: int = _MAX_WIDTH) -> Unsupported | None:
+def unsupported(problem: Problem, max_width: int = _MAX_WIDTH) -> Unsupported | None:
     """Why no layout of these inputs would do."""
     if problem.dtype.name not in ("float16", "bfloat16"):
         return Unsupported(f"it takes float16 and bfloat16, not {problem.dtype}")
@@ -45,7 +45,7 @@ def refusal(problem: Problem, max_width: int = _MAX_WIDTH) -> Unsupported | None
     return None
 
 
-def obstacle(
+def required_copies(
     problem: Problem, suits: Callable[[str], bool] = lambda name: True
 ) -> NeedsCopy | Unsupported | None:
     """An input is copied first unless its rows can be read 16 bytes at a time, and it `suits`."""
@@ -63,7 +63,7 @@ def obstacle(
 
     if problem.heads.shape and problem.heads.shape[-1] * _MAX_WIDTH >= _MAX_ROW_STRIDE:
         return Unsupported("it takes fewer than 2^22 heads along the last leading axis")
-    return problem.obstacle(
+    return problem.required_copies(
         name for name in _TILED if name in problem.call.inputs and not is_aligned(name)
     )
 
@@ -73,8 +73,10 @@ def tile_bytes(rows: int, columns: int) -> int:
     return rows * cdiv(columns, PANEL_COLUMNS) * PANEL_COLUMNS * 2
 
 
-def survey(problem: Problem, arguments: dict[str, Any], queries: int, keys: int) -> list[Launch]:
-    """The launch that surveys a mask in tiles of this size. It adds its own `arguments`."""
+def block_mask(
+    problem: Problem, arguments: dict[str, Any], queries: int, keys: int
+) -> list[Launch]:
+    """The launch that makes the block mask, for tiles of this size. It adds its own `arguments`."""
     if problem.mask is None:
         return []
     across = cdiv(problem.seen_keys, keys)
@@ -86,14 +88,14 @@ def survey(problem: Problem, arguments: dict[str, Any], queries: int, keys: int)
     shape = (*distinct, down * across)
     tiles, (*steps, _) = math.prod(shape), contiguous_strides(shape)
     steps = [step * bool(stride) for step, stride in zip(steps, strides, strict=True)]
-    arguments["survey"] = {
+    arguments["block_mask"] = {
         "offset": problem.reserve(tiles),
         "across": Divisor(across),
         "down": Divisor(down),
         "first": problem.readers(strides)["first"],
         "head": Axes(merge_axes(problem.heads.sizes, steps)),
     }
-    return [Launch("survey", tiles, _HELPER_THREADS)] if tiles else []
+    return [Launch("make_block_mask", tiles, _HELPER_THREADS)] if tiles else []
 
 
 def prepare(
@@ -119,17 +121,17 @@ def key_jobs(
 ) -> tuple[int, list[Launch]]:
     """How many jobs make the gradients of keys and values, in tiles of `keys` by `depth`.
 
-    Also gives the launch that must follow if they leave shares. It adds its own `arguments`.
+    Also gives the launch that must follow if they leave partial sums. It adds its own `arguments`.
     """
     readers = problem.readers(problem.own_steps("key"))
     members, tiles = readers["members"], cdiv(problem.keys, keys)
     matrices = problem.heads.count // members
     enough = cdiv(_JOBS_PER_MULTIPROCESSOR * problem.call.device.multiprocessors, matrices * tiles)
-    most = min(enough, members * problem.queries // _MIN_QUERIES_IN_SHARE)
+    most = min(enough, members * problem.queries // _MIN_QUERIES_IN_PART)
     count = max(each for each in range(1, max(most, 1) + 1) if members % each == 0)
     rows = matrices * problem.keys
     arguments["key_readers"] = readers
-    arguments["shares"] = {
+    arguments["parts"] = {
         "count": Divisor(count),
         "members": members // count,
         "matrices": matrices,
@@ -138,7 +140,7 @@ def key_jobs(
     # The float32 sums of the queries' gradient are as large as the queries and out_grad together.
     reread = 2 * members // count * problem.queries
     arguments["schedule"] = problem.schedule(matrices * count, tiles, reread)
-    add = Launch("add_shares", cdiv(rows * depth // CHUNK, _HELPER_THREADS), _HELPER_THREADS)
+    add = Launch("add_partials", cdiv(rows * depth // CHUNK, _HELPER_THREADS), _HELPER_THREADS)
     return matrices * count * tiles, [add] * (count > 1)
 
 

@@ -157,7 +157,7 @@ def test_tiles_of_keys_that_lie_beyond_every_query(kernel):
 
 @needs_nvrtc
 @pytest.mark.slow
-def test_the_survey_is_not_read_beyond_the_keys_that_are_seen():
+def test_the_block_mask_is_not_read_beyond_the_keys_that_are_seen():
     """So many keys that such a read would leave the scratch memory, which the emulator reports."""
     options = {"is_causal": True, "mask": ("bool", (240_000,)), "deterministic": True}
     given = attention.arguments((1,), 40, 240_000, 8, backend="flash", **options)

@@ -11,14 +11,14 @@
 namespace opweld {
 
 template <class Tile>
-class Outbox {
+class StagedStore {
  public:
   using T = typename Tile::Element;
   using Raw = Packed<T, Tile::kVector>;
   static constexpr int kRowsInWarp = Tile::kLanes < kWarpSize ? kWarpSize / Tile::kLanes : 1;
 
   // Starts a pass over `row`.
-  Outbox(typename Tile::RowIndex row, typename Tile::RowIndex rows, int width) {
+  StagedStore(typename Tile::RowIndex row, typename Tile::RowIndex rows, int width) {
     const auto first_row = row - threadIdx.x % kWarpSize / Tile::kLanes;
     const int live_rows = min(rows - first_row, decltype(rows)(kRowsInWarp));
     live_lanes_ = live_rows * Tile::kLanes;
@@ -52,7 +52,7 @@ class Outbox {
     for (int slot = 0; slot < Tile::kChunks; ++slot) {
       const int at = (slot * live_lanes_ + threadIdx.x % kWarpSize) * Tile::kVector;
 #pragma unroll
-      for (int i = 0; i < Tile::kOutboxes; ++i) {
+      for (int i = 0; i < Tile::kStagedStores; ++i) {
         if (i < used_ && at < last_) {
           const uint4 v = *reinterpret_cast<const uint4*>(buffer(i) + at);
           const Chunk<Tile> c{slot, at, origin_ + at, slot == 0 && at == 0 ? first_ : 0,
@@ -75,7 +75,7 @@ class Outbox {
   int last_;
   int live_lanes_;
   // The compiler folds these away.
-  T* outputs_[Tile::kOutboxes + 1];
+  T* outputs_[Tile::kStagedStores + 1];
   int count_ = 0;
   int used_ = 0;
 };

@@ -1,5 +1,5 @@
 // The heads that share a matrix of keys all add to its gradient. Where there are too few matrices
-// to fill the GPU, Config::kSplits divides each one's heads into shares. Each share then leaves
+// to fill the GPU, Config::kSplits divides each one's heads into parts. Each part then leaves
 // float32 sums of its own, and a last kernel adds those in a fixed order.
 #pragma once
 
@@ -7,31 +7,31 @@
 
 namespace opweld::attention {
 
-// Shares are counted through all the matrices.
+// Parts are counted through all the matrices.
 template <class Params, class Arguments>
-Word head_in_share(const Arguments& a, Word share, int member) {
+Word head_in_part(const Arguments& a, Word part, int member) {
   if constexpr (Config<Params>::kSplits) {
-    const Word first = a.shares.count.remainder(share) * Word(a.shares.members);
-    return reader(a.key_readers, a.shares.count.quotient(share), first + member);
+    const Word first = a.parts.count.remainder(part) * Word(a.parts.members);
+    return reader(a.key_readers, a.parts.count.quotient(part), first + member);
   } else {
-    return reader(a.key_readers, share, member);
+    return reader(a.key_readers, part, member);
   }
 }
 
-// A share's sums for one key: the key's gradient, and then the value's.
+// A part's sums for one key: the key's gradient, and then the value's.
 template <class Params, class Arguments>
-float* share_row(const Params& p, const Arguments& a, Word share, int key, bool for_values) {
-  const Index row = share * p.sizes.S.value + key;
-  return scratch<float>(p, a.shares.offset) + (2 * row + for_values) * Config<Params>::kDepth;
+float* partial_key_row(const Params& p, const Arguments& a, Word part, int key, bool for_values) {
+  const Index row = part * p.sizes.S.value + key;
+  return scratch<float>(p, a.parts.offset) + (2 * row + for_values) * Config<Params>::kDepth;
 }
 
 // Stores a band at (key, column). Its blocks go kStride columns apart.
 template <int kStride = 16, class Params, class Arguments, int N>
-void store_share(const Params& p, const Arguments& a, Word share, int key, int column,
-                 bool for_values, const Vec<float, N>& band) {
+void store_partial_keys(const Params& p, const Arguments& a, Word part, int key, int column,
+                        bool for_values, const Vec<float, N>& band) {
   unroll<2>([&](int half) {
     if (key + lane_row(half) < p.sizes.S.value) {
-      float* const row = share_row(p, a, share, key + lane_row(half), for_values);
+      float* const row = partial_key_row(p, a, part, key + lane_row(half), for_values);
       unroll<N / 4>([&](int j) {
         *reinterpret_cast<float2*>(row + column + j / 2 * kStride + j % 2 * 8 + lane_column()) = {
             band[4 * j + 2 * half], band[4 * j + 2 * half + 1]};
@@ -42,20 +42,20 @@ void store_share(const Params& p, const Arguments& a, Word share, int key, int c
 
 // A thread for each 8 columns of each key.
 template <class Params, class Arguments>
-void add_shares(const Params& p, const Arguments& a) {
+void add_partials(const Params& p, const Arguments& a) {
   using C = Config<Params>;
   constexpr Word kChunks = C::kDepth / kChunkColumns;
   const Word index = blockIdx.x * blockDim.x + threadIdx.x;
   const Word key_matrix = p.sizes.S.quotient(index / kChunks);
   const int key = p.sizes.S.remainder(index / kChunks);
   const int column = index % kChunks * kChunkColumns;
-  const int shares = a.shares.count.value;
+  const int parts = a.parts.count.value;
   const auto add = [&](const auto& grad, const auto& layout, bool for_values, float factor) {
-    if (key_matrix < a.shares.matrices && column < (for_values ? C::kValueWidth : C::kWidth)) {
+    if (key_matrix < a.parts.matrices && column < (for_values ? C::kValueWidth : C::kWidth)) {
       Vec<float, kChunkColumns> sum = {};
 #pragma unroll 4
-      for (int i = 0; i < shares; ++i) {
-        const float* const row = share_row(p, a, key_matrix * shares + i, key, for_values);
+      for (int i = 0; i < parts; ++i) {
+        const float* const row = partial_key_row(p, a, key_matrix * parts + i, key, for_values);
         sum = sum + unpack(load_aligned<kChunkColumns, Reuse::kAtEnds>(row + column));
       }
       const auto words = pack<Element<Params>>(sum * factor);
