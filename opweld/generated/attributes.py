@@ -8,6 +8,9 @@ Each function returns the attributes, and whether the call draws random numbers.
 
 from __future__ import annotations
 
+from builtins import bool as _bool
+from builtins import float as _float
+from builtins import str as _str
 from typing import Any
 
 from opweld.runtime import cast as _cast
@@ -15,8 +18,10 @@ from opweld.runtime import rules as _rules
 
 
 def fused_scale_mask_softmax(fill_value: Any, scale: Any) -> tuple[tuple[Any, ...], bool]:
-    fill_value = _cast.to_float("fused_scale_mask_softmax", "fill_value", fill_value)
-    scale = _cast.to_float("fused_scale_mask_softmax", "scale", scale)
+    if fill_value.__class__ is not _float:
+        fill_value = _cast.to_float("fused_scale_mask_softmax", "fill_value", fill_value)
+    if scale.__class__ is not _float:
+        scale = _cast.to_float("fused_scale_mask_softmax", "scale", scale)
     _draws = False
     return (fill_value, scale), _draws
 
@@ -27,10 +32,14 @@ def fused_scale_mask_softmax_dropout(
     p: Any,
     training: Any,
 ) -> tuple[tuple[Any, ...], bool]:
-    fill_value = _cast.to_float("fused_scale_mask_softmax_dropout", "fill_value", fill_value)
-    scale = _cast.to_float("fused_scale_mask_softmax_dropout", "scale", scale)
-    p = _cast.to_float("fused_scale_mask_softmax_dropout", "p", p)
-    training = _cast.to_bool("fused_scale_mask_softmax_dropout", "training", training)
+    if fill_value.__class__ is not _float:
+        fill_value = _cast.to_float("fused_scale_mask_softmax_dropout", "fill_value", fill_value)
+    if scale.__class__ is not _float:
+        scale = _cast.to_float("fused_scale_mask_softmax_dropout", "scale", scale)
+    if p.__class__ is not _float:
+        p = _cast.to_float("fused_scale_mask_softmax_dropout", "p", p)
+    if training.__class__ is not _bool:
+        training = _cast.to_bool("fused_scale_mask_softmax_dropout", "training", training)
     if not (0 <= p <= 1):
         raise _rules.unmet("fused_scale_mask_softmax_dropout", "0 <= p <= 1", p=p)
     _draws = training and p > 0
@@ -44,19 +53,23 @@ def fused_scale_tril_softmax_mask_scale(
     tril_fill_value: Any,
     training: Any,
 ) -> tuple[tuple[Any, ...], bool]:
-    p = _cast.to_float("fused_scale_tril_softmax_mask_scale", "p", p)
+    if p.__class__ is not _float:
+        p = _cast.to_float("fused_scale_tril_softmax_mask_scale", "p", p)
     diagonal = _cast.to_int("fused_scale_tril_softmax_mask_scale", "diagonal", diagonal)
-    tril_scale_value = _cast.to_float(
-        "fused_scale_tril_softmax_mask_scale",
-        "tril_scale_value",
-        tril_scale_value,
-    )
-    tril_fill_value = _cast.to_float(
-        "fused_scale_tril_softmax_mask_scale",
-        "tril_fill_value",
-        tril_fill_value,
-    )
-    training = _cast.to_bool("fused_scale_tril_softmax_mask_scale", "training", training)
+    if tril_scale_value.__class__ is not _float:
+        tril_scale_value = _cast.to_float(
+            "fused_scale_tril_softmax_mask_scale",
+            "tril_scale_value",
+            tril_scale_value,
+        )
+    if tril_fill_value.__class__ is not _float:
+        tril_fill_value = _cast.to_float(
+            "fused_scale_tril_softmax_mask_scale",
+            "tril_fill_value",
+            tril_fill_value,
+        )
+    if training.__class__ is not _bool:
+        training = _cast.to_bool("fused_scale_tril_softmax_mask_scale", "training", training)
     if not (0 <= p <= 1):
         raise _rules.unmet("fused_scale_tril_softmax_mask_scale", "0 <= p <= 1", p=p)
     _draws = training and p > 0
@@ -69,24 +82,34 @@ def fused_dropout_act_bias(
     training: Any,
     mode: Any,
 ) -> tuple[tuple[Any, ...], bool]:
-    activation = _cast.to_enum(
-        "fused_dropout_act_bias",
-        "activation",
-        activation,
-        {"none": "none", "relu": "relu", "gelu": "gelu", "gelu_tanh": "gelu_tanh", "silu": "silu"},
-    )
-    dropout_rate = _cast.to_float("fused_dropout_act_bias", "dropout_rate", dropout_rate)
-    training = _cast.to_bool("fused_dropout_act_bias", "training", training)
-    mode = _cast.to_enum(
-        "fused_dropout_act_bias",
-        "mode",
-        mode,
-        {
-            "upscale_in_train": "upscale_in_train",
-            "downscale_in_infer": "downscale_in_infer",
-            "downgrade_in_infer": "downscale_in_infer",
-        },
-    )
+    if activation.__class__ is not _str or activation not in ("none", "relu", "gelu", "gelu_tanh", "silu"):  # noqa: E501
+        activation = _cast.to_enum(
+            "fused_dropout_act_bias",
+            "activation",
+            activation,
+            {
+                "none": "none",
+                "relu": "relu",
+                "gelu": "gelu",
+                "gelu_tanh": "gelu_tanh",
+                "silu": "silu",
+            },
+        )
+    if dropout_rate.__class__ is not _float:
+        dropout_rate = _cast.to_float("fused_dropout_act_bias", "dropout_rate", dropout_rate)
+    if training.__class__ is not _bool:
+        training = _cast.to_bool("fused_dropout_act_bias", "training", training)
+    if mode.__class__ is not _str or mode not in ("upscale_in_train", "downscale_in_infer"):
+        mode = _cast.to_enum(
+            "fused_dropout_act_bias",
+            "mode",
+            mode,
+            {
+                "upscale_in_train": "upscale_in_train",
+                "downscale_in_infer": "downscale_in_infer",
+                "downgrade_in_infer": "downscale_in_infer",
+            },
+        )
     if not (0 <= dropout_rate <= 1):
         raise _rules.unmet(
             "fused_dropout_act_bias",
@@ -102,18 +125,21 @@ def fused_residual_dropout_bias(
     training: Any,
     mode: Any,
 ) -> tuple[tuple[Any, ...], bool]:
-    dropout_rate = _cast.to_float("fused_residual_dropout_bias", "dropout_rate", dropout_rate)
-    training = _cast.to_bool("fused_residual_dropout_bias", "training", training)
-    mode = _cast.to_enum(
-        "fused_residual_dropout_bias",
-        "mode",
-        mode,
-        {
-            "upscale_in_train": "upscale_in_train",
-            "downscale_in_infer": "downscale_in_infer",
-            "downgrade_in_infer": "downscale_in_infer",
-        },
-    )
+    if dropout_rate.__class__ is not _float:
+        dropout_rate = _cast.to_float("fused_residual_dropout_bias", "dropout_rate", dropout_rate)
+    if training.__class__ is not _bool:
+        training = _cast.to_bool("fused_residual_dropout_bias", "training", training)
+    if mode.__class__ is not _str or mode not in ("upscale_in_train", "downscale_in_infer"):
+        mode = _cast.to_enum(
+            "fused_residual_dropout_bias",
+            "mode",
+            mode,
+            {
+                "upscale_in_train": "upscale_in_train",
+                "downscale_in_infer": "downscale_in_infer",
+                "downgrade_in_infer": "downscale_in_infer",
+            },
+        )
     if not (0 <= dropout_rate <= 1):
         raise _rules.unmet(
             "fused_residual_dropout_bias",
@@ -130,23 +156,31 @@ def fused_bias_dropout_residual_layer_norm(
     training: Any,
     mode: Any,
 ) -> tuple[tuple[Any, ...], bool]:
-    dropout_rate = _cast.to_float(
-        "fused_bias_dropout_residual_layer_norm",
-        "dropout_rate",
-        dropout_rate,
-    )
-    ln_epsilon = _cast.to_float("fused_bias_dropout_residual_layer_norm", "ln_epsilon", ln_epsilon)
-    training = _cast.to_bool("fused_bias_dropout_residual_layer_norm", "training", training)
-    mode = _cast.to_enum(
-        "fused_bias_dropout_residual_layer_norm",
-        "mode",
-        mode,
-        {
-            "upscale_in_train": "upscale_in_train",
-            "downscale_in_infer": "downscale_in_infer",
-            "downgrade_in_infer": "downscale_in_infer",
-        },
-    )
+    if dropout_rate.__class__ is not _float:
+        dropout_rate = _cast.to_float(
+            "fused_bias_dropout_residual_layer_norm",
+            "dropout_rate",
+            dropout_rate,
+        )
+    if ln_epsilon.__class__ is not _float:
+        ln_epsilon = _cast.to_float(
+            "fused_bias_dropout_residual_layer_norm",
+            "ln_epsilon",
+            ln_epsilon,
+        )
+    if training.__class__ is not _bool:
+        training = _cast.to_bool("fused_bias_dropout_residual_layer_norm", "training", training)
+    if mode.__class__ is not _str or mode not in ("upscale_in_train", "downscale_in_infer"):
+        mode = _cast.to_enum(
+            "fused_bias_dropout_residual_layer_norm",
+            "mode",
+            mode,
+            {
+                "upscale_in_train": "upscale_in_train",
+                "downscale_in_infer": "downscale_in_infer",
+                "downgrade_in_infer": "downscale_in_infer",
+            },
+        )
     if not (0 <= dropout_rate <= 1):
         raise _rules.unmet(
             "fused_bias_dropout_residual_layer_norm",
@@ -164,7 +198,8 @@ def fused_bias_dropout_residual_layer_norm(
 
 
 def skip_layernorm(epsilon: Any, begin_norm_axis: Any) -> tuple[tuple[Any, ...], bool]:
-    epsilon = _cast.to_float("skip_layernorm", "epsilon", epsilon)
+    if epsilon.__class__ is not _float:
+        epsilon = _cast.to_float("skip_layernorm", "epsilon", epsilon)
     begin_norm_axis = _cast.to_int("skip_layernorm", "begin_norm_axis", begin_norm_axis)
     if not (epsilon >= 0):
         raise _rules.unmet("skip_layernorm", "epsilon >= 0", epsilon=epsilon)
@@ -173,7 +208,8 @@ def skip_layernorm(epsilon: Any, begin_norm_axis: Any) -> tuple[tuple[Any, ...],
 
 
 def fused_rms_norm(epsilon: Any) -> tuple[tuple[Any, ...], bool]:
-    epsilon = _cast.to_float("fused_rms_norm", "epsilon", epsilon)
+    if epsilon.__class__ is not _float:
+        epsilon = _cast.to_float("fused_rms_norm", "epsilon", epsilon)
     if not (epsilon >= 0):
         raise _rules.unmet("fused_rms_norm", "epsilon >= 0", epsilon=epsilon)
     _draws = False
@@ -191,8 +227,10 @@ def fused_geglu() -> tuple[tuple[Any, ...], bool]:
 
 
 def fused_dropout_add(p: Any, training: Any) -> tuple[tuple[Any, ...], bool]:
-    p = _cast.to_float("fused_dropout_add", "p", p)
-    training = _cast.to_bool("fused_dropout_add", "training", training)
+    if p.__class__ is not _float:
+        p = _cast.to_float("fused_dropout_add", "p", p)
+    if training.__class__ is not _bool:
+        training = _cast.to_bool("fused_dropout_add", "training", training)
     if not (0 <= p <= 1):
         raise _rules.unmet("fused_dropout_add", "0 <= p <= 1", p=p)
     _draws = training and p > 0
@@ -208,24 +246,34 @@ def scaled_dot_product_attention(
     backend: Any,
     deterministic: Any,
 ) -> tuple[tuple[Any, ...], bool]:
-    dropout_p = _cast.to_float("scaled_dot_product_attention", "dropout_p", dropout_p)
-    is_causal = _cast.to_bool("scaled_dot_product_attention", "is_causal", is_causal)
-    if scale is not None:
+    if dropout_p.__class__ is not _float:
+        dropout_p = _cast.to_float("scaled_dot_product_attention", "dropout_p", dropout_p)
+    if is_causal.__class__ is not _bool:
+        is_causal = _cast.to_bool("scaled_dot_product_attention", "is_causal", is_causal)
+    if scale is not None and scale.__class__ is not _float:
         scale = _cast.to_float("scaled_dot_product_attention", "scale", scale)
-    enable_gqa = _cast.to_bool("scaled_dot_product_attention", "enable_gqa", enable_gqa)
-    causal_align = _cast.to_enum(
-        "scaled_dot_product_attention",
-        "causal_align",
-        causal_align,
-        {"top_left": "top_left", "bottom_right": "bottom_right"},
-    )
-    backend = _cast.to_enum(
-        "scaled_dot_product_attention",
-        "backend",
-        backend,
-        {"auto": "auto", "hopper": "hopper", "flash": "flash", "math": "math"},
-    )
-    deterministic = _cast.to_bool("scaled_dot_product_attention", "deterministic", deterministic)
+    if enable_gqa.__class__ is not _bool:
+        enable_gqa = _cast.to_bool("scaled_dot_product_attention", "enable_gqa", enable_gqa)
+    if causal_align.__class__ is not _str or causal_align not in ("top_left", "bottom_right"):
+        causal_align = _cast.to_enum(
+            "scaled_dot_product_attention",
+            "causal_align",
+            causal_align,
+            {"top_left": "top_left", "bottom_right": "bottom_right"},
+        )
+    if backend.__class__ is not _str or backend not in ("auto", "hopper", "flash", "math"):
+        backend = _cast.to_enum(
+            "scaled_dot_product_attention",
+            "backend",
+            backend,
+            {"auto": "auto", "hopper": "hopper", "flash": "flash", "math": "math"},
+        )
+    if deterministic.__class__ is not _bool:
+        deterministic = _cast.to_bool(
+            "scaled_dot_product_attention",
+            "deterministic",
+            deterministic,
+        )
     if not (0 <= dropout_p <= 1):
         raise _rules.unmet(
             "scaled_dot_product_attention",
@@ -238,19 +286,20 @@ def scaled_dot_product_attention(
 
 def fc(in_num_col_dims: Any, activation_type: Any) -> tuple[tuple[Any, ...], bool]:
     in_num_col_dims = _cast.to_int("fc", "in_num_col_dims", in_num_col_dims)
-    activation_type = _cast.to_enum(
-        "fc",
-        "activation_type",
-        activation_type,
-        {
-            "none": "none",
-            "relu": "relu",
-            "gelu": "gelu",
-            "gelu_tanh": "gelu_tanh",
-            "silu": "silu",
-            "": "none",
-        },
-    )
+    if activation_type.__class__ is not _str or activation_type not in ("none", "relu", "gelu", "gelu_tanh", "silu"):  # noqa: E501
+        activation_type = _cast.to_enum(
+            "fc",
+            "activation_type",
+            activation_type,
+            {
+                "none": "none",
+                "relu": "relu",
+                "gelu": "gelu",
+                "gelu_tanh": "gelu_tanh",
+                "silu": "silu",
+                "": "none",
+            },
+        )
     _draws = False
     return (in_num_col_dims, activation_type), _draws
 
@@ -260,14 +309,23 @@ def fused_gemm_epilogue(
     trans_y: Any,
     activation: Any,
 ) -> tuple[tuple[Any, ...], bool]:
-    trans_x = _cast.to_bool("fused_gemm_epilogue", "trans_x", trans_x)
-    trans_y = _cast.to_bool("fused_gemm_epilogue", "trans_y", trans_y)
-    activation = _cast.to_enum(
-        "fused_gemm_epilogue",
-        "activation",
-        activation,
-        {"none": "none", "relu": "relu", "gelu": "gelu", "gelu_tanh": "gelu_tanh", "silu": "silu"},
-    )
+    if trans_x.__class__ is not _bool:
+        trans_x = _cast.to_bool("fused_gemm_epilogue", "trans_x", trans_x)
+    if trans_y.__class__ is not _bool:
+        trans_y = _cast.to_bool("fused_gemm_epilogue", "trans_y", trans_y)
+    if activation.__class__ is not _str or activation not in ("none", "relu", "gelu", "gelu_tanh", "silu"):  # noqa: E501
+        activation = _cast.to_enum(
+            "fused_gemm_epilogue",
+            "activation",
+            activation,
+            {
+                "none": "none",
+                "relu": "relu",
+                "gelu": "gelu",
+                "gelu_tanh": "gelu_tanh",
+                "silu": "silu",
+            },
+        )
     _draws = False
     return (trans_x, trans_y, activation), _draws
 
@@ -284,29 +342,44 @@ def fused_feedforward(
     add_residual: Any,
     group: Any,
 ) -> tuple[tuple[Any, ...], bool]:
-    dropout1_rate = _cast.to_float("fused_feedforward", "dropout1_rate", dropout1_rate)
-    dropout2_rate = _cast.to_float("fused_feedforward", "dropout2_rate", dropout2_rate)
-    activation = _cast.to_enum(
-        "fused_feedforward",
-        "activation",
-        activation,
-        {"none": "none", "relu": "relu", "gelu": "gelu", "gelu_tanh": "gelu_tanh", "silu": "silu"},
-    )
-    ln1_epsilon = _cast.to_float("fused_feedforward", "ln1_epsilon", ln1_epsilon)
-    ln2_epsilon = _cast.to_float("fused_feedforward", "ln2_epsilon", ln2_epsilon)
-    pre_layer_norm = _cast.to_bool("fused_feedforward", "pre_layer_norm", pre_layer_norm)
-    training = _cast.to_bool("fused_feedforward", "training", training)
-    mode = _cast.to_enum(
-        "fused_feedforward",
-        "mode",
-        mode,
-        {
-            "upscale_in_train": "upscale_in_train",
-            "downscale_in_infer": "downscale_in_infer",
-            "downgrade_in_infer": "downscale_in_infer",
-        },
-    )
-    add_residual = _cast.to_bool("fused_feedforward", "add_residual", add_residual)
+    if dropout1_rate.__class__ is not _float:
+        dropout1_rate = _cast.to_float("fused_feedforward", "dropout1_rate", dropout1_rate)
+    if dropout2_rate.__class__ is not _float:
+        dropout2_rate = _cast.to_float("fused_feedforward", "dropout2_rate", dropout2_rate)
+    if activation.__class__ is not _str or activation not in ("none", "relu", "gelu", "gelu_tanh", "silu"):  # noqa: E501
+        activation = _cast.to_enum(
+            "fused_feedforward",
+            "activation",
+            activation,
+            {
+                "none": "none",
+                "relu": "relu",
+                "gelu": "gelu",
+                "gelu_tanh": "gelu_tanh",
+                "silu": "silu",
+            },
+        )
+    if ln1_epsilon.__class__ is not _float:
+        ln1_epsilon = _cast.to_float("fused_feedforward", "ln1_epsilon", ln1_epsilon)
+    if ln2_epsilon.__class__ is not _float:
+        ln2_epsilon = _cast.to_float("fused_feedforward", "ln2_epsilon", ln2_epsilon)
+    if pre_layer_norm.__class__ is not _bool:
+        pre_layer_norm = _cast.to_bool("fused_feedforward", "pre_layer_norm", pre_layer_norm)
+    if training.__class__ is not _bool:
+        training = _cast.to_bool("fused_feedforward", "training", training)
+    if mode.__class__ is not _str or mode not in ("upscale_in_train", "downscale_in_infer"):
+        mode = _cast.to_enum(
+            "fused_feedforward",
+            "mode",
+            mode,
+            {
+                "upscale_in_train": "upscale_in_train",
+                "downscale_in_infer": "downscale_in_infer",
+                "downgrade_in_infer": "downscale_in_infer",
+            },
+        )
+    if add_residual.__class__ is not _bool:
+        add_residual = _cast.to_bool("fused_feedforward", "add_residual", add_residual)
     if not (0 <= dropout1_rate <= 1):
         raise _rules.unmet(
             "fused_feedforward",
@@ -353,27 +426,41 @@ def fused_attention(
     group: Any,
     shared_mask: Any,
 ) -> tuple[tuple[Any, ...], bool]:
-    pre_layer_norm = _cast.to_bool("fused_attention", "pre_layer_norm", pre_layer_norm)
-    pre_ln_epsilon = _cast.to_float("fused_attention", "pre_ln_epsilon", pre_ln_epsilon)
-    dropout_rate = _cast.to_float("fused_attention", "dropout_rate", dropout_rate)
-    attn_dropout_rate = _cast.to_float("fused_attention", "attn_dropout_rate", attn_dropout_rate)
-    ln_epsilon = _cast.to_float("fused_attention", "ln_epsilon", ln_epsilon)
-    training = _cast.to_bool("fused_attention", "training", training)
-    mode = _cast.to_enum(
-        "fused_attention",
-        "mode",
-        mode,
-        {
-            "upscale_in_train": "upscale_in_train",
-            "downscale_in_infer": "downscale_in_infer",
-            "downgrade_in_infer": "downscale_in_infer",
-        },
-    )
-    add_residual = _cast.to_bool("fused_attention", "add_residual", add_residual)
+    if pre_layer_norm.__class__ is not _bool:
+        pre_layer_norm = _cast.to_bool("fused_attention", "pre_layer_norm", pre_layer_norm)
+    if pre_ln_epsilon.__class__ is not _float:
+        pre_ln_epsilon = _cast.to_float("fused_attention", "pre_ln_epsilon", pre_ln_epsilon)
+    if dropout_rate.__class__ is not _float:
+        dropout_rate = _cast.to_float("fused_attention", "dropout_rate", dropout_rate)
+    if attn_dropout_rate.__class__ is not _float:
+        attn_dropout_rate = _cast.to_float(
+            "fused_attention",
+            "attn_dropout_rate",
+            attn_dropout_rate,
+        )
+    if ln_epsilon.__class__ is not _float:
+        ln_epsilon = _cast.to_float("fused_attention", "ln_epsilon", ln_epsilon)
+    if training.__class__ is not _bool:
+        training = _cast.to_bool("fused_attention", "training", training)
+    if mode.__class__ is not _str or mode not in ("upscale_in_train", "downscale_in_infer"):
+        mode = _cast.to_enum(
+            "fused_attention",
+            "mode",
+            mode,
+            {
+                "upscale_in_train": "upscale_in_train",
+                "downscale_in_infer": "downscale_in_infer",
+                "downgrade_in_infer": "downscale_in_infer",
+            },
+        )
+    if add_residual.__class__ is not _bool:
+        add_residual = _cast.to_bool("fused_attention", "add_residual", add_residual)
     num_heads = _cast.to_int("fused_attention", "num_heads", num_heads)
-    transpose_qkv_wb = _cast.to_bool("fused_attention", "transpose_qkv_wb", transpose_qkv_wb)
-    is_causal = _cast.to_bool("fused_attention", "is_causal", is_causal)
-    if shared_mask is not None:
+    if transpose_qkv_wb.__class__ is not _bool:
+        transpose_qkv_wb = _cast.to_bool("fused_attention", "transpose_qkv_wb", transpose_qkv_wb)
+    if is_causal.__class__ is not _bool:
+        is_causal = _cast.to_bool("fused_attention", "is_causal", is_causal)
+    if shared_mask is not None and shared_mask.__class__ is not _bool:
         shared_mask = _cast.to_bool("fused_attention", "shared_mask", shared_mask)
     if not (0 <= dropout_rate <= 1):
         raise _rules.unmet("fused_attention", "0 <= dropout_rate <= 1", dropout_rate=dropout_rate)

@@ -8,7 +8,6 @@ from __future__ import annotations
 import hashlib
 import json
 import struct
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -71,17 +70,6 @@ def pack_size(value: int) -> bytes:
         return _SIZE.pack(value, 0, 0)
     bits = (value - 1).bit_length()
     return _SIZE.pack(value, -(-(1 << 63 + bits) // value), bits - 1)
-
-
-def pack_row_layout(
-    axes: Sequence[tuple[int, int]], reach: int = 0, column_stride: int = 0
-) -> bytes:
-    """An `opweld::RowLayout`, from the (size, stride) of each axis, outermost first."""
-    (_, outer_stride), *inner = axes or [(1, 0)]
-    packed = [pack_size(size) + struct.pack("<q", stride) for size, stride in reversed(inner)]
-    assert len(packed) < MAX_ROW_AXES
-    head = struct.pack("<4q", reach, column_stride, outer_stride, len(packed))
-    return (head + b"".join(packed)).ljust(SLOT_BYTES["input"] - 8, b"\0")
 
 
 def require_abi(version: int, file: str, digest: str = "") -> None:

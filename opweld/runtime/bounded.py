@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from typing import TypeVar
 
 _Key = TypeVar("_Key")
@@ -10,15 +9,13 @@ _Value = TypeVar("_Value")
 
 
 class BoundedCache(dict[_Key, _Value]):
-    """A dict whose oldest entry makes room for a new one. A lookup is a plain dict's."""
+    """A dict that starts again when it is full. That needs no lock, and no work on a lookup."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self._lock = threading.Lock()
 
     def keep(self, key: _Key, value: _Value) -> _Value:
-        with self._lock:
-            if len(self) >= self.capacity:
-                del self[next(iter(self))]
-            self[key] = value
+        if len(self) >= self.capacity:
+            self.clear()
+        self[key] = value
         return value

@@ -12,13 +12,14 @@ from typing import Any
 
 from .checking import check_inputs
 from .families import metas_of
-from .op import Op, Pullback, getter
+from .op import Bound, Op, Pullback
 from .protocol import Framework, Layout, Tensor, Tensors
-from .spec import Attributes, Mask
-from .tracing.graph import Graph, as_bits
-from .tracing.replay import Replay
-from .tracing.reverse import SavingReplay
-from .tracing.tracer import trace
+from .spec import Attributes, Mask, selector
+from .tracing.graph import as_bits
+from .tracing.reverse import SavedReplay
+from .tracing.tracer import Graph, trace
+
+_SYMBOLIC = object()
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
@@ -26,10 +27,11 @@ class Composite(Op):
     def __post_init__(self) -> None:
         super().__post_init__()
         # A body may branch on any attribute. Floats are keyed by their bits, which tell 0 from -0.
-        self._floats = self.positions(lambda name, _: name not in self.structural)
-        self._pack_floats = struct.Struct(f"{len(self._floats)}d").pack
-        keyed = {*self._floats, *self.integers, *self.groups}
-        self._flags = getter([i for i in range(len(self.attributes)) if i not in keyed])
+        floats = self.positions(lambda name, _: name not in self.structural)
+        self._floats, self._pack = selector(tuple(floats)), struct.Struct(f"{len(floats)}d").pack
+        self._groups = selector(tuple(self.groups))
+        apart = {*floats, *self.integers, *self.groups}
+        self._flags = selector(tuple(i for i in range(len(self.attributes)) if i not in apart))
 
     def run(
         self,
@@ -41,7 +43,7 @@ class Composite(Op):
     ) -> list[Tensor]:
         needs = framework.needs_gradient(tensors)
         graph, arguments = self.bind(framework, tensors, attributes, generator, needs)
-        return Replay(graph, framework).run(arguments)
+        return graph.program.run(framework, graph.parameters, arguments)
 
     def forward(
         self,
@@ -50,9 +52,9 @@ class Composite(Op):
         attributes: Attributes,
         generator: Any,
         needs: Mask,
-    ) -> tuple[list[Tensor], list[Tensor], Pullback]:
+    ) -> tuple[list[Tensor], Tensors, Pullback]:
         graph, arguments = self.bind(framework, tensors, attributes, generator, needs)
-        return SavingReplay(graph, framework, needs).forward(arguments)
+        return replay_saving(graph, framework, arguments, as_bits(needs))
 
     def bind(
         self,
@@ -65,15 +67,13 @@ class Composite(Op):
         """A call's graph, and its arguments: the tensors, the groups and the random state."""
         attributes, draws = self.check_attributes(*attributes)
         graph = self.graph(framework, tensors, attributes, needs)
-        groups, state = [attributes[i] for i in self.groups], None
-        if draws:  # This comes last, so that a call that is refused consumes nothing.
-            state = framework.random_state(self, generator, tensors)
-            for group in groups:
-                if group is not None:
-                    like = tensors[self.anchor]
-                    state = framework.primitives.agreed_state(self.name, state, group, like)
-        elif generator is not None:
-            framework.check_generator(self, generator)
+        groups, state = self._groups(attributes), None
+        if draws or generator is not None:
+            state = self.random_state(framework, draws, generator, tensors)
+        for group in groups if draws else ():
+            if group is not None:
+                like = tensors[self.anchor]
+                state = framework.primitives.agreed_state(self.name, state, group, like)
         return graph, [*tensors, *groups, state]
 
     def graph(
@@ -81,39 +81,45 @@ class Composite(Op):
     ) -> Graph:
         """The trace of a call whose attributes are cast."""
         arrays, groups = framework.primitives, []
-        is_symbolic = False
         for i in self.groups:
             if (group := attributes[i]) is not None:
                 arrays.check_group(self.name, [*self.attributes][i], group)
-                is_symbolic |= (group := arrays.group_signature(group)) is None
+                group = arrays.group_signature(group) or _SYMBOLIC
             groups.append(group)
-        layouts: list[Layout | None] = []
-        for each in tensors:
-            if each is None:
-                layouts.append(None)
-            elif isinstance(each, framework.array_type) and (layout := framework.signature(each)):
-                layouts.append(layout)
-            else:
-                is_symbolic = True
-        integers = [attributes[i] for i in self.integers]
-        if is_symbolic or any(type(each) is not int for each in integers):
+        # Only an array that needs no gradient can use an epilogue.
+        epilogues = arrays.epilogues(tensors) if False in needs else frozenset()
+        integers = self._integers(attributes)
+        if _SYMBOLIC in groups or framework.is_symbolic(tensors):
             metas = check_inputs(self, framework, tensors)
-            return trace(self, metas, attributes, arrays, arrays.epilogues(tensors), as_bits(needs))
+            return trace(self, metas, attributes, arrays, epilogues, as_bits(needs))
+        floats = self._pack(*self._floats(attributes))
+        flags = framework, needs, epilogues, floats, self._flags(attributes), *groups, integers
+        return self.lookup(flags, tensors, attributes)[0].run
 
-        epilogues = arrays.epilogues(tensors)
-        floats = self._pack_floats(*[attributes[i] for i in self._floats])
-        flags = framework, needs, epilogues, floats, self._flags(attributes), *groups
-        signature = flags, *integers, *layouts
-        if graph := self.planned.get(signature) or self.rebound.get(signature):
-            return graph
-        family, sizes = self.families.find(flags, layouts, integers)
+    def _resolve(
+        self, signature: tuple[Any, ...], tensors: Tensors, attributes: Attributes
+    ) -> Bound:
+        (*flags, integers), _, *described = signature
+        framework, needs, epilogues, *_ = flags
+        # The trace depends on neither strides nor alignment. The inner ops see to those.
+        layouts = [each and (each[0], (), each[2], *each[4:]) for each in described]
+        family, sizes = self.families.find(tuple(flags), layouts, integers)
         if graph := family.bind(sizes):
-            return self.rebound.keep(signature, graph)
+            return self.rebound.keep(signature, Bound(graph))
 
         def build(layouts: Sequence[Layout | None], integers: Sequence[int]) -> Graph:
-            metas = metas_of(layouts)
             given = self.with_integers(attributes, integers)
-            return trace(self, metas, given, arrays, epilogues, as_bits(needs))
+            return trace(
+                self, metas_of(layouts), given, framework.primitives, epilogues, as_bits(needs)
+            )
 
         check_inputs(self, framework, tensors)
-        return self.planned.keep(signature, family.build(build, layouts, integers))
+        return self.planned.keep(signature, Bound(family.build(build, layouts, integers)))
+
+
+def replay_saving(
+    graph: Graph, framework: Framework, arguments: Sequence[Any], needs: int
+) -> tuple[list[Tensor], Tensors, Pullback]:
+    program, parameters = graph
+    outputs, saved, notes = program.saving(needs)(framework, parameters, arguments)
+    return outputs, saved, SavedReplay(program, parameters, needs, notes)

@@ -2,33 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from operator import itemgetter
 from typing import Any, Protocol
 
 from . import dynamo, planner, registry
 from .bounded import BoundedCache
 from .checking import check_inputs, infer
 from .cpu import ReferenceRunner
-from .cuda.runner import KernelRunner, Launches, launches_of
+from .cuda.runner import Launches, launches_of
 from .families import MAX_PLANNED, MAX_REBOUND, Families, metas_of
 from .meta import Meta
-from .protocol import Framework, Layout, Runner, State, Tensor, Tensors
-from .spec import Attributes, Gradient, Mask, OpSpec, Saving
+from .protocol import Framework, Guard, Layout, State, Tensor, Tensors
+from .registry import BY_TYPE
+from .spec import NOTHING_SAVED, Attributes, Gradient, Mask, OpSpec, Saving, selector
 
-_HEAD = 5
-"""How many items of a signature come before the layouts."""
+_MAX_GUARDS = 4
 
 
 class Bound:
     """All that the calls of one signature share."""
 
-    __slots__ = ("run", "saving")
+    __slots__ = ("hits", "run", "saving")
 
-    def __init__(self, run: Runner) -> None:
+    def __init__(self, run: Any) -> None:
         self.run = run
+        """An op's `Runner`, or a composite's graph."""
         self.saving: Saving | None = None
+        self.hits = 0
 
 
 class Pullback(Protocol):
@@ -41,14 +42,18 @@ class Pullback(Protocol):
         """Which of the saved tensors share memory with the call's inputs or its public outputs."""
 
     def backward(
-        self, framework: Framework, saved: list[Tensor], cotangents: Tensors, needs: Mask
-    ) -> list[Tensor]:
-        """Each input's gradient or None, from each output's. It may empty `saved` as it goes."""
+        self,
+        framework: Framework,
+        saved: Any,
+        cotangents: Tensors,
+        needs: Mask,
+        exclusive: bool = False,
+    ) -> Tensors:
+        """Each input's gradient or None, from each output's.
 
-    def exclusive(
-        self, framework: Framework, saved: list[Tensor], cotangents: Tensors, needs: Mask
-    ) -> list[Tensor]:
-        """The same, where no gradient shares memory with another or with a cotangent."""
+        A composite needs `saved` as a list, which it empties. With `exclusive`, no gradient shares
+        memory with another or with a cotangent.
+        """
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
@@ -57,27 +62,32 @@ class Op(OpSpec):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        unread = (*self.optional, *self.shape_only)
-        self.anchor = next((i for i, name in enumerate(self.inputs) if name not in unread), 0)
-        """The input that tells the framework."""
         structural = self.positions(lambda name, _: name in self.structural)
-        self._structure = getter(structural)
-        self._flags = getter([i for i in structural if i not in self.integers])
+        self._structure = selector(tuple(structural))
+        self._flags = selector(tuple(i for i in structural if i not in self.integers))
+        self._integers = selector(tuple(self.integers))
         self._only_output = self.public.index(True) if sum(self.public) == 1 else None
-        self.planned: BoundedCache[Hashable, Any] = BoundedCache(MAX_PLANNED)
-        self.rebound: BoundedCache[Hashable, Any] = BoundedCache(MAX_REBOUND)
+        self.guarded: tuple[tuple[Hashable, Guard, Bound], ...] = ()
+        """The signatures that are met most, which are tried first."""
+        self.planned: BoundedCache[Hashable, Bound] = BoundedCache(MAX_PLANNED)
+        self.rebound: BoundedCache[Hashable, Bound] = BoundedCache(MAX_REBOUND)
         self.families: Families[Any] = Families()
 
     def call(self, tensors: Tensors, attributes: Attributes, generator: Any = None) -> Any:
         """The public function."""
         if dynamo.is_loaded() and dynamo.is_compiling():
             return dynamo.graph.record(self, tensors, attributes, generator)
-        outputs = self.dispatch(tensors, attributes, generator)
+        # This is `dispatch`, in line.
+        framework = BY_TYPE.get(type(tensors[self.anchor])) or self.framework(tensors)
+        if handler := framework.handler(tensors):
+            outputs = handler(self, tensors, attributes, generator)
+        else:
+            outputs = self.run(framework, tensors, attributes, generator, self.public)
         return self.result(outputs) if self._only_output is None else outputs[self._only_output]
 
     def dispatch(self, tensors: Tensors, attributes: Attributes, generator: Any) -> Tensors:
         """Run a call in its framework's context. Only the public outputs need be there."""
-        framework = registry.BY_TYPE.get(type(tensors[self.anchor])) or self.framework(tensors)
+        framework = BY_TYPE.get(type(tensors[self.anchor])) or self.framework(tensors)
         if handler := framework.handler(tensors):
             return handler(self, tensors, attributes, generator)
         return self.run(framework, tensors, attributes, generator, self.public)
@@ -108,9 +118,12 @@ class Op(OpSpec):
         wanted: Mask,
     ) -> list[Tensor]:
         """Every output, with None for those that are not wanted."""
-        bound, addresses, attributes, state = self._bind(
-            framework, tensors, attributes, generator, wanted
-        )
+        attributes, draws = self.check_attributes(*attributes)
+        flags = framework, wanted, draws, self._structure(attributes)
+        bound, addresses = self.lookup(flags, tensors, attributes)
+        state = None
+        if draws or generator is not None:
+            state = self.random_state(framework, draws, generator, tensors)
         return bound.run(tensors, addresses, attributes, state)
 
     def forward(
@@ -120,56 +133,60 @@ class Op(OpSpec):
         attributes: Attributes,
         generator: Any,
         needs: Mask,
-    ) -> tuple[list[Tensor], list[Tensor], Pullback]:
+    ) -> tuple[list[Tensor], Tensors, Pullback]:
         """Run a call that will be differentiated. Also gives the tensors to save."""
-        bound, addresses, attributes, state = self._bind(
-            framework, tensors, attributes, generator, self.kept
-        )
+        attributes, draws = self.check_attributes(*attributes)
+        flags = framework, self.kept, draws, self._structure(attributes)
+        bound, addresses = self.lookup(flags, tensors, attributes)
+        state = None
+        if draws or generator is not None:
+            state = self.random_state(framework, draws, generator, tensors)
         outputs = bound.run(tensors, addresses, attributes, state)
         values, saving = (*tensors, *outputs), bound.saving
         if saving is None or self.undecided:
-            saving = bound.saving = (
-                self.wiring.saving(values) if self.wiring else Saving((), (), ())
-            )
-        saved = [values[i] for i in saving.saved]
-        return outputs, saved, SavedCall(self, saving, attributes, state)
+            saving = bound.saving = self.wiring.saving(values) if self.wiring else NOTHING_SAVED
+        return outputs, saving.select(values), SavedCall(self, saving, flags, attributes, state)
 
-    def _bind(
-        self,
-        framework: Framework,
-        tensors: Tensors,
-        attributes: Attributes,
-        generator: Any,
-        wanted: Mask,
-    ) -> tuple[Bound, list[int], Attributes, State]:
-        attributes, draws = self.check_attributes(*attributes)
-        key = [framework, wanted, draws, framework.deterministic(), self._structure(attributes)]
+    def random_state(
+        self, framework: Framework, draws: bool, generator: Any, tensors: Tensors
+    ) -> State:
+        """Ask for it last, so that a call that is refused consumes nothing."""
+        if draws:
+            return framework.random_state(self, generator, tensors)
+        framework.check_generator(self, generator)
+        return None
+
+    def lookup(
+        self, flags: tuple[Any, ...], tensors: Tensors, attributes: Attributes
+    ) -> tuple[Bound, Sequence[int]]:
+        """A call's `Bound`, and its arrays' addresses. `flags` start with the framework."""
+        for known, guard, bound in self.guarded:
+            if known == flags and (addresses := guard(tensors)):
+                return bound, addresses
+        framework, key = flags[0], [flags, flags[0].deterministic()]
         addresses = framework.describe(tensors, key)
         signature = tuple(key)
-        bound = (
-            self.planned.get(signature)
-            or self.rebound.get(signature)
-            or self._resolve(signature, tensors, attributes)
-        )
-        state = None
-        if draws:  # This comes last, so that a call that is refused consumes nothing.
-            state = framework.random_state(self, generator, tensors)
-        elif generator is not None:
-            framework.check_generator(self, generator)
-        return bound, addresses, attributes, state
+        found = self.rebound.get(signature) or self.planned.get(signature)
+        if found is None:
+            return self._resolve(signature, tensors, attributes), addresses
+        found.hits += 1
+        # A guard that is pushed out comes back ever more rarely, since each takes time to make.
+        if found.hits > 2 and found.hits.bit_count() == 1 and (new := framework.guard(tensors)):
+            self.guarded = ((flags, new, found), *self.guarded)[:_MAX_GUARDS]
+        return found, addresses
 
     def _resolve(
         self, signature: tuple[Any, ...], tensors: Tensors, attributes: Attributes
     ) -> Bound:
         """Bind a new signature: by its family's code, or else by checking and planning it."""
-        framework, wanted, draws, deterministic, _ = signature[:_HEAD]
+        (framework, wanted, draws, _), deterministic, *layouts = signature
+        integers = self._integers(attributes)
+        flags = framework, wanted, draws, deterministic, self._flags(attributes)
         if runner := framework.runner(self, tensors, wanted):
             return self.planned.keep(signature, Bound(runner))
-        layouts, integers = signature[_HEAD:], [attributes[i] for i in self.integers]
-        flags = framework, wanted, draws, deterministic, self._flags(attributes)
         family, sizes = self.families.find(flags, layouts, integers)
         if launches := family.bind(sizes):
-            return self.rebound.keep(signature, Bound(KernelRunner(framework, launches).run))
+            return self.rebound.keep(signature, Bound(launches[0](*launches[1:])))
 
         metas = check_inputs(self, framework, tensors, readable=True)
         index = next((framework.device(each) for each in tensors if framework.owns(each)), None)
@@ -192,12 +209,12 @@ class Op(OpSpec):
             planned = planner.plan_for(
                 self, inputs, given, draws, checked, gpu.device, deterministic
             )
-            return launches_of(planned, gpu, index)
+            return launches_of(planned, framework, index)
 
         # An empty array has no address, and its family would then let in others that have none.
         is_empty = any(each and each[3] is None for each in layouts)
         launches = build(layouts, integers) if is_empty else family.build(build, layouts, integers)
-        return self.planned.keep(signature, Bound(KernelRunner(framework, launches).run))
+        return self.planned.keep(signature, Bound(launches[0](*launches[1:])))
 
     def result(self, outputs: Tensors) -> Any:
         """What the caller sees: the public outputs that exist, and one alone not in a tuple."""
@@ -220,43 +237,43 @@ class Op(OpSpec):
         ]
 
 
-def getter(positions: Sequence[int]) -> Callable[[Any], Hashable]:
-    """A quick function that gives these items of a tuple, in a form that can be a key."""
-    return itemgetter(*positions) if positions else len
-
-
 @dataclass(slots=True)
 class SavedCall:
     """The `Pullback` of an op that has a gradient op."""
 
     op: Op
     saving: Saving
+    flags: tuple[Any, ...]
     attributes: Attributes
     state: State
 
     def exposed(self) -> Sequence[bool]:
-        shown = (True,) * len(self.op.inputs) + self.op.public
-        return [shown[i] for i in self.saving.saved]
+        return self.saving.select((True,) * len(self.op.inputs) + self.op.public)
 
     def backward(
-        self, framework: Framework, saved: list[Tensor], cotangents: Tensors, needs: Mask
-    ) -> list[Tensor]:
-        op, wiring = self.op, self.op.wiring
-        if op.gradient is None or wiring is None:
+        self,
+        framework: Framework,
+        saved: Tensors,
+        cotangents: Tensors,
+        needs: Mask,
+        exclusive: bool = False,
+    ) -> Tensors:
+        op, saving, attributes = self.op, self.saving, self.attributes
+        if op.gradient is None or op.wiring is None:
             raise NotImplementedError(f"{op.name}: its declaration has no `backward`")
-        operands, wanted = wiring.operands(self.saving, saved, cotangents), wiring.wanted(needs)
+        wanted, route = op.wiring.routes(needs)
         results: Tensors = (None,) * len(wanted)
         if True in wanted:
-            results = op.gradient.op.run(framework, operands, self.attributes, self.state, wanted)
-        return wiring.gradients(results, cotangents, needs)
-
-    def exclusive(
-        self, framework: Framework, saved: list[Tensor], cotangents: Tensors, needs: Mask
-    ) -> list[Tensor]:
-        gradients = self.backward(framework, saved, cotangents, needs)
-        taken = {id(each) for each in cotangents}
-        for i, each in enumerate(gradients):
-            if each is not None and id(each) in taken:
-                gradients[i] = framework.copy(each)
-            taken.add(id(each))
-        return gradients
+            operands = saving.gather((*cotangents, *saved, *saving.metas))
+            flags = framework, wanted, *self.flags[2:]
+            bound, addresses = op.gradient.op.lookup(flags, operands, attributes)
+            results = bound.run(operands, addresses, attributes, self.state)
+        gradients = route(results, cotangents)
+        if not exclusive:
+            return gradients
+        return [
+            framework.copy(each)
+            if each is not None and any(each is other for other in (*cotangents, *gradients[:i]))
+            else each
+            for i, each in enumerate(gradients)
+        ]

@@ -26,10 +26,12 @@ Group: TypeAlias = Any
 Layout: TypeAlias = tuple[Any, ...]
 """A tensor in a cache key: its shape, strides, dtype and misalignment, and then whatever else
 decides how it can be read. It is a plain tuple of the framework's own values, for speed."""
-Runner: TypeAlias = Callable[[Tensors, list[Any], Attributes, State], list[Tensor]]
+Runner: TypeAlias = Callable[[Tensors, Sequence[int], Attributes, State], list[Tensor]]
 """Takes the tensors, their addresses, the attributes and the random state; gives the outputs."""
 Handler: TypeAlias = Callable[..., Tensors]
 """Takes an `Op`, its tensors, its attributes and a generator; gives every output."""
+Guard: TypeAlias = Callable[[Tensors], Sequence[int] | None]
+"""Gives the addresses of tensors that have one signature, and None for any others."""
 Grid: TypeAlias = tuple[int, int, int]
 """A launch's blocks, threads and bytes of dynamic shared memory."""
 Launcher: TypeAlias = Callable[[bytes, Sequence[Grid], int], None]
@@ -86,9 +88,13 @@ class Framework:
         """
         raise NotImplementedError
 
-    def signature(self, tensor: Tensor) -> Layout | None:
-        """The part of its layout that a composite's trace depends on, or None if it is symbolic."""
-        return tensor.shape, (), tensor.dtype, type(tensor)
+    def guard(self, tensors: Tensors) -> Guard | None:
+        """A quicker way than `describe` to know these tensors' signature again, if there is one."""
+        return None
+
+    def is_symbolic(self, tensors: Tensors) -> bool:
+        """Whether a call's sizes may be symbolic, so that nothing can be kept for its signature."""
+        return False
 
     def runner(self, op: OpSpec, tensors: Tensors, wanted: Mask) -> Runner | None:
         """What runs the calls of a signature, if that is not the op's reference or its kernels."""
@@ -159,6 +165,9 @@ class Framework:
     current_device: Callable[[], int]
     stream: Callable[[int], int]
     """The handle of the caller's current stream on a device."""
+    empty: Callable[[tuple[int, ...], tuple[int, ...], Any], Tensor]
+    """A new array on the current device, from a shape, strides in elements that leave no gaps, and
+    a result of `dtype`."""
 
     def gpu(self, index: int) -> Gpu:
         raise NotImplementedError
@@ -170,11 +179,13 @@ class Framework:
         shape, strides, dtype, misalignment, *_ = layout
         return Operand(tuple(shape), as_dtype(dtype), strides, misalignment or 0)
 
-    def allocator(
-        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool
-    ) -> Callable[[], Tensor]:
-        """Makes an array on the current device. The strides count elements, and leave no gaps."""
-        raise NotImplementedError
+    def dtype(self, dtype: np.dtype[Any]) -> Any:
+        return dtype
+
+    def zeros(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Tensor:
+        array = self.empty(shape, strides, dtype)
+        array[...] = 0
+        return array
 
 
 def foreign_layout(value: object) -> Layout | None:
@@ -290,6 +301,10 @@ class EagerPrimitives(Primitives):
 
     def is_contiguous(self, x: Tensor) -> bool:
         return x.flags.c_contiguous
+
+    def multiply(self, a: Tensor, b: Tensor) -> Tensor:
+        """The product of two matrices."""
+        return self.linear(a, b, None, "none")
 
     def multiply_into(self, out: Tensor, a: Tensor, b: Tensor, accumulate: bool = False) -> None:
         """Write a @ b to the matrix `out`, or add it. One of the strides of `out` is 1."""

@@ -7,7 +7,8 @@ import os
 import secrets
 import threading
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from functools import cache
+from typing import Any, ClassVar, TypeAlias
 
 _WORD = 2**64
 MULTIPLIER = 0x5851F42D4C957F2D
@@ -23,11 +24,9 @@ class RandomState:
 
     seed: int
     offset: int = 0
+    pointer: ClassVar[int] = 0
 
     def __post_init__(self) -> None:
-        seed, offset = self.seed, self.offset
-        if type(seed) is type(offset) is int and 0 <= seed < _WORD and 0 <= offset < _WORD:
-            return  # Every call that draws makes one of these, so the usual case is quick.
         object.__setattr__(self, "seed", _word("seed", self.seed))
         object.__setattr__(self, "offset", _word("offset", self.offset))
 
@@ -39,6 +38,19 @@ class DeviceState:
     pointer: int
     owner: Any
     """Keeps the memory alive."""
+    seed: ClassVar[int] = 0
+    offset: ClassVar[int] = 0
+
+
+_set_seed, _set_offset = (vars(RandomState)[name].__set__ for name in ("seed", "offset"))
+
+
+def trusted_state(seed: int, offset: int) -> RandomState:
+    """A state from two unsigned words, with no checks: every call that draws makes one."""
+    state = object.__new__(RandomState)
+    _set_seed(state, seed)
+    _set_offset(state, offset)
+    return state
 
 
 class Generator:
@@ -68,7 +80,7 @@ class Generator:
         """Take the state for one call."""
         with self._lock:
             state = self._state
-            self._state = RandomState(state.seed, (state.offset + 1) % _WORD)
+            self._state = trusted_state(state.seed, (state.offset + 1) % _WORD)
         return state
 
     def __getstate__(self) -> RandomState:
@@ -85,11 +97,12 @@ class Generator:
 def fold(state: RandomState, index: int, rank: int | None) -> RandomState:
     """A state that is independent of this one, and of those for every other index and rank."""
     step = increment(index, rank)
-    return RandomState(
+    return trusted_state(
         (state.seed * MULTIPLIER + step) % _WORD, (state.offset * MULTIPLIER + step) % _WORD
     )
 
 
+@cache
 def increment(index: int, rank: int | None) -> int:
     """A signed 64-bit number that looks random, and is another for each index and rank."""
     word = ((0 if rank is None else rank + 1) << 32) + index + 1

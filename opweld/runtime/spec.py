@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from importlib import import_module
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from .abi import Struct
 from .meta import Meta
+from .straight_line import define, listed
 
 _Op = TypeVar("_Op", bound="OpSpec", covariant=True)
 
@@ -84,6 +87,9 @@ class OpSpec:
         """The outputs that a differentiated call writes."""
         self.undecided = [n for n in names if n in self.optional and n not in self.gradient_of]
         """The outputs whose presence only the body knows."""
+        unread = (*self.optional, *self.shape_only)
+        self.anchor = next((i for i, name in enumerate(self.inputs) if name not in unread), 0)
+        """An input that is always an array, and so tells the framework."""
         self.integers = self.positions(lambda _, type: type == AttributeType("int"))
         """The attributes that may change from call to call as sizes do."""
         self.groups = self.positions(lambda _, type: type.kind == "group")
@@ -123,77 +129,72 @@ class OpSpec:
         return unless is not None and tensors[[*self.inputs].index(unless)] is None
 
 
+@cache
+def selector(positions: tuple[int, ...]) -> Callable[[Sequence[Any]], Any]:
+    """The quickest function that gives these items of a tuple, as a tuple."""
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
+
+
 class Saving(NamedTuple):
     """What the forward calls of one signature keep for their gradient."""
 
     saved: tuple[int, ...]
     """The positions of the saved tensors among the forward's inputs and then its outputs."""
-    targets: tuple[int, ...]
-    """Their positions among the gradient op's inputs."""
-    operands: tuple[Meta | None, ...]
-    """The gradient op's inputs, with a `Meta` for each that is needed only for its shape."""
+    select: Callable[[tuple[Any, ...]], tuple[Any, ...]]
+    """It takes those positions."""
+    metas: tuple[Meta | None, ...]
+    """None, and a `Meta` for each input that the gradient needs only the shape of."""
+    gather: Callable[[tuple[Any, ...]], tuple[Any, ...]]
+    """From `(*cotangents, *saved, *metas)` to the gradient op's inputs."""
+
+
+NOTHING_SAVED = Saving((), selector(()), (), selector(()))
 
 
 class Wiring:
     """How an op's tensors reach its gradient op, and how the gradients come back, by position."""
 
     def __init__(self, op: OpSpec, gradient: Gradient[OpSpec]) -> None:
-        self._inputs, self._grad_op = op.inputs, gradient.op
-        values = [*op.inputs, *op.output_names]
-        operands = [*gradient.op.inputs]
-        cotangents = [f"{name}_grad" for name in op.output_names]
-        results = [*gradient.op.output_names, *cotangents]
-        self._values = [values.index(name) if name in values else None for name in operands]
-        self._cotangents = [
-            (i, operands.index(name))
-            for i, name in enumerate(cotangents)
-            if name in operands and name not in values
-        ]
-        self._sources = [
-            [results.index(source) for source in gradient.sources.get(name, ())]
-            for name in op.inputs
-        ]
-        self._wanted: dict[Mask, Mask] = {}
+        self._op, self._gradient = op, gradient
+        self._cotangents = [f"{name}_grad" for name in op.output_names]
+        self.routes = cache(self._routes)
 
     def saving(self, values: Sequence[Any]) -> Saving:
         """`values` are the inputs and then the outputs of a forward call."""
-        operands = [None if i is None else values[i] for i in self._values]
-        saved, metas = {}, []
-        for target, (name, each) in enumerate(zip(self._grad_op.inputs, operands, strict=True)):
-            is_read = each is not None and self._grad_op.reads(name, operands)
-            metas.append(None if is_read or each is None else Meta(each.shape, each.dtype))
-            if is_read:
-                saved[target] = self._values[target] or 0
-        return Saving(tuple(saved.values()), tuple(saved), tuple(metas))
+        grad_op, names = self._gradient.op, [*self._op.inputs, *self._op.output_names]
+        known = {name: each for name, each in zip(names, values, strict=True) if each is not None}
+        operands = [*map(known.get, grad_op.inputs)]
+        saved = [name for name in grad_op.inputs if name in known and grad_op.reads(name, operands)]
+        lent = [name for name in grad_op.inputs if name in known and name not in saved]
+        order = [*self._cotangents, *saved, None, *lent]
+        places = {name: i for i, name in enumerate(order)}
+        positions = tuple(map(names.index, saved))
+        return Saving(
+            positions,
+            selector(positions),
+            (None, *(Meta(known[name].shape, known[name].dtype) for name in lent)),
+            selector(tuple(places.get(name, places[None]) for name in grad_op.inputs)),
+        )
 
-    def operands(
-        self, saving: Saving, saved: Sequence[Any], cotangents: Sequence[Any]
-    ) -> list[Any]:
-        """The gradient op's inputs, from one cotangent or None for each output."""
-        operands: list[Any] = [*saving.operands]
-        for i, target in enumerate(saving.targets):
-            operands[target] = saved[i]
-        for i, target in self._cotangents:
-            operands[target] = cotangents[i]
-        return operands
+    def _routes(self, needs: Mask) -> tuple[Mask, Callable[[Sequence[Any], Sequence[Any]], Any]]:
+        """The gradient op's outputs that are wanted, for the inputs that need a gradient.
 
-    def wanted(self, needs: Mask) -> Mask:
-        """The gradient op's outputs, from the inputs that need a gradient."""
-        if (wanted := self._wanted.get(needs)) is None:
-            names = [name for name, needed in zip(self._inputs, needs, strict=True) if needed]
-            wanted = self._wanted[needs] = self._grad_op.wanted(names)
-        return wanted
-
-    def gradients(
-        self, results: Sequence[Any], cotangents: Sequence[Any], needs: Mask
-    ) -> list[Any]:
-        """Each input's gradient or None, from the gradient op's outputs. Two may be one array."""
-        found = (*results, *cotangents)
-        gradients: list[Any] = [None] * len(needs)
-        for i, sources in enumerate(self._sources):
-            if needs[i]:
-                for source in sources:
-                    if found[source] is not None:
-                        gradients[i] = found[source]
-                        break
-        return gradients
+        Also a function from those outputs and the cotangents to each input's gradient or None.
+        Two of those may be one array.
+        """
+        grad_op, sources = self._gradient.op, self._gradient.sources
+        needed = [name for name, each in zip(self._op.inputs, needs, strict=True) if each]
+        code = {name: f"cotangents[{i}]" for i, name in enumerate(self._cotangents)}
+        code |= {name: f"results[{i}]" for i, name in enumerate(grad_op.output_names)}
+        gradients = []
+        for name in self._op.inputs:
+            *rare, usual = [code[each] for each in sources.get(name, ()) if name in needed] or [
+                "None"
+            ]
+            gradients.append(
+                "".join(f"{each} if {each} is not None else " for each in rare) + usual
+            )
+        route = define("gradients", "results, cotangents", [f"return {listed(gradients)}"])
+        return grad_op.wanted(needed), route

@@ -14,6 +14,8 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
+from .straight_line import define
+
 _Result = TypeVar("_Result")
 _NAME = re.compile(r"\bv\d+\b")
 _ARITHMETIC = {
@@ -186,9 +188,7 @@ class _Trace:
             if name is None or name in needed:
                 body.insert(0, line)
                 needed.update(_NAME.findall(line))
-        scope = {"new": tuple.__new__, **self.constants}
-        exec("\n    ".join(["def bind_sizes(sizes):", *body]), scope)
-        return scope["bind_sizes"]
+        return define("bind_sizes", "sizes", body, new=tuple.__new__, **self.constants)
 
 
 def _matched(traced: Any, expected: Any) -> Any:

@@ -84,9 +84,9 @@ def differentiate(
             for name, grad in zip(given, views, strict=True):
                 _check_cotangent(op.name, framework, name, grad, *shown[name])
                 given[name] = framework.detach(grad)
-            backward = call.exclusive if copies else call.backward
             wanted = tuple(name in needs for name in op.inputs)
-            found = backward(framework, [*saved], [*map(given.get, op.output_names)], wanted)
+            cotangents = [*map(given.get, op.output_names)]
+            found = call.backward(framework, [*saved], cotangents, wanted, exclusive=copies)
             gradients = dict(zip(op.inputs, found, strict=True))
             for name in needs:
                 if gradients[name] is None:  # No output that got a gradient depends on this input.

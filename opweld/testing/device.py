@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import cupy
@@ -25,23 +24,16 @@ _MARGIN = 4096
 class _Poisoning(CupyFramework):
     def __init__(self) -> None:
         super().__init__()
+        self.empty = self._poisoned
         self.buffers: dict[int, Any] = {}
         """The memory around each array that was allocated, by the array's address."""
 
-    def allocator(
-        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool
-    ) -> Callable[[], Any]:
-        if zeroed:
-            return super().allocator(shape, strides, dtype, zeroed)
-
-        def allocate() -> Any:
-            size = math.prod(shape) * dtype.itemsize
-            buffer = cupy.asarray(np.full(size + 2 * _MARGIN, POISON, np.uint8))
-            self.buffers[buffer.data.ptr + _MARGIN] = buffer
-            steps = strides and size and tuple(each * dtype.itemsize for each in strides)
-            return cupy.ndarray(shape, dtype, buffer.data + _MARGIN, steps or None)
-
-        return allocate
+    def _poisoned(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Any:
+        size = math.prod(shape) * dtype.itemsize
+        buffer = cupy.asarray(np.full(size + 2 * _MARGIN, POISON, np.uint8))
+        self.buffers[buffer.data.ptr + _MARGIN] = buffer
+        steps = tuple(each * dtype.itemsize for each in strides) if size else None
+        return cupy.ndarray(shape, dtype, buffer.data + _MARGIN, steps)
 
 
 _FRAMEWORK = _Poisoning()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate, pairwise
 from operator import attrgetter
@@ -67,6 +67,9 @@ class EmulatedFramework(Framework):
         self._current = _Current()
         self.address = attrgetter("address")
         self.current_device = lambda: self._current.index
+        self.empty = lambda shape, strides, dtype: Array.empty(
+            self._current.index, Meta(shape, dtype), strides
+        )
         self.stream = lambda index: 0
 
     def device(self, tensor: Array) -> int:
@@ -107,17 +110,6 @@ class EmulatedFramework(Framework):
             yield
         finally:
             self._current.index = previous
-
-    def allocator(
-        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool
-    ) -> Callable[[], Array]:
-        def allocate() -> Array:
-            array = Array.empty(self._current.index, Meta(shape, dtype), strides)
-            if zeroed:
-                array[...] = 0
-            return array
-
-        return allocate
 
 
 FRAMEWORK = registry.BY_TYPE[Array] = EmulatedFramework()

@@ -1,6 +1,5 @@
 """What a call costs the host, in counts: of Python frames, of plans, and of compiled variants."""
 
-import gc
 import random
 import tracemalloc
 
@@ -30,25 +29,25 @@ CALLS = {
 @pytest.mark.parametrize(
     ("name", "forward", "with_gradients"),
     [
-        ("rms_norm", 16, 36),
-        ("skip_layernorm", 16, 38),
-        ("attention", 20, 44),
-        ("feedforward", 110, 220),
-        ("fused_attention", 150, 320),
+        ("rms_norm", 12, 24),
+        ("skip_layernorm", 12, 24),
+        ("attention", 12, 24),
+        ("feedforward", 60, 92),
+        ("fused_attention", 64, 104),
     ],
 )
 def test_the_frames_of_a_repeated_call(name, forward, with_gradients):
     x, w = half(2, 8, 64, grad=True), half(64, 64, grad=True)
     counts = []
     with recording():
-        for grad in (False, False, True, True):
+        for grad in [False] * 6 + [True] * 6:
             with torch.set_grad_enabled(grad), frames() as entered:
                 y = CALLS[name](x, w)
                 if grad:
                     torch.autograd.grad(y, x, y)
             counts.append(len(entered))
-    assert counts[1] <= forward
-    assert counts[3] <= with_gradients
+    assert counts[5] <= forward
+    assert counts[-1] <= with_gradients
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -72,18 +71,18 @@ def test_decoding_compiles_at_most_two_variants_and_plans_few_times(batch, heads
 
 
 def test_new_sizes_take_no_more_memory():
-    x, w = half(2000, 8), half(8)
-    sizes = []
+    """The caches fill and empty in turn, so what must not grow is the peak."""
+    x, w = half(4000, 8), half(8)
+    peaks = []
     with recording() as card:
         tracemalloc.start()
-        for start in (1, 200):
-            for rows in range(start, 10 * start + 190):
+        for sizes in (range(1, 1000), range(1000, 4000)):
+            for rows in sizes:
                 opweld.fused_rms_norm(x[:rows], w)
-            card.launches.clear()
-            gc.collect()
-            sizes.append(tracemalloc.get_traced_memory()[0])
+                card.launches.clear()
+            peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert sizes[1] - sizes[0] < 20_000
+    assert peaks[1] - peaks[0] < 20_000
 
 
 @torch_calls.every_op

@@ -100,4 +100,4 @@ def test_the_plan_cache_is_bounded_and_ignores_floats(monkeypatch):
     assert len(op.planned) == 1
     for width in range(3, 20):
         opweld.skip_layernorm(np.ones(width))
-    assert len(op.planned) == 4
+    assert len(op.planned) <= 4

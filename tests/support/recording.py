@@ -8,7 +8,6 @@ import torch
 from opweld.runtime import registry
 from opweld.runtime.bounded import BoundedCache
 from opweld.runtime.families import Families
-from opweld.runtime.frameworks.torch.arrays import DTYPES
 from opweld.runtime.frameworks.torch.framework import TorchFramework
 
 from .planning import H100
@@ -34,6 +33,7 @@ class RecordingTorch(TorchFramework):
     def __init__(self, addresses=True):
         super().__init__()
         self.card, self.current_device, self.stream = RecordingGpu(), int, int
+        self.empty = lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype)
         self.address = self.address if addresses else lambda tensor: 256
 
     def device(self, tensor):
@@ -42,8 +42,8 @@ class RecordingTorch(TorchFramework):
     def gpu(self, index):
         return self.card
 
-    def allocator(self, shape, strides, dtype, zeroed):
-        return lambda: torch.empty_strided(shape, strides, dtype=DTYPES[dtype])
+    def on_device(self, index):
+        return contextlib.nullcontext()
 
 
 @contextlib.contextmanager
@@ -63,7 +63,7 @@ def frames():
     names = []
 
     def note(frame, event, _):
-        if event == "call" and frame.f_globals.get("__name__", "").startswith("opweld."):
+        if event == "call" and frame.f_globals.get("__name__", "opweld.").startswith("opweld."):
             names.append(frame.f_code.co_qualname)
 
     sys.setprofile(note)
@@ -76,4 +76,5 @@ def frames():
 def forget_plans(op, monkeypatch):
     for name in ("planned", "rebound"):
         monkeypatch.setattr(op, name, BoundedCache(getattr(op, name).capacity))
+    monkeypatch.setattr(op, "guarded", ())
     monkeypatch.setattr(op, "families", Families())

@@ -28,7 +28,7 @@ class Block:
 
 def attribute_checks(op: Op) -> list[Block]:
     """Cast each attribute to its declared type, then test the rules that read nothing else."""
-    steps = [(_if_present(each), _cast(op, each)) for each in op.attributes if each.kind != "group"]
+    steps = [(_needs_cast(each), _cast(op, each)) for each in op.attributes if each.kind != "group"]
     for each in op.requirements:
         if _reads_only_attributes(op, each.rule):
             unmet = _conjunction([*_guards(each.rule), python_code.negation(each.rule)])
@@ -132,6 +132,19 @@ def _blocks(steps: Iterable[_Guarded]) -> list[Block]:
 
 def _if_present(arg: Tensor | Attribute) -> str:
     return f"{arg.name} is not None" if arg.optional else ""
+
+
+def _needs_cast(attribute: Attribute) -> str:
+    """A value that plainly has its type is let through, as this runs on every call."""
+    name, terms = attribute.name, [_if_present(attribute)]
+    if attribute.kind in ("bool", "float") and not attribute.is_list:
+        terms.append(f"{name}.__class__ is not _{attribute.kind}")
+    elif attribute.kind == "enum" and not attribute.is_list:
+        terms.append(
+            f"({name}.__class__ is not _str or {name} not in {literal(attribute.choices)})"
+        )
+    found = " and ".join(filter(None, terms))
+    return found[1:-1] if found.startswith("(") else found
 
 
 def _guards(rule: Expr) -> list[str]:

@@ -34,6 +34,7 @@ FIXED_FILES = (
 _IMPORTS: tuple[dict[str, tuple[str, str]], ...] = (
     {
         "_math": ("", "math as _math"),
+        **{f"_{name}": ("builtins", f"{name} as _{name}") for name in ("bool", "float", "str")},
         "Sequence": ("collections.abc", "Sequence"),
         "Path": ("pathlib", "Path"),
         "Any": ("typing", "Any"),

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import StrEnum
 from itertools import groupby
 from typing import NamedTuple
 
-from ..abi import SLOT_BYTES, TENSOR_MAP_BYTES, Member, pack_row_layout, pack_size
+from ..abi import MAX_ROW_AXES, SLOT_BYTES, TENSOR_MAP_BYTES, Member, pack_size
 from ..arguments import Arguments, Axes, Divisor
 from ..plan import Call, Plan
 from ..planner import Planned
 from ..symbolic import concrete, lift
+
+_FOUR_WORDS = struct.Struct("<4q").pack
 
 
 class _Open(StrEnum):
@@ -65,7 +67,7 @@ def _fields(member: Member, call: Call, plan: Plan) -> Iterator[bytes | _Open]:
             if view := plan.views.get(name):
                 axes = zip(call.inputs[name].shape, call.inputs[name].strides, strict=True)
                 reach = 1 + sum((size - 1) * max(stride, 0) for size, stride in axes)
-                yield lift(pack_row_layout, tuple(view.row_axes), reach, view.column_stride)
+                yield from _row_layout(view.row_axes, reach, view.column_stride)
             else:
                 yield bytes(SLOT_BYTES["input"] - 8)
         case "output" if name in call.outputs and name not in plan.omit:
@@ -84,7 +86,7 @@ def _fields(member: Member, call: Call, plan: Plan) -> Iterator[bytes | _Open]:
         case "frame":
             yield _Open.WORD if plan.scratch_bytes else bytes(8)
             frame = plan.rows, plan.width, plan.launches[0].blocks, plan.scratch_bytes
-            yield lift(struct.pack, "<4q", *frame)
+            yield lift(_FOUR_WORDS, *frame)
         case _:
             yield bytes(SLOT_BYTES[slot])
 
@@ -94,11 +96,23 @@ def _packed(value: int | float | Divisor | Axes | Arguments) -> Iterator[bytes]:
         case Divisor():
             yield lift(pack_size, value.value)
         case Axes():
-            yield lift(pack_row_layout, tuple(value.axes))
+            yield from _row_layout(value.axes)
         case Mapping():
             yield from (field for each in value.values() for field in _packed(each))
         case _:
             yield lift(struct.pack, "<d" if isinstance(value, float) else "<q", value)
+
+
+def _row_layout(
+    axes: Sequence[tuple[int, int]], reach: int = 0, column_stride: int = 0
+) -> Iterator[bytes]:
+    """An `opweld::RowLayout`, from the (size, stride) of each axis, outermost first."""
+    (_, outer_stride), *inner = axes or [(1, 0)]
+    assert len(inner) < MAX_ROW_AXES
+    yield lift(_FOUR_WORDS, reach, column_stride, outer_stride, len(inner))
+    for size, stride in reversed(inner):
+        yield from (*_packed(Divisor(size)), *_packed(stride))
+    yield bytes((MAX_ROW_AXES - 1 - len(inner)) * (SLOT_BYTES["size"] + 8))
 
 
 def _size(fields: Iterable[bytes | _Open]) -> int:

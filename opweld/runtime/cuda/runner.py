@@ -4,146 +4,174 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..plan import TensorMap, Unit
 from ..planner import Planned
-from ..protocol import Framework, Gpu, Grid, Launcher, State, Tensor, Tensors
-from ..random import DeviceState
+from ..protocol import Framework, Gpu, Grid, Runner, State, Tensor, Tensors
 from ..spec import Attributes
+from ..straight_line import define, listed
 from .parameters import packing_of
 from .variant import entry_point, unit_of
 
-_BYTE = np.dtype(np.uint8)
-
-
-class Variant(NamedTuple):
-    """The part of a plan that holds for all sizes."""
-
-    launch: Launcher
-    pack: Callable[..., bytes]
-    floats: tuple[int, ...]
-    """The positions of the attributes that each call packs."""
-    encode: Callable[[TensorMap, str, int], bytes]
+_Outputs = tuple[tuple[tuple[int, ...], tuple[int, ...]] | None, ...]
+_DTypes = tuple[np.dtype[Any] | None, ...]
 
 
 class Launches(NamedTuple):
     """A plan with its sizes bound. It is all tuples, so that a family's code can build it."""
 
-    device: int
-    outputs: tuple[tuple[tuple[int, ...], tuple[int, ...], np.dtype[Any]] | None, ...]
-    """The shape, strides and dtype of each output that is written."""
-    variant: Variant | None = None
-    """None if the outputs are zeros."""
+    variant: Callable[..., Runner]
+    """It holds all that is the same for every size, and takes the other fields."""
+    outputs: _Outputs
+    """The shape and the strides of each output that is written."""
     grids: tuple[Grid, ...] = ()
     fixed: tuple[bytes, ...] = ()
     scratch_bytes: int = 0
-    tensor_maps: tuple[tuple[TensorMap, str, int], ...] = ()
-    """Each with its tensor's dtype, and that tensor's position among the addresses."""
+    tensor_maps: tuple[TensorMap, ...] = ()
     copies: tuple[tuple[int, tuple[int, ...]], ...] = ()
     """The position and the new shape of each input that is copied first."""
 
 
-def launches_of(planned: Planned, gpu: Gpu, device: int) -> Launches:
+class _Call(NamedTuple):
+    """Which values change from one call of a variant to the next."""
+
+    inputs: int
+    outputs: _DTypes
+    floats: tuple[int, ...]
+    """The positions of those attributes."""
+    draws: bool
+    has_scratch: bool
+    tensor_maps: tuple[tuple[int, str], ...]
+    """Each one's tensor, by its position among the addresses, and that tensor's dtype."""
+    copies: bool
+
+
+def launches_of(planned: Planned, framework: Framework, device: int) -> Launches:
     """This compiles the plan's variant, unless it is loaded or in the cache on disk."""
     op, call, plan, copies = planned
     written = {name: each for name, each in call.outputs.items() if name not in plan.omit}
-    outputs = tuple(
-        (each.shape, each.strides, each.dtype) if (each := written.get(name)) else None
-        for name in op.output_names
-    )
+    found = [written.get(name) for name in op.output_names]
+    outputs = tuple((each.shape, each.strides) if each else None for each in found)
+    dtypes = tuple(each.dtype if each else None for each in found)
     if not plan.launches:
-        return Launches(device, outputs)
+        return Launches(_zeros(framework, device, dtypes), outputs)
+    operands, maps = {**call.inputs, **written}, plan.tensor_maps.values()
+    changing = _Call(
+        len(call.inputs),
+        dtypes,
+        tuple(op.positions(lambda name, _: name not in call.attributes)),
+        call.random,
+        bool(plan.scratch_bytes),
+        tuple(([*operands].index(each.tensor), operands[each.tensor].dtype.name) for each in maps),
+        bool(copies),
+    )
     format, fixed, sizes = packing_of(planned)
-    entry_points = tuple(entry_point(each.function) for each in plan.launches)
-    floats = tuple(op.positions(lambda name, _: name not in call.attributes))
-    operands = {**call.inputs, **written}
+    kernels = unit_of(planned), tuple(entry_point(each.function) for each in plan.launches), sizes
     return Launches(
-        device,
+        _variant(framework, framework.gpu(device), device, kernels, format, changing),
         outputs,
-        _variant(gpu, unit_of(planned), entry_points, sizes, format, floats),
         tuple((each.blocks, each.threads, each.shared_bytes) for each in plan.launches),
         fixed,
         plan.scratch_bytes,
-        tuple(
-            (_as_tuples(each), operands[each.tensor].dtype.name, [*operands].index(each.tensor))
-            for each in plan.tensor_maps.values()
-        ),
+        tuple(TensorMap(name, (*a,), (*b,), (*box,), swizzle) for name, a, b, box, swizzle in maps),
         tuple((i, tuple(copies[name])) for i, name in enumerate(op.inputs) if name in copies),
     )
 
 
-def _as_tuples(description: TensorMap) -> TensorMap:
-    tensor, sizes, strides, box, swizzle = description
-    return TensorMap(tensor, tuple(sizes), tuple(strides), tuple(box), swizzle)
+@cache
+def _variant(
+    framework: Framework,
+    gpu: Gpu,
+    device: int,
+    kernels: tuple[Unit, tuple[str, ...], tuple[int, ...]],
+    format: str,
+    call: _Call,
+) -> Callable[..., Runner]:
+    written = [i for i, dtype in enumerate(call.outputs) if dtype is not None]
+    addresses = [*(f"input{i}" for i in range(call.inputs)), *(f"address{i}" for i in written)]
+    values = [*addresses, *(f"attributes[{i}]" for i in call.floats)]
+    values += ["state.seed", "state.offset", "state.pointer"] if call.draws else []
+    values += ["address(scratch)"] if call.has_scratch else []
+    values += [
+        f"encode(maps[{i}], {dtype!r}, {addresses[tensor]})"
+        for i, (tensor, dtype) in enumerate(call.tensor_maps)
+    ]
+    fields = [f"fixed{i}, {value}" for i, value in enumerate(values)] + [f"fixed{len(values)}"]
+    outputs = [f"output{i}" if i in written else "None" for i in range(len(call.outputs))]
+    run = [
+        f"if current_device() != {device}:",
+        f"    with framework.on_device({device}):",
+        "        return variant(outputs, grids, fixed, scratch_bytes, maps, copies)(",
+        "            tensors, addresses, attributes, state)",
+    ]
+    if call.copies:
+        run.append("addresses = framework.describe(tensors := copied(tensors, copies), [])")
+    run.append(f"{listed(addresses[: call.inputs])} = addresses")
+    run += [
+        f"address{i} = address(output{i} := empty(shape{i}, strides{i}, dtype{i}))" for i in written
+    ]
+    if call.has_scratch:  # Freeing it on return is safe: it is reused only later on this stream.
+        run.append("scratch = empty((scratch_bytes,), (1,), byte)")
+    run += [
+        f"launch(pack({', '.join(fields)}), grids, stream({device}))",
+        f"return [{', '.join(outputs)}]",
+    ]
+    body = [
+        *(f"shape{i}, strides{i} = outputs[{i}]" for i in written),
+        f"{listed(f'fixed{i}' for i in range(len(fields)))} = fixed",
+        "def run(tensors, addresses, attributes, state):",
+        *(f"    {line}" for line in run),
+        "return run",
+    ]
+    return define(
+        "variant",
+        "outputs, grids, fixed, scratch_bytes, maps, copies",
+        body,
+        **{
+            name: getattr(framework, name)
+            for name in ("address", "current_device", "empty", "stream")
+        },
+        **{
+            f"dtype{i}": framework.dtype(each)
+            for i, each in enumerate(call.outputs)
+            if each is not None
+        },
+        byte=framework.dtype(np.dtype(np.uint8)),
+        copied=partial(_copied, framework),
+        encode=gpu.tensor_map,
+        framework=framework,
+        launch=gpu.load(*kernels),
+        pack=struct.Struct(format).pack,
+    )
+
+
+def _copied(
+    framework: Framework, tensors: Tensors, copies: tuple[tuple[int, tuple[int, ...]], ...]
+) -> Tensors:
+    found = [*tensors]
+    for i, shape in copies:
+        found[i] = framework.copy(framework.broadcast(framework.detach(found[i]), shape), "C")
+    return found
 
 
 @cache
-def _variant(
-    gpu: Gpu,
-    unit: Unit,
-    entry_points: tuple[str, ...],
-    sizes: tuple[int, ...],
-    format: str,
-    floats: tuple[int, ...],
-) -> Variant:
-    launch = gpu.load(unit, entry_points, sizes)
-    return Variant(launch, struct.Struct(format).pack, floats, gpu.tensor_map)
+def _zeros(framework: Framework, device: int, dtypes: _DTypes) -> Callable[..., Runner]:
+    """The variant of a plan that launches nothing."""
 
-
-class KernelRunner:
-    __slots__ = ("_allocators", "_fields", "_framework", "_launches", "_scratch")
-
-    def __init__(self, framework: Framework, launches: Launches) -> None:
-        self._framework, self._launches = framework, launches
-        allocator, zeroed = framework.allocator, launches.variant is None
-        self._allocators = [each and allocator(*each, zeroed) for each in launches.outputs]
-        size = launches.scratch_bytes
-        self._scratch = allocator((size,), (1,), _BYTE, False) if size else None
-        self._fields: list[Any] = [None] * (2 * len(launches.fixed) - 1)
-        self._fields[::2] = launches.fixed
-
-    def run(
-        self, tensors: Tensors, values: list[Any], attributes: Attributes, state: State
-    ) -> list[Tensor]:
-        """`values` starts as the addresses of the inputs, and gains all else that changes."""
-        framework = self._framework
-        device, _, variant, grids, _, _, tensor_maps, copies = self._launches
-        if framework.current_device() != device:
+    def variant(outputs: _Outputs, *_: object) -> Runner:
+        def run(tensors: Tensors, _: object, attributes: Attributes, state: State) -> list[Tensor]:
             with framework.on_device(device):
-                return self.run(tensors, values, attributes, state)
-        if copies:
-            tensors = [*tensors]
-            for i, shape in copies:
-                tensors[i] = framework.copy(
-                    framework.broadcast(framework.detach(tensors[i]), shape), "C"
-                )
-            values = framework.describe(tensors, [])
-        outputs: list[Tensor] = []
-        address = framework.address
-        for allocate in self._allocators:
-            if allocate:
-                outputs.append(output := allocate())
-                values.append(address(output))
-            else:
-                outputs.append(None)
-        if variant is None:
-            return outputs
-        launch, pack, floats, encode = variant
-        for i in floats:
-            values.append(attributes[i])
-        if state is not None:
-            on_device = type(state) is DeviceState
-            values += (0, 0, state.pointer) if on_device else (state.seed, state.offset, 0)
-        if self._scratch:
-            # Freeing it on return is safe: the allocator reuses it only later on this stream.
-            values.append(address(scratch := self._scratch()))  # noqa: F841
-        for description, dtype, i in tensor_maps:
-            values.append(encode(description, dtype, values[i]))
-        fields = self._fields.copy()
-        fields[1::2] = values
-        launch(pack(*fields), grids, framework.stream(device))
-        return outputs
+                return [
+                    framework.zeros(*each, framework.dtype(dtype))
+                    if each and dtype is not None
+                    else None
+                    for each, dtype in zip(outputs, dtypes, strict=True)
+                ]
+
+        return run
+
+    return variant

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, NamedTuple
+from functools import cache
+from typing import Literal, NamedTuple
+
+from ..spec import Mask, OpSpec
 
 Kind = Literal[
     "op",
+    "constant",
     "fan_out",
     "cast",
     "copy",
@@ -30,26 +34,29 @@ class Step(NamedTuple):
     inputs: tuple[int, ...]
     """An op's tensors and then its generator, or a primitive's arrays, groups and random state."""
     outputs: tuple[int, ...]
-    parameters: tuple[Any, ...]
-    """An op and its attributes, or a primitive's other arguments."""
+    op: OpSpec | None = None
     dead: tuple[int, ...] = ()
     """The slots that no later step reads."""
 
 
-class Graph(NamedTuple):
-    """After `ABSENT`, its first slots are the inputs, the groups, and the call's random state."""
+class Topology(NamedTuple):
+    """All of a graph but its steps' parameters, which hold its sizes and attributes."""
 
     steps: tuple[Step, ...]
     results: tuple[int, ...]
     """The slot of each declared output."""
-    initial: tuple[Any, ...]
-    """What the other slots start as: None, or a constant that the body gave."""
+    arguments: range
+    """The slots of the inputs, the groups, and the call's random state."""
     sources: tuple[int, ...]
     """For each slot, a bit for each input that its gradient reaches."""
     exposed: frozenset[int]
     """The slots that share memory with an input or a result."""
-    has_ops: bool
+
+    def needed(self, needs: int) -> list[bool]:
+        """Whether each slot needs a gradient, given a bit for each input that does."""
+        return [each & needs != 0 for each in self.sources]
 
 
-def as_bits(mask: tuple[bool, ...]) -> int:
+@cache
+def as_bits(mask: Mask) -> int:
     return sum(1 << i for i, each in enumerate(mask) if each)

@@ -9,10 +9,10 @@ from ..checking import infer
 from ..meta import Meta
 from ..op import Op
 from ..plan import VECTOR_BYTES, Operand, contiguous_strides, dense
-from ..protocol import Framework, Tensors
+from ..protocol import Tensors
 from ..spec import Attributes
-from .graph import Graph, Step
-from .replay import Replay
+from .graph import Step
+from .tracer import Graph
 
 
 class InnerCall(NamedTuple):
@@ -27,24 +27,26 @@ def inner_work(
     graph: Graph, operands: Sequence[Operand | None], product: str = "the framework's product"
 ) -> list[InnerCall | str]:
     """Each inner op's call, and in words each primitive that moves data."""
-    replay = _LayoutReplay(graph, product)
-    unread = len(graph.sources) - len(graph.initial) - len(operands) - 1
-    replay.run([*operands, *[None] * unread])
-    return replay.work
+    steps, _, arguments, sources, _ = graph.program.topology
+    values: dict[int, Any] = dict(zip(arguments, operands, strict=False))
+    walk = _Walk(sources, product)
+    for step, parameters in zip(steps, graph.parameters, strict=True):
+        results = walk.apply(step, [*map(values.get, step.inputs)] or [None], parameters)
+        values |= {slot: each for slot, each in zip(step.outputs, results, strict=True) if slot}
+    return walk.work
 
 
-class _LayoutReplay(Replay):
-    def __init__(self, graph: Graph, product: str) -> None:
-        super().__init__(graph, Framework())
-        self._product = product
+class _Walk:
+    def __init__(self, sources: Sequence[int], product: str) -> None:
+        self._sources, self._product = sources, product
         self.work: list[InnerCall | str] = []
 
-    def apply(self, step: Step, inputs: list[Any]) -> Tensors:
-        x: Any = inputs[0]
-        first: Any = step.parameters[0] if step.parameters else None
+    def apply(self, step: Step, inputs: list[Any], parameters: tuple[Any, ...]) -> Tensors:
+        x = inputs[0]
+        first: Any = parameters[0] if parameters else None
         match step.kind:
             case "op":
-                return self._op(step, inputs[:-1])
+                return self._op(step, inputs[:-1], parameters)
             case "fan_out":
                 _, weight, bias = inputs
                 fused = [
@@ -66,7 +68,7 @@ class _LayoutReplay(Replay):
             case "split":
                 return _split(x, len(step.outputs), first)
             case "concatenate":
-                joined = [*x.shape[:first], sum(step.parameters[1]), *x.shape[first + 1 :]]
+                joined = [*x.shape[:first], sum(parameters[1]), *x.shape[first + 1 :]]
                 return self._new(joined, x.dtype, f"concatenate to {joined}: a copy")
             case "cast":
                 return self._new(x.shape, first, f"cast {list(x.shape)} to {first}: a copy")
@@ -79,11 +81,12 @@ class _LayoutReplay(Replay):
                 self.work.append(f"all-reduce the gradient of {list(x.shape)}, on the way back")
         return [x]
 
-    def _op(self, step: Step, operands: list[Operand | None]) -> Tensors:
-        op, attributes = step.parameters
+    def _op(self, step: Step, operands: list[Operand | None], attributes: Attributes) -> Tensors:
+        op = step.op
+        assert isinstance(op, Op)
         sources = 0
         for slot in step.inputs:
-            sources |= self.graph.sources[slot]
+            sources |= self._sources[slot]
         self.work.append(InnerCall(op, operands, attributes, sources))
         metas = [each and Meta(each.shape, each.dtype) for each in operands]
         outputs = infer(op, metas, attributes, op.public).outputs

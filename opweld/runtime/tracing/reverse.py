@@ -1,193 +1,213 @@
-"""Differentiate a graph: replay it while saving what the gradients read, and then walk it back."""
+"""Write a graph's reverse pass as straight-line code.
+
+A cotangent is owned if the trace shows that it shares memory with nothing else. Only then may a
+product add into it, and only then may `vjp` hand it out with no copy.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate, pairwise
-from typing import Any, cast
+from typing import Any
 
-from ..op import Pullback
 from ..protocol import EagerPrimitives, Framework, Tensor, Tensors, section
 from ..spec import Mask
-from .graph import ABSENT, Graph, Step, as_bits
-from .replay import Replay, checked
-
-_Record = tuple[Step, int, Any]
-"""A step that a gradient goes back through, how many tensors it saved, and what else it needs."""
+from ..straight_line import define, listed
+from .graph import ABSENT, Step, as_bits
+from .replay import Program
 
 
-class SavingReplay(Replay):
-    """It runs outside the framework's autograd, and is the `Pullback` of the call."""
+@dataclass(slots=True)
+class SavedReplay:
+    """The `Pullback` of a composite."""
 
-    def __init__(self, graph: Graph, framework: Framework, needs: Mask) -> None:
-        super().__init__(graph, framework)
-        self._needs = as_bits(needs)
-        self._records: list[_Record] = []
-        self._saved: list[Tensor] = []
-        self._saved_slots: list[int] = []
-
-    def forward(self, arguments: Sequence[Any]) -> tuple[list[Tensor], list[Tensor], Pullback]:
-        outputs, saved = self.run(arguments), self._saved
-        del self._saved
-        return outputs, saved, self
-
-    def apply(self, step: Step, inputs: list[Any]) -> Tensors:
-        sources, wanted = self.graph.sources, self._needs
-        needs = [sources[slot] & wanted != 0 for slot in step.inputs]
-        if True not in needs:
-            return super().apply(step, inputs)
-        saved: Sequence[Tensor] = ()
-        more: Any = None
-        if step.kind == "op":
-            op, attributes = step.parameters
-            results, saved, more = op.forward(
-                self.framework, inputs[:-1], attributes, inputs[-1], ()
-            )
-            slots = (*step.inputs[:-1], *step.outputs)
-            self._saved_slots += [slots[i] for i in more.saving.saved]
-            checked(op, step, results)
-        elif step.kind == "refuse_gradient":
-            raise ValueError(step.parameters[0])
-        else:
-            results = super().apply(step, inputs)
-            if step.kind == "fan_out":  # Each factor is read only for the other's gradient.
-                x, weight, _ = inputs
-                down, across = self.framework.strides(weight)
-                saved = x if needs[1] else None, weight if needs[0] else None
-                more = x.shape, down < across
-                self._saved_slots += step.inputs[:2]
-            elif step.kind == "all_reduce_gradient":
-                more = inputs[1]
-        self._saved += saved
-        self._records.append((step, len(saved), more))
-        return results
+    program: Program
+    parameters: Sequence[Any]
+    needs: int
+    """A bit for each input whose gradient the forward has saved for."""
+    notes: Sequence[Any]
 
     def exposed(self) -> Sequence[bool]:
-        return [slot in self.graph.exposed for slot in self._saved_slots]
+        topology, slots = self.program.topology, []
+        for step, note in zip(topology.steps, self.notes, strict=True):
+            if note is not None and step.kind == "op":
+                slots += [(*step.inputs[:-1], *step.outputs)[i] for i in note.saving.saved]
+            elif note is not None and step.kind == "fan_out":
+                slots += step.inputs[:2]
+        return [slot in topology.exposed for slot in slots]
 
     def backward(
-        self, framework: Framework, saved: list[Tensor], cotangents: Tensors, needs: Mask
-    ) -> list[Tensor]:
-        return self._walk(framework, saved, cotangents, needs).cotangents[1 : 1 + len(needs)]
-
-    def exclusive(
-        self, framework: Framework, saved: list[Tensor], cotangents: Tensors, needs: Mask
-    ) -> list[Tensor]:
-        walk = self._walk(framework, saved, cotangents, needs)
-        return [
-            each if each is None or slot in walk.owned else framework.copy(each)
-            for slot, each in enumerate(walk.cotangents[1 : 1 + len(needs)], 1)
-        ]
-
-    def _walk(
-        self, framework: Framework, saved: list[Tensor], cotangents: Tensors, needs: Mask
-    ) -> _ReversePass:
-        walk = _ReversePass(self.graph, framework, as_bits(needs))
-        for slot, each in zip(self.graph.results, cotangents, strict=True):
-            walk.add(slot, each, owned=False)
-        for step, count, more in reversed(self._records):
-            start = len(saved) - count
-            walk.pull_back(step, saved[start:], more)
-            del saved[start:]
-        return walk
+        self,
+        framework: Framework,
+        saved: list[Tensor],
+        cotangents: Tensors,
+        needs: Mask,
+        exclusive: bool = False,
+    ) -> Tensors:
+        given = tuple([each is not None for each in cotangents])
+        reverse = _reverse_pass(self.program, self.needs, needs, given, exclusive)
+        return reverse(framework, self.parameters, self.notes, saved, cotangents)
 
 
-class _ReversePass:
-    def __init__(self, graph: Graph, framework: Framework, needs: int) -> None:
-        self._framework, self._arrays = framework, cast(EagerPrimitives, framework.primitives)
-        self._needed = [sources & needs != 0 for sources in graph.sources]
-        self.cotangents: list[Tensor] = [None] * len(graph.sources)
-        self.owned: set[int] = set()
-        """The slots whose cotangent shares memory with nothing else, and so may be written to."""
+@lru_cache(maxsize=1024)
+def _reverse_pass(
+    program: Program, saved_for: int, needs: Mask, given: Mask, exclusive: bool
+) -> Callable[..., Tensors]:
+    topology = program.topology
+    writer, was_needed = _Writer(topology.needed(as_bits(needs))), topology.needed(saved_for)
+    for i, slot in enumerate(topology.results):
+        if given[i]:
+            writer.add(slot, f"cotangents[{i}]", owned=False)
+    for i, step in reversed([*enumerate(topology.steps)]):
+        if any(was_needed[slot] for slot in step.inputs):
+            writer.pull_back(i, step)
+    gradients = [
+        "None"
+        if owned is None
+        else f"framework.copy(g{slot})"
+        if exclusive and not owned
+        else f"g{slot}"
+        for slot, owned in (
+            (slot, writer.owned.get(slot)) for slot in topology.arguments[: len(needs)]
+        )
+    ]
+    body = ["arrays = framework.primitives", *writer.lines, f"return {listed(gradients)}"]
+    helpers = {each.__name__: each for each in (_product_gradients, _joined, _parts)}
+    return define("reverse", "framework, parameters, notes, saved, cotangents", body, **helpers)
 
-    def add(self, slot: int, cotangent: Tensor, owned: bool = True) -> None:
-        if cotangent is None or not self._needed[slot]:
-            return
-        if (earlier := self.cotangents[slot]) is not None:
-            cotangent, owned = self._arrays.add(earlier, cotangent), True
-        self.cotangents[slot] = cotangent
-        if owned:
-            self.owned.add(slot)
 
-    def pull_back(self, step: Step, saved: list[Tensor], more: Any) -> None:
-        arrays, arriving, given = self._arrays, [], None
-        for slot in step.outputs:
-            arriving.append(each := self.cotangents[slot])
-            self.cotangents[slot] = None
-            given = given if each is None else each
-        if given is None:
-            return
-        first, owned = step.inputs[0], step.outputs[0] in self.owned
+class _Writer:
+    def __init__(self, needed: Sequence[bool]) -> None:
+        self._needed = needed
+        self.lines: list[str] = []
+        self.owned: dict[int, bool] = {}
+        """Each slot that has a cotangent, to whether that is owned."""
+
+    def add(self, slot: int, cotangent: str, owned: bool = True) -> None:
+        if self._needed[slot]:
+            if slot in self.owned:
+                cotangent, owned = f"arrays.add(g{slot}, {cotangent})", True
+            self.lines.append(f"g{slot} = {cotangent}")
+            self.owned[slot] = owned
+
+    def pull_back(self, i: int, step: Step) -> None:
+        """Each step takes its saved tensors off the end of the list, which frees them after it."""
+        arriving = [f"g{slot}" if slot in self.owned else "None" for slot in step.outputs]
+        given = [each for each in arriving if each != "None"]
+        count = {"op": f"len(notes[{i}].saving.saved)", "fan_out": "2"}.get(step.kind)
+        if count:
+            self.lines.append(f"start = len(saved) - {count}")
+        if given:
+            self._gradients(i, step, arriving)
+        self.lines += ["del saved[start:]"] if count else []
+        self.lines += [f"del {each}" for each in given]
+
+    def _gradients(self, i: int, step: Step, arriving: list[str]) -> None:
+        first, owned = step.inputs[0], self.owned.get(step.outputs[0], False)
+        needs = tuple(self._needed[slot] for slot in step.inputs)
         match step.kind:
             case "op":
-                needs = tuple([self._needed[slot] for slot in step.inputs[:-1]])
-                gradients = more.backward(self._framework, saved, arriving, needs)
-                identities = [*map(id, arriving), *map(id, gradients)]
-                for slot, each in zip(step.inputs, gradients, strict=False):
-                    self.add(slot, each, identities.count(id(each)) == 1)
-            case "reshape":
-                self.add(first, arrays.reshape(given, step.parameters[1]), owned)
-            case "permute":
-                self.add(first, arrays.permute(given, step.parameters[1]), owned)
+                call = f"backward(framework, saved[start:], {listed(arriving)}, {needs[:-1]})"
+                self.lines.append(f"found = notes[{i}].{call}")
+                for position, is_own in _own_gradients(step, arriving).items():
+                    self.add(step.inputs[position], f"found[{position}]", is_own)
+                self.lines.append("del found")
             case "fan_out":
-                self._product(step, saved, arriving, given, *more)
-            case "cast":
-                self.add(first, arrays.cast(given, step.parameters[1]))
+                earlier = f"g{first}" if self.owned.get(first) else None
+                arguments = f"saved[start:], {listed(arriving)}, {needs}, {earlier}"
+                shape = f"parameters[{i}][1], notes[{i}]"
+                self.lines.append(f"found = _product_gradients(arrays, {arguments}, {shape})")
+                if earlier:
+                    del self.owned[first]
+                for position, slot in enumerate(step.inputs):
+                    self.add(slot, f"found[{position}]")
+                self.lines.append("del found")
+            case "reshape" | "permute" | "cast":
+                call = f"arrays.{step.kind}({arriving[0]}, parameters[{i}][1])"
+                self.add(first, call, owned or step.kind == "cast")
             case "split":
-                parts = [arrays.zeros(given.shape, given) if g is None else g for g in arriving]
-                self.add(first, arrays.concatenate(parts, step.parameters[0]))
+                self.add(first, f"_joined(arrays, {listed(arriving)}, *parameters[{i}])")
             case "concatenate":
-                axis, sizes = step.parameters
-                spans = pairwise(accumulate(sizes, initial=0))
-                for slot, (start, stop) in zip(step.inputs, spans, strict=True):
-                    self.add(slot, section(given, axis, start, stop), owned)
+                self.lines.append(f"found = _parts({arriving[0]}, *parameters[{i}])")
+                for position, slot in enumerate(step.inputs):
+                    self.add(slot, f"found[{position}]", owned)
             case "all_reduce_gradient":
-                self.add(first, arrays.all_reduce(given, more))
+                self.add(first, f"arrays.all_reduce({arriving[0]}, notes[{i}])")
             case _:
-                self.add(first, given, owned)
+                self.add(first, arriving[0], owned)
 
-    def _product(
-        self,
-        step: Step,
-        saved: list[Tensor],
-        arriving: list[Tensor],
-        like: Tensor,
-        shape: tuple[int, ...],
-        by_columns: bool,
-    ) -> None:
-        """The parts' cotangents are never joined: each fills a slice of the weight's gradient."""
-        arrays, (x, weight), (x_slot, weight_slot, bias_slot) = self._arrays, saved, step.inputs
-        depth, width = shape[-1], like.shape[-1]
-        total = width * len(arriving)
-        parts = [
-            (arrays.rows(each), i * width, (i + 1) * width)
-            for i, each in enumerate(arriving)
-            if each is not None
-        ]
-        allocate = arrays.empty if len(parts) == len(arriving) else arrays.zeros
 
-        def columns(matrix: Tensor, start: int, stop: int) -> Tensor:
-            return matrix if len(arriving) == 1 else matrix[:, start:stop]
+def _own_gradients(step: Step, arriving: Sequence[str]) -> dict[int, bool]:
+    """Each input of an op that gets a gradient, to whether the op writes one for it alone."""
+    op = step.op
+    if op is None or op.gradient is None:
+        return {}
+    present = {name for name, slot in zip(op.inputs, step.inputs, strict=False) if slot != ABSENT}
+    missing = {f"{n}_grad" for n, g in zip(op.output_names, arriving, strict=True) if g == "None"}
+    writers = op.gradient.op.gradient_of
+    return {
+        position: all(present & {*writers.get(source, ())} == {name} for source in sources)
+        for position, name in enumerate(op.inputs)
+        if (sources := {*op.gradient.sources.get(name, ())} - missing)
+    }
 
-        if self._needed[x_slot]:
-            # The product's epilogue adds to what a skip connection has left, if that is ours.
-            earlier = self.cotangents[x_slot]
-            adds = x_slot in self.owned and arrays.is_contiguous(earlier)
-            x_grad = earlier if adds else arrays.empty(shape, like)
-            rows = arrays.rows(x_grad)
-            for i, (grad, start, stop) in enumerate(parts):
-                arrays.multiply_into(rows, grad, columns(weight, start, stop).T, adds or i > 0)
-            if not adds:
-                self.add(x_slot, x_grad)
-        if self._needed[weight_slot]:
-            # It is laid out like the weight, so that undoing a transposition gives C order.
-            out = allocate((total, depth), like).T if by_columns else allocate((depth, total), like)
-            transposed = arrays.rows(x).T
-            for grad, start, stop in parts:
-                arrays.multiply_into(columns(out, start, stop), transposed, grad)
-            self.add(weight_slot, out)
-        if bias_slot != ABSENT and self._needed[bias_slot]:
-            out = allocate((total,), like)
-            for grad, start, stop in parts:
-                arrays.sum_rows_into(out[start:stop], grad)
-            self.add(bias_slot, out)
+
+def _joined(arrays: EagerPrimitives, parts: Tensors, axis: int) -> Tensor:
+    like = next(each for each in parts if each is not None)
+    filled = [arrays.zeros(like.shape, like) if each is None else each for each in parts]
+    return arrays.concatenate(filled, axis)
+
+
+def _parts(whole: Tensor, axis: int, sizes: Sequence[int]) -> Tensors:
+    return [section(whole, axis, *span) for span in pairwise(accumulate(sizes, initial=0))]
+
+
+def _product_gradients(
+    arrays: EagerPrimitives,
+    saved: Tensors,
+    cotangents: Tensors,
+    needs: Mask,
+    earlier: Tensor,
+    shape: tuple[int, ...],
+    weight_strides: Sequence[int],
+) -> Tensors:
+    """The gradients of x, of the weight and of the bias. That of x includes `earlier`.
+
+    The parts' cotangents are never joined: each adds to the first, and fills a slice of the others.
+    """
+    (x, weight), is_whole = saved, len(cotangents) == 1
+    parts = [(i, arrays.rows(each)) for i, each in enumerate(cotangents) if each is not None]
+    like = parts[0][1]
+    depth, width = shape[-1], like.shape[1]
+    total = width * len(cotangents)
+    allocate = arrays.empty if len(parts) == len(cotangents) else arrays.zeros
+    x_grad = weight_grad = bias_grad = None
+    if needs[0]:
+        adds = earlier is not None and arrays.is_contiguous(earlier)
+        rows, transposed = arrays.rows(earlier) if adds else None, weight.T
+        for i, grad in parts:
+            factor = transposed if is_whole else transposed[i * width : (i + 1) * width]
+            if rows is None:
+                rows = arrays.multiply(grad, factor)
+            else:
+                arrays.multiply_into(rows, grad, factor, accumulate=True)
+        x_grad = earlier if adds else arrays.reshape(rows, shape)
+        if earlier is not None and not adds:
+            x_grad = arrays.add(earlier, x_grad)
+    if needs[1]:
+        # It is laid out like the weight, so that undoing a transposition gives C order.
+        by_columns, transposed = weight_strides[0] < weight_strides[1], arrays.rows(x).T
+        if is_whole and not by_columns:
+            weight_grad = arrays.multiply(transposed, like)
+        else:
+            size = (total, depth) if by_columns else (depth, total)
+            weight_grad = allocate(size, like).T if by_columns else allocate(size, like)
+            for i, grad in parts:
+                arrays.multiply_into(weight_grad[:, i * width : (i + 1) * width], transposed, grad)
+    if needs[2]:
+        bias_grad = allocate((total,), like)
+        for i, grad in parts:
+            arrays.sum_rows_into(bias_grad[i * width : (i + 1) * width], grad)
+    return x_grad, weight_grad, bias_grad

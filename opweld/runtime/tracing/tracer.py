@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,13 +19,20 @@ from ..meta import Meta, Size
 from ..protocol import Framework, Handler, Primitives, Tensors
 from ..random import RandomState
 from ..spec import Attributes, OpSpec
-from .graph import ABSENT, Graph, Kind, Step
+from .graph import ABSENT, Kind, Step, Topology
+from .replay import Program, program
 
 _VIEWS = ("reshape", "permute", "split", "all_reduce_gradient", "refuse_gradient")
 _NO_TRUTH = (
     "a composite's body cannot compare an array or take its truth; "
     "test for an absent one with `is None`"
 )
+
+
+class Graph(NamedTuple):
+    program: Program
+    parameters: tuple[tuple[Any, ...], ...]
+    """For each step, an op's attributes or a primitive's other arguments."""
 
 
 class ResultError(ValueError):
@@ -138,7 +145,7 @@ class _Trace:
         self.primitives, self.epilogues, self.needs = primitives, epilogues, needs
         self.sources = [0]
         self._steps: list[Step] = []
-        self._constants: dict[int, Any] = {}
+        self._parameters: list[tuple[Any, ...]] = []
         self._owners: dict[int, tuple[int, int]] = {}
 
     def new_slot(self, sources: int = 0) -> int:
@@ -149,11 +156,15 @@ class _Trace:
         if value is None:
             return ABSENT
         if not isinstance(value, _Value):
-            self._constants[slot := self.new_slot()] = value
+            self._add(Step("constant", (), (slot := self.new_slot(),)), (value,))
             return slot
         if value.trace is not self:
             raise ValueError("a composite's body cannot keep an array from one call for another")
         return value.slot
+
+    def _add(self, step: Step, parameters: tuple[Any, ...]) -> None:
+        self._steps.append(step)
+        self._parameters.append(parameters)
 
     def group(self, group: object, slot: int) -> _Group | None:
         if group is None:
@@ -163,7 +174,12 @@ class _Trace:
         return _Group(self, slot, self.primitives.rank(group), self.primitives.size(group))
 
     def record(
-        self, kind: Kind, inputs: Sequence[Any], metas: Sequence[Meta | None], *parameters: Any
+        self,
+        kind: Kind,
+        inputs: Sequence[Any],
+        metas: Sequence[Meta | None],
+        *parameters: Any,
+        op: OpSpec | None = None,
     ) -> list[Any]:
         slots, sources = tuple(map(self.slot_of, inputs)), 0
         for slot in slots:
@@ -179,12 +195,12 @@ class _Trace:
                 memory += ((len(self._steps), part),)
             self._owners[slot] = memory[0]
             outputs.append(Tracer(self, slot, meta.shape, meta.dtype, memory))
-        self._steps.append(Step(kind, slots, tuple(map(self.slot_of, outputs)), parameters))
+        self._add(Step(kind, slots, tuple(map(self.slot_of, outputs)), op), parameters)
         return outputs
 
     def fold(self, state: object, index: int, group: object) -> _Value:
         inputs, folded = (self.slot_of(state), self.slot_of(group)), _Value(self, self.new_slot())
-        self._steps.append(Step("fold", inputs, (folded.slot,), (index,)))
+        self._add(Step("fold", inputs, (folded.slot,)), (index,))
         return folded
 
     def inline(
@@ -201,7 +217,9 @@ class _Trace:
             )
         if not op.body:
             inputs = [*tensors, generator if draws else None]
-            return self.record("op", inputs, [*map(declared.get, op.output_names)], op, attributes)
+            return self.record(
+                "op", inputs, [*map(declared.get, op.output_names)], *attributes, op=op
+            )
         arguments = op.arguments(tensors, attributes)
         if op.random:
             arguments["rng"] = RandomSource(
@@ -222,14 +240,11 @@ class _Trace:
             steps.append(step._replace(dead=tuple(sorted(touched - live))))
             live |= touched
         slots = range(len(self.sources))
-        return Graph(
-            tuple(reversed(steps)),
-            tuple(results),
-            tuple(map(self._constants.get, slots[first:])),
-            tuple(self.sources),
-            frozenset(slot for slot in slots if self._owners.get(slot, (slot, 0)) in exposed),
-            any(step.kind == "op" for step in steps),
+        shared = frozenset(slot for slot in slots if self._owners.get(slot, (slot, 0)) in exposed)
+        topology = Topology(
+            (*reversed(steps),), (*results,), range(1, first), (*self.sources,), shared
         )
+        return Graph(program(topology), tuple(self._parameters))
 
 
 def _check_results(op: OpSpec, results: Mapping[str, Any], declared: Mapping[str, Meta]) -> None:
@@ -259,7 +274,7 @@ class _TracerPrimitives(Primitives):
         self, x: Tracer, weight: Tracer, bias: Tracer | None, activation: str, parts: int
     ) -> Tensors:
         part = Meta((*x.shape[:-1], weight.shape[1] // parts), x.dtype)
-        return x.trace.record("fan_out", [x, weight, bias], [part] * parts, activation)
+        return x.trace.record("fan_out", [x, weight, bias], [part] * parts, activation, x.shape)
 
     def cast(self, x: Tracer, dtype: np.dtype[Any]) -> Tracer:
         return x.trace.record("cast", [x], [Meta(x.shape, dtype)], dtype, x.dtype)[0]

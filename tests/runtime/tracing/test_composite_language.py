@@ -159,6 +159,50 @@ def test_the_manuals_example(run, tmp_path):
     assert "gradients match" in run("test", folder, "--calls", 4, "--no-kernels").out
 
 
+PASSING = {
+    "ops.yaml": HEADER
+    + """\
+  - op: pair
+    args: {x: "float64[N, N]", y: "float64[N, N]"}
+    output: {a: "float64[N, N]", b: "float64[N, N]"}
+    kernel: bodies.plan
+    reference: bodies.pair
+    backward: pair_grad
+  - op: first
+    args: {x: "float64[N, N]", y: "float64[N, N]"}
+    output: {a: "float64[N, N]"}
+    composite: bodies.first
+""",
+    "backward.yaml": """\
+format: 1
+ops:
+  - backward_op: pair_grad
+    forward: pair
+    grads: {x: x_grad, y: b_grad}
+    kernel: bodies.plan
+    reference: bodies.pair_grad
+""",
+    "bodies.py": IMPORTS
+    + """\
+def plan(call): raise NotImplementedError
+def pair(x, y): return 2 * x, y.copy()
+def pair_grad(x, y, a_grad, b_grad): return 2 * a_grad
+def first(x, y): return api.pair(x, permute(y, (1, 0)))[0]
+""",
+}
+
+
+def test_a_gradient_that_is_passed_through_from_an_unused_output(run, tmp_path, monkeypatch):
+    (folder := tmp_path / "passing_demo").mkdir()
+    for name, text in PASSING.items():
+        (folder / name).write_text(text)
+    assert run("gen", folder).status == 0
+    monkeypatch.syspath_prepend(tmp_path)
+    x, y = (torch.ones(3, 3, dtype=torch.float64, requires_grad=True) for _ in range(2))
+    import_module(folder.name).first(x, y).sum().backward()
+    assert (x.grad.unique().tolist(), y.grad) == ([2.0], None)
+
+
 def test_a_library_that_cannot_be_imported(run, tmp_path):
     folder = write(tmp_path / "demo", SOUND)
     (folder / "__init__.py").write_text("\nimport not_installed\n")

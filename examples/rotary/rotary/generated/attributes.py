@@ -8,17 +8,19 @@ Each function returns the attributes, and whether the call draws random numbers.
 
 from __future__ import annotations
 
+from builtins import str as _str
 from typing import Any
 
 from opweld.runtime import cast as _cast
 
 
 def rotary_embedding(pairs: Any) -> tuple[tuple[Any, ...], bool]:
-    pairs = _cast.to_enum(
-        "rotary_embedding",
-        "pairs",
-        pairs,
-        {"halves": "halves", "neighbours": "neighbours"},
-    )
+    if pairs.__class__ is not _str or pairs not in ("halves", "neighbours"):
+        pairs = _cast.to_enum(
+            "rotary_embedding",
+            "pairs",
+            pairs,
+            {"halves": "halves", "neighbours": "neighbours"},
+        )
     _draws = False
     return (pairs,), _draws

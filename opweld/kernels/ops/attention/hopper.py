@@ -189,7 +189,7 @@ def _persistent(problem: Problem, arguments: dict[str, Any], each_job: Launch) -
     blocks = min(each_job.blocks, problem.call.device.multiprocessors)
     arguments |= {"jobs": each_job.blocks, "blocks": blocks}
     launch = each_job._replace(blocks=blocks, takes_maps=True)
-    if not (problem.causal or problem.mask):
+    if blocks == each_job.blocks or not (problem.causal or problem.mask):
         return [launch]
     arguments["queue_offset"] = problem.reserve(4)
     return [Launch("open_queue", 1, 1), launch]

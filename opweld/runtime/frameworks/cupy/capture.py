@@ -69,5 +69,6 @@ def release_one() -> None:
         lock, pool = held.popleft()
         if _acquire_lock(lock, 0):
             _free_lock(lock)
+            pool.free_all_blocks()
         else:
             held.append((lock, pool))

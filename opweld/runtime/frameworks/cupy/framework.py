@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
 from operator import attrgetter
 from typing import Any, Literal
 
@@ -13,7 +12,7 @@ import numpy as np
 
 from ... import dlpack
 from ...cuda import driver
-from ...plan import VECTOR_BYTES, Operand, contiguous_strides
+from ...plan import VECTOR_BYTES, Operand
 from ...protocol import Gpu, Handler, Layout, State, Tensor, Tensors, foreign_layout
 from ...registry import is_other
 from ...spec import OpSpec
@@ -34,6 +33,7 @@ class CupyFramework(BorrowingFramework):
     def __init__(self) -> None:
         self.address = attrgetter("data.ptr")
         self.current_device = cupy.cuda.runtime.getDevice
+        self.empty = _empty
         self.stream = lambda index: cupy.cuda.get_current_stream(index).ptr
 
     def from_dlpack(self, array: Any) -> Tensor:
@@ -64,11 +64,6 @@ class CupyFramework(BorrowingFramework):
             else:
                 key.append(foreign_layout(each))
         return addresses
-
-    def signature(self, tensor: Tensor) -> Layout:
-        data, size = tensor.data, tensor.itemsize
-        is_whole = not any(each % size for each in (data.ptr, *tensor.strides))
-        return tensor.shape, (), tensor.dtype, data.device_id, is_whole
 
     @contextmanager
     def scope(self, op: OpSpec, names: Iterable[str], tensors: Tensors) -> Iterator[Tensors]:
@@ -105,14 +100,21 @@ class CupyFramework(BorrowingFramework):
             raise TypeError(_PART_ELEMENTS)
         return Operand(shape, dtype, tuple(step // dtype.itemsize for step in steps), misalignment)
 
-    def allocator(
-        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool
-    ) -> Callable[[], Tensor]:
-        allocate = partial(cupy.zeros if zeroed else cupy.ndarray, shape, dtype)
-        if 0 in shape or strides == contiguous_strides(shape):
-            return allocate
-        steps = tuple(stride * dtype.itemsize for stride in strides)
-        return lambda: cupy.ndarray(shape, dtype, allocate().data, steps)
+    def zeros(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Tensor:
+        array = _empty(shape, strides, dtype)
+        if array.size:
+            array.data.memset_async(0, array.nbytes)
+        return array
+
+
+def _empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]) -> Tensor:
+    array = cupy.ndarray(shape, dtype)
+    steps = tuple([stride * dtype.itemsize for stride in strides])
+    return (
+        array
+        if steps == array.strides or 0 in shape
+        else cupy.ndarray(shape, dtype, array.data, steps)
+    )
 
 
 FRAMEWORK = CupyFramework()

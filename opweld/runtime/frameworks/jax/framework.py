@@ -34,14 +34,17 @@ class JaxFramework(Framework):
         return self._differentiate if any(self.needs_gradient(tensors)) else None
 
     def describe(self, tensors: Tensors, key: list[Any]) -> list[int]:
-        key += [
-            (jax.typeof(each),) if self.owns(each) else foreign_layout(each) for each in tensors
-        ]
+        for each in tensors:
+            is_array = self.owns(each)
+            key.append(
+                (each.shape, (), each.dtype, 0, jax.typeof(each).sharding)
+                if is_array
+                else foreign_layout(each)
+            )
         return []
 
-    def signature(self, tensor: jax.Array) -> Layout | None:
-        is_concrete = all(type(size) is int for size in tensor.shape)
-        return (tensor.shape, (), tensor.dtype) if is_concrete else None
+    def is_symbolic(self, tensors: Tensors) -> bool:
+        return any(type(n) is not int for each in tensors if self.owns(each) for n in each.shape)
 
     def runner(self, op: OpSpec, tensors: Tensors, wanted: Mask) -> Runner:
         assert isinstance(op, Op)
@@ -108,7 +111,7 @@ class JaxFramework(Framework):
         return driver.gpu(index)
 
     def operand(self, layout: Layout) -> Operand:
-        return dense(Meta(layout[0].shape, layout[0].dtype))
+        return dense(Meta(layout[0], layout[2]))
 
 
 FRAMEWORK = JaxFramework()

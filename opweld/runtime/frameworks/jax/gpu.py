@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -15,7 +15,7 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from ... import dlpack, planner
 from ...cuda import driver
-from ...cuda.runner import KernelRunner, launches_of
+from ...cuda.runner import launches_of
 from ...meta import Meta
 from ...plan import VECTOR_BYTES, Operand, dense
 from ...protocol import Framework, Gpu
@@ -34,16 +34,14 @@ class _Running(threading.local):
 
 
 class Buffers(Framework):
-    """To a `KernelRunner`, an array is an address, and to allocate is to take XLA's next result."""
+    """To a runner, an array is an address, and to allocate is to take XLA's next result."""
 
     def __init__(self) -> None:
         self.running = _Running()
         self.address = int
         self.current_device = lambda: driver.cupy().cuda.runtime.getDevice()
+        self.empty = lambda *_: next(self.running.results)
         self.stream = lambda index: self.running.stream
-
-    def allocator(self, *layout: Any) -> Callable[[], int]:
-        return lambda: next(self.running.results)
 
     def gpu(self, index: int) -> Gpu:
         return driver.gpu(index)
@@ -73,11 +71,11 @@ def launch(staged: Staged, *operands: Any) -> Sequence[Any]:
             arrays[i] = jnp.broadcast_to(from_memory(arrays[i], order), copies[name])
     # Loaded now, and on every device, since JAX reuses a lowering for any of them. A load inside
     # the callback could wait for a collective that waits for another device's callback.
-    runners = {
-        index: KernelRunner(BUFFERS, launches_of(planned._replace(copies={}), gpu, index)).run
-        for index in devices
-        if (gpu := BUFFERS.gpu(index)).device.capability == card.capability
-    }
+    runners = {}
+    for index in devices:
+        if BUFFERS.gpu(index).device.capability == card.capability:
+            variant, *sizes = launches_of(planned._replace(copies={}), BUFFERS, index)
+            runners[index] = variant(*sizes)
 
     def callback(context: Any, results: Sequence[Any], *buffers: Any) -> None:
         index = results[0].__dlpack_device__()[1]

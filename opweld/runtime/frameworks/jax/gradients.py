@@ -19,7 +19,7 @@ from .staging import stage
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class _Saved:
-    arrays: list[jax.Array]
+    arrays: tuple[jax.Array, ...]
     state: Any
     saving: Saving = field(metadata={"static": True})
     needs: Mask = field(metadata={"static": True})
@@ -43,7 +43,7 @@ def _forward(
     # but only the last one's static fields. Gradients that nothing reads are dropped later.
     needs = tuple(each is not None and each.dtype.name in FLOAT_NAMES for each in tensors)
     shown = [each if public else None for each, public in zip(outputs, op.public, strict=True)]
-    return shown, _Saved([values[i] for i in saving.saved], state, saving, needs)
+    return shown, _Saved(saving.select(values), state, saving, needs)
 
 
 def _backward(
@@ -60,10 +60,10 @@ def _backward(
     layouts = {
         f"{name}{suffix}": layout for name, layout in op.layouts.items() for suffix in ("", "_grad")
     }
-    operands = op.wiring.operands(saved.saving, saved.arrays, cotangents)
-    wanted = op.wiring.wanted(saved.needs)
+    operands = saved.saving.gather((*cotangents, *saved.arrays, *saved.saving.metas))
+    wanted, route = op.wiring.routes(saved.needs)
     results = stage(op.gradient.op, operands, attributes, saved.state, wanted, layouts)
-    return tuple(op.wiring.gradients(results, cotangents, saved.needs)), None
+    return route(results, cotangents), None
 
 
 _call.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -17,10 +16,11 @@ from ... import dlpack
 from ...cuda import driver
 from ...dtype_names import DTYPE_NAMES
 from ...plan import VECTOR_BYTES
-from ...protocol import Framework, Gpu, Layout, State, Tensors, foreign_layout
-from ...random import Generator
+from ...protocol import Framework, Gpu, Guard, State, Tensors, foreign_layout
+from ...random import Generator, RandomState
 from ...spec import Mask, OpSpec
 from . import internals
+from .guards import guard_for
 from .internals import dispatch_mode_count, is_jit_tracing
 from .modes import PLAIN_TYPES
 from .primitives import TorchPrimitives
@@ -39,6 +39,7 @@ class TorchArrays(Framework):
         self.address = Tensor.data_ptr
         self.current_device = internals.current_device
         self.deterministic = internals.is_deterministic
+        self.empty = internals.empty_strided_cuda
         self.stream = internals.current_stream
 
     def place(self, tensor: Tensor) -> str:
@@ -97,10 +98,8 @@ class TorchArrays(Framework):
             key.append(foreign_layout(self))
         return addresses
 
-    def signature(self, tensor: Tensor) -> Layout | None:
-        if type(tensor) not in PLAIN_TYPES or tensor.is_nested or is_jit_tracing():
-            return None
-        return tensor.shape, (), tensor.dtype, tensor.device, tensor.layout
+    def guard(self, tensors: Tensors) -> Guard | None:
+        return guard_for(tensors)
 
     def for_backward(self) -> Framework:
         """What runs the gradient of a call that this has run."""
@@ -125,24 +124,31 @@ class TorchArrays(Framework):
     def broadcast(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
         return tensor.expand(shape)
 
+    def random_state(self, op: OpSpec, generator: Any, tensors: Tensors) -> State:
+        if generator is None and not op.gradient_of:
+            return draw(None, tensors[op.anchor])
+        return (
+            generator
+            if type(generator) is RandomState
+            else super().random_state(op, generator, tensors)
+        )
+
     def advance(self, op: OpSpec, generator: Any, tensors: Tensors) -> State:
         if isinstance(generator, TensorState):
             return from_tensor(generator.words)
-        device = next(each for each in tensors if isinstance(each, Tensor)).device
-        if generator is None:
-            return draw(None, device)
+        like = next(each for each in tensors if isinstance(each, Tensor))
         if not op.gradient_of and internals.is_in_backward():  # A checkpoint is being recomputed.
             raise RuntimeError(
                 f"{op.name}: checkpointing does not rewind `generator`, so the mask would differ "
                 "from the first run's. Leave `generator` out, or pass an opweld.RandomState"
             )
         on_host = isinstance(generator, Generator) or generator.device.type == "cpu"
-        if on_host and device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if on_host and like.is_cuda and internals.is_capturing():
             raise RuntimeError(
                 f"{op.name}: a CUDA graph cannot advance `generator`, so each replay would repeat "
                 "one mask. Leave `generator` out, or pass an opweld.RandomState"
             )
-        return generator.advance() if isinstance(generator, Generator) else draw(generator, device)
+        return generator.advance() if isinstance(generator, Generator) else draw(generator, like)
 
     def to_numpy(self, tensor: Tensor) -> NDArray[Any]:
         # `Tensor.numpy()` would forbid resizing the storage for ever, which FSDP2 has to do.
@@ -162,11 +168,8 @@ class TorchArrays(Framework):
     def on_device(self, index: int) -> AbstractContextManager[Any]:
         return torch.cuda.device(index)
 
-    def allocator(
-        self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any], zeroed: bool
-    ) -> Callable[[], Tensor]:
-        allocate = partial(internals.empty_strided_cuda, shape, strides, DTYPES[dtype])
-        return (lambda: allocate().zero_()) if zeroed else allocate
+    def dtype(self, dtype: np.dtype[Any]) -> torch.dtype:
+        return DTYPES[dtype]
 
 
 def _has_memory(tensor: Tensor) -> bool:

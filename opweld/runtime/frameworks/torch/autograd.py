@@ -9,12 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 
-from ...composite import Composite
+from ...composite import Composite, replay_saving
 from ...op import Op
 from ...protocol import Tensors
 from ...spec import Attributes
-from ...tracing.replay import Replay
-from ...tracing.reverse import SavingReplay
+from ...tracing.graph import as_bits
 from . import internals
 from .arrays import TorchArrays
 
@@ -29,22 +28,23 @@ def node_for(op: Op) -> Node:
 
 def _op_node(op: Op) -> Node:
     # A second derivative must find a path from the saved tensors to the inputs, so as to raise.
-    # One saved intermediate is returned for that, and the others are not.
+    # So one saved intermediate is returned beside the public outputs, and the others are not.
     hidden = [i for i, kept in enumerate(op.kept) if kept and not op.public[i]]
+    anchor = next((i for i in hidden if op.output_names[i] not in op.conditional), None)
+    dropped = [] if anchor is None else [i for i in hidden if i != anchor]
 
     def forward(ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> tuple[Any, ...]:
         framework, attributes, generator = call
-        outputs, saved, ctx.pullback = op.forward(framework, tensors, attributes, generator, ())
-        ctx.framework = framework
+        outputs, saved, pullback = op.forward(framework, tensors, attributes, generator, ())
+        ctx.call = framework, pullback
         ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
-        if hidden:
-            for i in [i for i in hidden if outputs[i] is not None][1:]:
-                outputs[i] = None
+        for i in dropped:
+            outputs[i] = None
         return tuple(outputs)
 
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Any, ...]:
-        return _gradients(op, ctx, [*ctx.saved_tensors], cotangents)
+        return _gradients(op, ctx, ctx.saved_tensors, cotangents)
 
     apply = _apply(op, forward, backward)
     return lambda framework, tensors, attributes, generator: apply(
@@ -54,8 +54,8 @@ def _op_node(op: Op) -> Node:
 
 def _composite_node(op: Composite) -> Node:
     def forward(ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> tuple[Any, ...]:
-        ctx.framework, replay, arguments = call
-        outputs, saved, ctx.pullback = replay.forward(arguments)
+        outputs, saved, pullback = replay_saving(*call)
+        ctx.call = call[1], pullback
         # Autograd forbids in-place work on an output that is a view, so each is detached.
         outputs = [None if each is None else each.detach() for each in outputs]
         anchor = tensors[op.anchor].new_empty(0, dtype=torch.float32)
@@ -66,6 +66,8 @@ def _composite_node(op: Composite) -> Node:
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Any, ...]:
         *saved, anchor = ctx.saved_tensors
         internals.release_saved_tensors(ctx)  # The reverse pass then frees each after its last use.
+        if not internals.is_autocasting():
+            return _gradients(op, ctx, saved, cotangents[:-1], anchor)
         with internals.without_autocast():
             return _gradients(op, ctx, saved, cotangents[:-1], anchor)
 
@@ -80,10 +82,9 @@ def _composite_node(op: Composite) -> Node:
         needs = framework.needs_gradient(tensors)
         graph, arguments = op.bind(framework, tensors, attributes, generator, needs)
         # PyTorch's own nodes are faster than one of Python's, and have derivatives of every order.
-        if not graph.has_ops or internals.is_forward_ad_active():
-            return Replay(graph, framework).run(arguments)
-        replay = SavingReplay(graph, framework, needs)
-        return apply((framework, replay, arguments), *tensors)[:-1]
+        if not graph.program.has_ops or internals.is_forward_ad_active():
+            return graph.program.run(framework, graph.parameters, arguments)
+        return apply((graph, framework, arguments, as_bits(needs)), *tensors)[:-1]
 
     return node
 
@@ -102,7 +103,7 @@ def _apply(op: Op, forward: Callable[..., Any], backward: Callable[..., Any]) ->
 
 
 def _gradients(
-    op: Op, ctx: Any, saved: list[Tensor], cotangents: Tensors, *anchors: Tensor
+    op: Op, ctx: Any, saved: Tensors, cotangents: Tensors, *anchors: Tensor
 ) -> tuple[Any, ...]:
     needs = ctx.needs_input_grad[1:]
     for each in cotangents:
@@ -110,12 +111,13 @@ def _gradients(
             break
     else:
         return None, *[None] * len(needs)
-    framework = ctx.framework.for_backward()
+    framework, pullback = ctx.call
+    framework = framework.for_backward()
     if not is_grad_enabled():
-        return None, *ctx.pullback.backward(framework, saved, cotangents, needs)
+        return None, *pullback.backward(framework, saved, cotangents, needs)
     sources = *anchors, *saved, *cotangents
     with torch.no_grad():
-        gradients = ctx.pullback.backward(framework, saved, cotangents, needs)
+        gradients = pullback.backward(framework, saved, cotangents, needs)
     final: Any = _Final
     return None, *(None if g is None else final.apply(op.name, g, *sources) for g in gradients)
 

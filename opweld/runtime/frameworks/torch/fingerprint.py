@@ -26,8 +26,11 @@ def digest(op: Op, tensors: Tensors, attributes: Attributes, result: Any) -> str
     if op.body:
         metas = check_inputs(op, ARRAYS, autocast.cast(op, tensors))
         graph = trace(op, metas, op.check_attributes(*attributes)[0], ARRAYS.primitives)
-        inner = (step.parameters[0] for step in graph.steps if step.kind == "op")
-        facts += [graph[:3], *((each.package, _code(each.generated_folder)) for each in inner)]
+        topology = graph.program.topology
+        inner = [
+            (each.op.package, _code(each.op.generated_folder)) for each in topology.steps if each.op
+        ]
+        facts += [topology.steps, topology.results, graph.parameters, inner]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
 

@@ -115,6 +115,9 @@ class TorchFramework(TorchArrays):
 class _Symbolic(TorchFramework):
     """For a composite on tensors that stand for others, whose random state has no value either."""
 
+    def is_symbolic(self, tensors: Tensors) -> bool:
+        return True
+
     def advance(self, op: OpSpec, generator: Any, tensors: Tensors) -> State:
         return generator
 

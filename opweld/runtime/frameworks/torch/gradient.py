@@ -46,7 +46,7 @@ def _function(op: OpSpec, saving: Entry, gradient: Entry | None) -> Any:
                 call.state,
                 wiring.saving(values),
             )
-            ctx.save_for_backward(*(values[i] for i in ctx.saving.saved))
+            ctx.save_for_backward(*ctx.saving.select(values))
         return tuple(outputs)
 
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Any, ...]:
@@ -63,12 +63,12 @@ def _function(op: OpSpec, saving: Entry, gradient: Entry | None) -> Any:
                 )
         needed = dict(zip(schema.names, ctx.needs_input_grad[1:], strict=True))
         needs = tuple(needed[name] for name in op.inputs)
-        wanted = wiring.wanted(needs)
+        wanted, route = wiring.routes(needs)
         results: list[Any] = [None] * len(wanted)
         if any(wanted):
-            operands = wiring.operands(ctx.saving, ctx.saved_tensors, cotangents)
+            operands = ctx.saving.gather((*cotangents, *ctx.saved_tensors, *ctx.saving.metas))
             results = gradient(Operands(operands, ctx.attributes, ctx.state, wanted))
-        found = dict(zip(op.inputs, wiring.gradients(results, cotangents, needs), strict=True))
+        found = dict(zip(op.inputs, route(results, cotangents), strict=True))
         return None, *map(found.get, schema.names)
 
     def jvp(ctx: Any, *tangents: Tensor) -> None:

@@ -20,6 +20,7 @@ any_requires_grad = _C._any_requires_grad
 current_device = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
 current_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
 empty_strided_cuda = _C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+is_capturing: Any = getattr(_C, "_cuda_isCurrentStreamCapturing", None)
 is_deterministic = _C._get_deterministic_algorithms
 
 # What is at work around a call.
@@ -74,7 +75,9 @@ def below_autograd(overload: Any, keys: Any, *args: Any) -> Any:
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply`, less the Python around it that only `torch.func` needs."""
+    """`function.apply`, less the Python around it and its `backward` that it does not need."""
+    node: Any = function._backward_cls
+    node.apply = function.backward
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 

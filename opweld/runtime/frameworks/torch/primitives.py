@@ -11,7 +11,7 @@ from torch import Tensor, distributed
 
 from ...meta import Size
 from ...protocol import EagerPrimitives, Group, State, Tensors
-from ...random import MULTIPLIER, DeviceState, increment
+from ...random import MULTIPLIER, RandomState, fold, increment
 from . import groups, internals, modes
 from .random import TensorState, from_tensor
 
@@ -24,6 +24,10 @@ _GPU_EPILOGUES = _CPU_EPILOGUES | {("gelu_tanh", 2)}
 
 class TorchPrimitives(EagerPrimitives):
     product_name = "torch.addmm"
+    # These are torch's own functions, with no frame of Python's around them.
+    multiply = staticmethod(torch.mm)  # type: ignore[assignment]
+    permute = staticmethod(Tensor.permute)  # type: ignore[assignment]
+    reshape = staticmethod(Tensor.reshape)  # type: ignore[assignment]
 
     def epilogues(self, tensors: Tensors) -> frozenset[tuple[str, int]]:
         """The function that has them has no derivative, and profilers do not count it."""
@@ -35,10 +39,12 @@ class TorchPrimitives(EagerPrimitives):
             or internals.is_autocasting()
         ):
             return frozenset()
+        on_gpu = False
         for each in tensors:
-            if each is not None and type(each) not in modes.PLAIN_TYPES:
-                return frozenset()
-        on_gpu = next(each for each in tensors if each is not None).is_cuda
+            if each is not None:
+                if type(each) not in modes.PLAIN_TYPES:
+                    return frozenset()
+                on_gpu = on_gpu or each.is_cuda
         return _GPU_EPILOGUES if on_gpu else _CPU_EPILOGUES
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
@@ -52,9 +58,6 @@ class TorchPrimitives(EagerPrimitives):
 
     def cast(self, x: Tensor, dtype: np.dtype[Any]) -> Tensor:
         return x.to(getattr(torch, dtype.name))
-
-    def permute(self, x: Tensor, axes: tuple[int, ...]) -> Tensor:
-        return x.permute(axes)
 
     def split(self, x: Tensor, parts: int, axis: int) -> Tensors:
         sizes: list[Size] = [x.shape[axis] // parts] * parts
@@ -96,10 +99,10 @@ class TorchPrimitives(EagerPrimitives):
         return groups.agreed_state(state, group, like)
 
     def fold(self, state: State, index: int, group: Group) -> State:
-        if not isinstance(state, TensorState | DeviceState):
-            return super().fold(state, index, group)
-        step = increment(index, None if group is None else self.rank(group))
-        # int64 wraps, as the host's arithmetic does.
+        rank = None if group is None else self.rank(group)
+        if type(state) is RandomState:
+            return fold(state, index, rank)
+        step = increment(index, rank)  # int64 wraps, as the host's arithmetic does.
         if isinstance(state, TensorState):
             return TensorState(state.words * MULTIPLIER + step)
         return from_tensor(state.owner * MULTIPLIER + step)

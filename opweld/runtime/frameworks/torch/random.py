@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...random import DeviceState, RandomState
+from ...random import DeviceState, RandomState, trusted_state
 from ...spec import OpSpec
+from .internals import is_capturing
 
 _WORDS_PER_DRAW = 4
 """torch counts a CUDA generator's offset in 32-bit words, and opweld in Philox draws."""
@@ -23,20 +24,17 @@ class TensorState(NamedTuple):
     words: Tensor
 
 
-def draw(generator: torch.Generator | None, device: torch.device) -> RandomState | DeviceState:
-    """Take one call's state from a torch generator, or from the device's default one."""
-    source = generator.device if generator else device
-    if source.type == "cpu":
-        return RandomState(*draw_tensor(source, generator).tolist())
-    if torch.cuda.is_current_stream_capturing():
-        # Only torch's own kernels can read a generator during capture.
-        state = torch.empty(2, dtype=torch.int64, device=device).random_(generator=generator)
-        return DeviceState(state.data_ptr(), state)
-    generator = generator or torch.cuda.default_generators[device.index]
+def draw(generator: torch.Generator | None, like: Tensor) -> RandomState | DeviceState:
+    """Take one call's state from a torch generator, or from the default one of `like`'s device."""
+    if not (generator.device.type == "cuda" if generator else like.is_cuda):
+        return RandomState(*draw_tensor(torch.device("cpu"), generator).tolist())
+    if is_capturing():  # Only torch's own kernels can read a generator during capture.
+        return from_tensor(like.new_empty(2, dtype=torch.int64).random_(generator=generator))
+    generator = generator or torch.cuda.default_generators[like.get_device()]
     with _advancing:
         offset = generator.get_offset()
         generator.set_offset(offset + _WORDS_PER_DRAW)
-    return RandomState(generator.initial_seed(), offset // _WORDS_PER_DRAW)
+    return trusted_state(generator.initial_seed(), offset // _WORDS_PER_DRAW)
 
 
 def draw_tensor(device: torch.device, generator: torch.Generator | None = None) -> Tensor:

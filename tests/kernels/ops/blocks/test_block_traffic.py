@@ -119,8 +119,8 @@ def test_a_gradient_that_is_not_needed_is_not_computed(monkeypatch):
     out, pullback = opweld.vjp(opweld.fused_attention, **arguments)
     everything, asked = pullback(out), []
     attention_grad = vars(opweld.raw.scaled_dot_product_attention_grad)["op"]
-    run = attention_grad.run
-    monkeypatch.setattr(attention_grad, "run", lambda *args: asked.append(args[-1]) or run(*args))
+    lookup = attention_grad.lookup
+    monkeypatch.setattr(attention_grad, "lookup", lambda *a: asked.append(a[0][1]) or lookup(*a))
     for name in everything:
         (alone,) = pullback(out, needs=[name]).values()
         np.testing.assert_allclose(alone, everything[name], rtol=1e-12)

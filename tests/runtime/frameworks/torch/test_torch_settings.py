@@ -43,7 +43,7 @@ def test_gradients_repeat_bit_for_bit_when_asked(deterministic, monkeypatch, how
     options = {"device": "cuda", "dtype": torch.bfloat16}
     x = torch.randn(2, 2048, 512, **options, requires_grad=True)
     layer = LAYER(512, 8, 64, 0.0, **options)
-    steps = [lambda x: SDPA(*[x.view(2, 8, 2048, 64)] * 3).view(x.shape), layer]
+    steps = [lambda x: SDPA(*[x.view(2, 8, 2048, 64)] * 3).reshape(x.shape), layer]
     steps.append(torch.compile(layer, backend="aot_eager", fullgraph=True))
     deterministic(True)
     first, *others = (torch.autograd.grad(steps[how](x), x, x)[0] for _ in range(6))
