@@ -35,8 +35,13 @@ class Workload(NamedTuple):
 
     @property
     def case(self) -> str:
-        words = ["float16"] * (self.dtype == torch.float16) + ["causal"] * self.causal
-        words += ["padding mask"] * self.padded + ["dropout"] * bool(self.rate)
+        features = {
+            "float16": self.dtype == torch.float16,
+            "causal": self.causal,
+            "padding mask": self.padded,
+            "dropout": self.rate > 0,
+        }
+        words = [word for word, applies in features.items() if applies]
         if self.cache:
             words.append(f"decoding, {self.cache[1]} keys in {self.cache[0]} heads")
         return ", ".join(words)
@@ -113,7 +118,7 @@ def markdown(rows: Sequence[Any]) -> str:
 def _our_backends(device: str) -> list[str]:
     if device == "cpu":
         return ["auto"]
-    return ["flash"] + ["hopper"] * (torch.cuda.get_device_capability() == (9, 0))
+    return ["flash", "hopper"] if torch.cuda.get_device_capability() == (9, 0) else ["flash"]
 
 
 def _times(function: Callable[..., Tensor], tensors: list[Tensor], dy: Tensor) -> list[float]:
@@ -147,9 +152,10 @@ def _check(
 
     exact = in_dtype(torch.float64)
     results = [
-        each[-1, -1] for each in forward_and_backward(partial(attend, generator=state), tensors, dy)
+        result[-1, -1]
+        for result in forward_and_backward(partial(attend, generator=state), tensors, dy)
     ]
-    ours, rounded = (relative_errors(each, exact) for each in (results, in_dtype(dy.dtype)))
+    ours, rounded = (relative_errors(found, exact) for found in (results, in_dtype(dy.dtype)))
     if not all(mine <= _PLAIN_ERRORS * other for mine, other in zip(ours, rounded, strict=True)):
         raise AssertionError(f"attention {list(dy.shape)}: errors of {ours}, against {rounded}")
     return max(ours)

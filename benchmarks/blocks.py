@@ -70,7 +70,7 @@ def _attention(
     attn_mask: Tensor,
 ) -> Tensor:
     qkv = functional.linear(x, qkv_weight.flatten(0, 2), qkv_bias.flatten())
-    q, k, v = (each.transpose(1, 2) for each in qkv.unflatten(-1, qkv_bias.shape).unbind(2))
+    q, k, v = (part.transpose(1, 2) for part in qkv.unflatten(-1, qkv_bias.shape).unbind(2))
     h = functional.scaled_dot_product_attention(q, k, v, attn_mask, rate)
     h = functional.linear(h.transpose(1, 2).flatten(2), linear_weight.T, linear_bias)
     return torch_layer_norm(x + functional.dropout(h, rate), ln_scale, ln_bias)
@@ -153,8 +153,8 @@ def markdown(rows: Sequence[Any]) -> str:
 def _check(block: Block, inputs: Inputs, dy: Tensor) -> float:
     """The worst relative error with no dropout. Too large a one stops the run."""
     wide = {
-        name: each.detach().double().requires_grad_() if each.requires_grad else each
-        for name, each in inputs.items()
+        name: tensor.detach().double().requires_grad_() if tensor.requires_grad else tensor
+        for name, tensor in inputs.items()
     }
     exact = forward_and_backward(partial(block.plain, 0.0), wide, dy.double())
     ours, plain = (
@@ -181,7 +181,7 @@ def _from_cupy(block: Block, inputs: Inputs, dy: Tensor) -> tuple[list[float], i
     from opweld.testing.timing import microseconds
 
     torch.cuda.synchronize()
-    arrays = {name: cupy.from_dlpack(each.detach()) for name, each in inputs.items()}
+    arrays = {name: cupy.from_dlpack(tensor.detach()) for name, tensor in inputs.items()}
     state = opweld.RandomState(0)  # A graph of CuPy's cannot advance a generator.
     forward = partial(opweld.vjp, block.op, **arrays, **block.options(RATE), generator=state)
     grad = cupy.from_dlpack(dy)

@@ -48,7 +48,7 @@ def draw(results: Results, path: Path) -> None:
 
 def _attention(axes: Any, rows: Sequence[Row], direction: int) -> None:
     def speeds(row: Row) -> dict[str, float]:
-        times = {k: each[direction] for k, each in row["times"].items() if len(each) > direction}
+        times = {k: times[direction] for k, times in row["times"].items() if len(times) > direction}
         return {name: 100 * min(times.values()) / time for name, time in times.items()}
 
     labels = [f"{shape_of(row)}\n{row['case']}".strip() for row in rows]

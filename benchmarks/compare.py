@@ -28,7 +28,7 @@ def forward_and_backward(
         y, inputs = function(**inputs), list(inputs.values())
     else:
         y = function(*inputs)
-    leaves = [each for each in inputs if each.requires_grad]
+    leaves = [tensor for tensor in inputs if tensor.requires_grad]
     return [y, *(torch.autograd.grad(y, leaves, dy) if leaves else ())]
 
 

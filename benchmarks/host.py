@@ -105,7 +105,9 @@ def _attention_and_blocks() -> Iterator[Workload]:
     )
     x, scale, shift, out_bias = _normal(2, 8, 64), _normal(64), _normal(64), _normal(64)
     up, up_bias, down = _normal(64, 256), _normal(256), _normal(256, 64)
-    up_linear, down_linear = (each.detach().T.contiguous().requires_grad_() for each in (up, down))
+    up_linear, down_linear = (
+        weight.detach().T.contiguous().requires_grad_() for weight in (up, down)
+    )
 
     def leave(x: Tensor, h: Tensor, weight: Tensor) -> Tensor:
         return F.layer_norm(x + F.dropout(F.linear(h, weight, out_bias), RATE), (64,), scale, shift)

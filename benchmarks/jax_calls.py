@@ -51,7 +51,7 @@ def program(workload: Workload, backward: bool, inputs: list[Any], dy: Any) -> C
             for result in step(workload, backward, inputs, dy, key)
         ]
         # One element keeps a result alive. Returning a whole one twice would copy it.
-        return sum(each[(0,) * each.ndim].astype(jnp.float32) for each in results)
+        return sum(result[(0,) * result.ndim].astype(jnp.float32) for result in results)
 
     keys = jax.random.split(jax.random.key(0), CALLS)
     return partial(jax.jit(calls), [(inputs, dy)] * CALLS, keys)
@@ -101,7 +101,7 @@ def measure(workload: Workload, shape: tuple[int, ...]) -> str:
     cells = [
         workload.name,
         "x".join(map(str, shape)),
-        *(" / ".join(f"{each:.0f}" for each in times) for times in (theirs, ours)),
+        *(" / ".join(f"{time:.0f}" for time in times) for times in (theirs, ours)),
         " / ".join(f"{a / b:.2f}" for a, b in zip(ours, theirs, strict=True)),
     ]
     return f"| {' | '.join(cells)} |"

@@ -62,7 +62,8 @@ def _check(workload: Workload, inputs: list[Tensor], dy: Tensor) -> float:
         ours = functools.partial(ours, generator=state)
         plain = functools.partial(plain, dropout=lambda x: x * keep / (1 - workloads.RATE))
     exact = [
-        each.detach().double().requires_grad_() if each.requires_grad else each for each in inputs
+        tensor.detach().double().requires_grad_() if tensor.requires_grad else tensor
+        for tensor in inputs
     ]
     errors = relative_errors(
         forward_and_backward(ours, inputs, dy), forward_and_backward(plain, exact, dy.double())

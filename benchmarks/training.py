@@ -125,7 +125,7 @@ def loss_curves(setting: Setting) -> dict[str, list[float]]:
 
 def largest_gap(curves: dict[str, list[float]]) -> float:
     """NaN if either curve has one."""
-    ours, theirs = (torch.tensor(each, dtype=torch.float64) for each in curves.values())
+    ours, theirs = (torch.tensor(curve, dtype=torch.float64) for curve in curves.values())
     return (ours / theirs - 1).abs().max().item()
 
 
@@ -167,7 +167,7 @@ def main(arguments: list[str] | None = None) -> None:
             print(f"| {row['model']} | {row['mode']} | {row['milliseconds']:.2f} | {peak} |")
     curves = loss_curves(setting)
     gap = largest_gap(curves)
-    ends = "; ".join(f"{name} {each[0]:.4f} to {each[-1]:.4f}" for name, each in curves.items())
+    ends = "; ".join(f"{name} {curve[0]:.4f} to {curve[-1]:.4f}" for name, curve in curves.items())
     print(
         f"\nLoss with no dropout, over {setting.loss_steps} steps: {ends}. Largest gap {gap:.3%}."
     )

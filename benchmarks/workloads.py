@@ -179,18 +179,22 @@ SKIP = Workload(
 
 ROWS = [
     *(
-        (each, shape)
-        for each in (SOFTMAX, SOFTMAX_DROPOUT)
+        (workload, shape)
+        for workload in (SOFTMAX, SOFTMAX_DROPOUT)
         for shape in ((32, 16, 512, 512), (2, 16, 2048, 2048))
     ),
     (GELU, (16384, 4096)),
-    *((each, shape) for each in (LAYER_NORM, SKIP) for shape in ((65536, 1024), (16384, 4096))),
+    *(
+        (workload, shape)
+        for workload in (LAYER_NORM, SKIP)
+        for shape in ((65536, 1024), (16384, 4096))
+    ),
 ]
 
 # The ops that are generated from a formula. Liger's GeGLU is the tanh form, so it is no peer.
 FORMULAS = [
-    (each, (16384, 4096))
-    for each in (
+    (workload, (16384, 4096))
+    for workload in (
         Workload("RMSNorm", "xw", opweld.fused_rms_norm, _rms_norm, 2, 5, liger=liger_rms_norm),
         Workload(
             "SwiGLU",
@@ -243,8 +247,8 @@ _SWEEP_ELEMENTS = 2**26
 def width_sweep() -> list[tuple[Workload, tuple[int, ...]]]:
     """Each op at each width, on about 128 MB."""
     return [
-        (each, (2, 16, rows // 32, width) if "m" in each.inputs else (rows, width))
-        for each in (SOFTMAX, SOFTMAX_DROPOUT, GELU, RESIDUAL, LAYER_NORM, SKIP)
+        (workload, (2, 16, rows // 32, width) if "m" in workload.inputs else (rows, width))
+        for workload in (SOFTMAX, SOFTMAX_DROPOUT, GELU, RESIDUAL, LAYER_NORM, SKIP)
         for width in WIDTHS
         for rows in [_SWEEP_ELEMENTS // width]
     ]

@@ -114,7 +114,7 @@ def load(folder: Path) -> tuple[Config, Weights]:
         prefix = f"encoder.layer.{i}."
         layer = {k.removeprefix(prefix): v for k, v in stored.items() if k.startswith(prefix)}
         qkv_weight, qkv_bias = (
-            np.stack([layer[f"attention.self.{each}.{part}"] for each in ("query", "key", "value")])
+            np.stack([layer[f"attention.self.{name}.{part}"] for name in ("query", "key", "value")])
             for part in ("weight", "bias")
         )
         weights[f"attention{i}"] = {
@@ -144,8 +144,8 @@ def tokenize(folder: Path, sentences: Sequence[str], limit: int) -> list[NDArray
     tokenizer.enable_padding()
     tokenizer.enable_truncation(limit)
     encoded = tokenizer.encode_batch(list(sentences))
-    tokens = np.array([each.ids for each in encoded], np.int32)
-    mask = np.array([each.attention_mask for each in encoded], bool)
+    tokens = np.array([sentence.ids for sentence in encoded], np.int32)
+    mask = np.array([sentence.attention_mask for sentence in encoded], bool)
     return [tokens, np.indices(tokens.shape, np.int32)[1], mask]
 
 
@@ -180,7 +180,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     print(f"Cosine similarities, from {options.framework} on {vectors.device}:")
     similarities = (vectors[:, None] * vectors).sum(2).tolist()
     for row, sentence in zip(similarities, options.sentences, strict=True):
-        print(*(f"{each:6.3f}" for each in row), "", sentence)
+        print(*(f"{value:6.3f}" for value in row), "", sentence)
 
 
 if __name__ == "__main__":

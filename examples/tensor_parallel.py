@@ -64,7 +64,7 @@ def main() -> None:
         print(f"{size} ranks on {distributed.get_backend()} match one process")
 
     # A replicated weight gets the same gradient on every rank, so no gradient needs reducing.
-    weights = [each.requires_grad_() for each in (*attention.values(), *feedforward.values())]
+    weights = [value.requires_grad_() for value in (*attention.values(), *feedforward.values())]
     for step in range(5):
         loss = torch.nn.functional.mse_loss(layer(x, attention, feedforward, group=group), target)
         grads = torch.autograd.grad(loss, weights)

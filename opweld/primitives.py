@@ -97,13 +97,13 @@ def concatenate(arrays: Sequence[Any], axis: int) -> Any:
     if not arrays:
         raise ValueError("concatenate: `arrays` is empty")
     first = arrays[0]
-    named = {f"arrays[{i}]": each for i, each in enumerate(arrays)}
+    named = {f"arrays[{i}]": array for i, array in enumerate(arrays)}
     found = _primitives("concatenate", **named)
     axis = _axis("concatenate", first, axis)
-    for each in arrays:
-        if each.ndim != first.ndim or _without(each.shape, axis) != _without(first.shape, axis):
+    for array in arrays:
+        if array.ndim != first.ndim or _without(array.shape, axis) != _without(first.shape, axis):
             raise ValueError(
-                f"concatenate: the shapes {list(first.shape)} and {list(each.shape)} "
+                f"concatenate: the shapes {list(first.shape)} and {list(array.shape)} "
                 f"must differ only along axis {axis}"
             )
     return found.concatenate(arrays, axis)

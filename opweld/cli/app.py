@@ -33,7 +33,7 @@ def complain(text: object) -> None:
 
 def stop_on_errors(report: Report) -> None:
     """Exit with 1 if there are errors, having printed them. Warnings are for `check`."""
-    errors = [each for each in report.diagnostics if each.severity == "error"]
+    errors = [diagnostic for diagnostic in report.diagnostics if diagnostic.severity == "error"]
     if errors:
         print_diagnostics(errors)
         complain(count(len(errors), "error"))

@@ -43,7 +43,7 @@ def bench(
             print(f"  {'':18} {'time':>12} {'bandwidth':>11} {'floor':>12}  share of floor")
             for label, time, moved in timing.measure(spec, device):
                 floor = moved / ceiling
-                note = "  (fits in the L2 cache)" * (moved < timing.cache_bytes())
+                note = "  (fits in the L2 cache)" if moved < timing.cache_bytes() else ""
                 print(
                     f"  {label:18} {time:9.1f} us {moved / time / 1000:6.0f} GB/s "
                     f"{floor:9.1f} us  {floor / time:.0%}{note}"

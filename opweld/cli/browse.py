@@ -36,9 +36,13 @@ def show(op: Annotated[str, typer.Argument(help="The op's name.")], paths: Paths
     for catalog in found.catalogs:
         for name, entry in catalog.entries.items():
             known[name] = partial(describe_upstream.declaration, entry, catalog)
-    for each in (each for library in found.libraries for each in library.ops):
-        for name in (each.name, *each.aliases, *([each.gradient.op.name] if each.gradient else [])):
-            known[name] = partial(describe.declaration, each)
+    for declared in (op for library in found.libraries for op in library.ops):
+        for name in (
+            declared.name,
+            *declared.aliases,
+            *([declared.gradient.op.name] if declared.gradient else []),
+        ):
+            known[name] = partial(describe.declaration, declared)
     if op not in known:
         raise project.no_such_op(op, known)
     print(known[op](), end="")

@@ -64,7 +64,9 @@ def build(
         cache.folder().mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=cache.folder()).close()  # The cache ignores a failed write.
     except (ImportError, OSError) as error:
-        cause = f"cannot write to the cache {cache.folder()}: " * isinstance(error, OSError)
+        cause = (
+            f"cannot write to the cache {cache.folder()}: " if isinstance(error, OSError) else ""
+        )
         complain(f"error: {cause}{error}")
         raise typer.Exit(1) from None
 
@@ -97,10 +99,10 @@ def build(
     )
     # One mistake in a source fails every variant of every op in it.
     for message in {
-        str(each).partition("\n")[2] or str(each): str(each) for each in faults
+        str(fault).partition("\n")[2] or str(fault): str(fault) for fault in faults
     }.values():
         complain(message)
     if faults:
         raise typer.Exit(1)
-    targets = ", ".join(f"sm_{each.capability}" for each in devices)
+    targets = ", ".join(f"sm_{device.capability}" for device in devices)
     print(f"{count(len(variants), 'kernel variant')} for {targets} in {cache.folder()}")

@@ -43,14 +43,18 @@ def check(
 
         check_composites(sound, report)
     diagnostics = report.diagnostics
-    errors = sum(each.severity == "error" for each in diagnostics)
+    errors = sum(diagnostic.severity == "error" for diagnostic in diagnostics)
     warnings = len(diagnostics) - errors
     failed = bool(errors or (strict and warnings))
     if output is Format.json:
         print(formats.as_json(diagnostics, found.entries))
     else:
         if output is Format.github:
-            print(*(f"{formats.as_annotation(each)}\n" for each in diagnostics), sep="", end="")
+            print(
+                *(f"{formats.as_annotation(diagnostic)}\n" for diagnostic in diagnostics),
+                sep="",
+                end="",
+            )
         else:
             print_diagnostics(diagnostics)
         summary = [

@@ -49,7 +49,7 @@ def _read_revision(revision: str, path: Path) -> Workspace:
             return Workspace()
         if (path / project.OPS_FILE).is_file() and not (start / project.OPS_FILE).is_file():
             return Workspace()
-        found = workspace.read([start], report, lambda each: f"{revision}:{folder / each.name}")
+        found = workspace.read([start], report, lambda path: f"{revision}:{folder / path.name}")
     stop_on_errors(report)
     return found
 
@@ -62,7 +62,9 @@ def _changes(old: Workspace, new: Workspace) -> Iterator[tuple[bool, str]]:
     was, now = _dialects(old), _dialects(new)
     if was and was != now:
         raise UsageError(f"cannot compare {was} files with {now} files")
-    before, after = ([op for each in side.libraries for op in each.ops] for side in (old, new))
+    before, after = (
+        [op for library in side.libraries for op in library.ops] for side in (old, new)
+    )
     changes = list(compare_libraries(before, after))
     earlier = {catalog.dialect: catalog for catalog in old.catalogs}
     for catalog in new.catalogs:

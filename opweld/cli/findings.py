@@ -68,8 +68,12 @@ def _findings() -> Iterator[_Finding]:
         yield "GPU", f"{name}, compute capability {capability // 10}.{capability % 10}", advice
     if not cards:
         yield "GPU", "none found", "" if cuda else "a GPU needs NVIDIA's driver"
-    served = [each for each in nvrtc.capabilities() if each >= MIN_CAPABILITY] if compiles else []
-    on_gpu = "cupy" in found and any(each in served for _, each in cards)
+    served = (
+        [capability for capability in nvrtc.capabilities() if capability >= MIN_CAPABILITY]
+        if compiles
+        else []
+    )
+    on_gpu = "cupy" in found and any(card in served for _, card in cards)
     if "torch" in found:
         backends.append("PyTorch (CPU)")
     if "jax" in found:
@@ -110,7 +114,7 @@ def _driver() -> tuple[int, list[tuple[str, int]]]:
         name = ctypes.create_string_buffer(256)
         driver.cuDeviceGetName(name, len(name), device)
         major, minor = (
-            ask("cuDeviceGetAttribute", each, device) for each in _CAPABILITY_ATTRIBUTES
+            ask("cuDeviceGetAttribute", attribute, device) for attribute in _CAPABILITY_ATTRIBUTES
         )
         cards.append((name.value.decode(), 10 * major + minor))
     return ask("cuDriverGetVersion"), cards

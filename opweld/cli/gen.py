@@ -38,24 +38,26 @@ def gen(
         )
     stop_on_errors(report)
     changes = {}
-    for each, loaded in found.native:
+    for project_files, loaded in found.native:
         assert loaded.library is not None
         # A body is often written after its declaration has been generated.
-        check_bodies(loaded.declared, each, report, "warning")
-        files = render.render(loaded.library, each)
-        changes[each] = writer.pending_changes(each / "generated", files)
-        if not (check or (each / "__init__.py").exists()):
+        check_bodies(loaded.declared, project_files, report, "warning")
+        files = render.render(loaded.library, project_files)
+        changes[project_files] = writer.pending_changes(project_files / "generated", files)
+        if not (check or (project_files / "__init__.py").exists()):
             package = render.package_init(loaded.library)
-            changes[each].append(writer.Change(each / "__init__.py", "missing", package))
+            changes[project_files].append(
+                writer.FileChange(project_files / "__init__.py", "missing", package)
+            )
     print_diagnostics(report.diagnostics)
     if not check:
         writer.apply([change for pending in changes.values() for change in pending])
-    for each, pending in changes.items():
+    for project_files, pending in changes.items():
         for change in pending:
             done = "removed" if change.text is None else "wrote"
             print(f"{change.path}: {change.state}" if check else f"{done} {change.path}")
         if not pending:
-            print(f"{each / 'generated'} is up to date")
+            print(f"{project_files / 'generated'} is up to date")
     if check and any(changes.values()):
         complain("error: the generated code is out of date; run `opweld gen`")
         raise typer.Exit(1)

@@ -10,9 +10,9 @@ import typer
 
 from ..codegen.source import project
 from ..codegen.source.diagnostics import Report, Source, Span, count, printable
-from ..codegen.source.marks import MARK
 from ..codegen.source.names import check_name
 from ..codegen.source.nodes import Scalar
+from ..codegen.source.placeholders import PLACEHOLDER
 from ..codegen.source.project import UsageError
 from ..codegen.upstream.importer import Imported, NoEquivalentError, as_file, import_op
 from ..codegen.upstream.model import Catalog, Entry, Signature
@@ -67,7 +67,7 @@ def _choose(request: str, entries: dict[str, Entry]) -> tuple[Entry, tuple[Signa
     if entry.is_backward:
         forward = entry.forward.name.text if entry.forward else ""
         raise UsageError(f"`{name}` is a backward op: it is imported with its forward, `{forward}`")
-    numbered = {str(i): (each,) for i, each in enumerate(entry.signatures, 1)}
+    numbered = {str(i): (signature,) for i, signature in enumerate(entry.signatures, 1)}
     if colon and number not in numbered:
         raise UsageError(f"`{name}` has {count(len(numbered), 'signature')}, numbered from 1")
     return entry, numbered[number] if colon else entry.signatures
@@ -103,6 +103,6 @@ def _write(imported: list[Imported], library: str, folder: Path) -> None:
     for path in texts:
         if path.exists():
             raise UsageError(f"{path} exists: leave out `--out`, and paste the entries into it")
-    writer.apply([writer.Change(path, "missing", text) for path, text in texts.items()])
+    writer.apply([writer.FileChange(path, "missing", text) for path, text in texts.items()])
     print(*(f"wrote {path}" for path in texts), sep="\n")
-    print(f"`opweld check {folder}` points at each {MARK}")
+    print(f"`opweld check {folder}` points at each {PLACEHOLDER}")

@@ -39,7 +39,11 @@ def new(
         report = Report()
         after = workspace.read([folder], report).libraries
         if not after or replace(after[0], ops=after[0].ops[:-1]) != before[0]:
-            errors = [each.message for each in report.diagnostics if each.severity == "error"]
+            errors = [
+                diagnostic.message
+                for diagnostic in report.diagnostics
+                if diagnostic.severity == "error"
+            ]
             reason = errors[0] if errors else "the entry would change the op before it"
             raise UsageError(f"cannot add `{op}` to {folder}, so nothing was written: {reason}")
         generate(folder, entries | files)

@@ -31,8 +31,8 @@ class Selection:
     without: Sequence[str] = ()
 
     def specs(self, subjects: Sequence[Subject], *, every_dtype: bool) -> list[CaseSpec]:
-        ops = [each.op for each in subjects]
-        optional = [each.name for op in ops for each in op.inputs if each.optional]
+        ops = [subject.op for subject in subjects]
+        optional = [tensor.name for op in ops for tensor in op.inputs if tensor.optional]
         symbols = [name for op in ops for name, _ in op.dtypes]
         for option, names, known in (
             ("--size", _pairs("--size", self.sizes), [n for op in ops for n in size_symbols(op)]),
@@ -41,14 +41,18 @@ class Selection:
                 _pairs("--set", self.attributes),
                 [a.name for o in ops for a in o.attributes],
             ),
-            ("--dtype", _pairs("--dtype", [each for each in self.dtypes if "=" in each]), symbols),
-            ("--dtype", [each.rpartition("=")[2] for each in self.dtypes], DTYPE_NAMES),
+            (
+                "--dtype",
+                _pairs("--dtype", [dtype for dtype in self.dtypes if "=" in dtype]),
+                symbols,
+            ),
+            ("--dtype", [dtype.rpartition("=")[2] for dtype in self.dtypes], DTYPE_NAMES),
             ("--without", self.without, optional),
         ):
             for name in (name for name in names if name not in known):
                 hint = Report().suggest(name, set(known)) or "there is none to name"
                 raise UsageError(f"{option}: `{name}` is unknown here; {hint}")
-        return [spec for each in subjects for spec in self._of(each, every_dtype)]
+        return [spec for subject in subjects for spec in self._of(subject, every_dtype)]
 
     def _of(self, subject: Subject, every_dtype: bool) -> Iterator[CaseSpec]:
         op = subject.op
@@ -57,25 +61,25 @@ class Selection:
             if name in options:
                 options[name] = [_size(name, text, size_symbols(op)[name]) for text in texts]
         given = _pairs("--set", self.attributes)
-        for each in op.attributes:
-            values = [_attribute(each, text) for text in given.get(each.name, ())]
-            options[each.name] = values or attribute_values(each)[:1]
+        for attribute in op.attributes:
+            values = [_attribute(attribute, text) for text in given.get(attribute.name, ())]
+            options[attribute.name] = values or attribute_values(attribute)[:1]
         for i, (name, choices) in enumerate(op.dtypes):
-            asked = [each.rpartition("=") for each in self.dtypes]
+            asked = [dtype.rpartition("=") for dtype in self.dtypes]
             picked = [dtype for symbol, _, dtype in asked if symbol == name or not (symbol or i)]
             half = DType("bfloat16", literal=True)
             usual = choices if every_dtype and i == 0 else [half if half in choices else choices[0]]
             options[name] = picked or list(usual)
         absent = frozenset(e.name for e in op.inputs if e.optional and e.name in self.without)
-        refusals = []
+        errors = []
         combinations = list(itertools.product(*options.values()))
         for combination in combinations:
             spec = CaseSpec(subject, dict(zip(options, combination, strict=True)), absent)
             try:
                 spec = _fitted(spec, _pairs("--size", self.sizes))
             except TypeError as error:  # A condition may rule out some of the default dtypes.
-                refusals.append(error)
-                if not self.dtypes and len(refusals) < len(combinations):
+                errors.append(error)
+                if not self.dtypes and len(errors) < len(combinations):
                     continue
                 raise UsageError(f"{error}. Choose another with --dtype or --set") from None
             except ValueError as error:
@@ -89,7 +93,7 @@ def _fitted(spec: CaseSpec, given: Collection[str]) -> CaseSpec:
         spec.elements()
     except ValueError:
         op = spec.subject.op
-        first = next(each for each in op.inputs if not each.optional)
+        first = next(tensor for tensor in op.inputs if not tensor.optional)
         fixed = {*given, *(dim.size.text for dim in first.dims)}
         free = [name for name, many in size_symbols(op).items() if not many and name not in fixed]
         for size in sorted(spec.metas[first.name].shape, reverse=True):
@@ -104,7 +108,7 @@ def _fitted(spec: CaseSpec, given: Collection[str]) -> CaseSpec:
 def _default_sizes(op: Op) -> dict[str, Any]:
     widths = width_symbols(op)
     sizes: dict[str, Any] = {}
-    dims = next(each for each in op.inputs if not each.optional).dims
+    dims = next(tensor for tensor in op.inputs if not tensor.optional).dims
     only_variadic = len(dims) == 1 and dims[0].variadic
     shape = _SHAPES.get(len(dims)) or (2,) * (len(dims) - 4) + _SHAPES[4]
     for dim, size in zip(dims, shape, strict=False):
@@ -152,7 +156,7 @@ def _attribute(attribute: Attribute, text: str) -> Any:
         return None
     try:
         if attribute.is_list:
-            return tuple(item(each.strip()) for each in text.strip("[]").split(",") if each)
+            return tuple(item(part.strip()) for part in text.strip("[]").split(",") if part)
         return item(text)
     except (KeyError, ValueError):
         raise UsageError(

@@ -29,7 +29,9 @@ class Workspace:
 
     @property
     def entries(self) -> int:
-        return sum(each.entries for _, each in self.native) + sum(c.count for c in self.catalogs)
+        return sum(loaded.entries for _, loaded in self.native) + sum(
+            c.count for c in self.catalogs
+        )
 
 
 def read(paths: Iterable[Path], report: Report, label: Callable[[Path], str] = str) -> Workspace:
@@ -81,6 +83,6 @@ class _Files:
         elif (path / OPS_FILE).is_file() and not self.upstream(path / OPS_FILE):
             return []
         else:
-            files = sorted(each for each in path.iterdir() if project.is_yaml(each))
+            files = sorted(file for file in path.iterdir() if project.is_yaml(file))
             documents = [d for d in map(self.read, files) if d and upstream.declares_ops(d)]
         return [(dialect, d) for d in documents if d and (dialect := upstream.dialect_of(d))]

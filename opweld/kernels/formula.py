@@ -41,7 +41,7 @@ class Rows:
 
     def __init__(self, like: Any, *others: Any) -> None:
         self.shape: tuple[int, ...] = like.shape
-        wide = any(each is not None and each.dtype == np.float64 for each in (like, *others))
+        wide = any(array is not None and array.dtype == np.float64 for array in (like, *others))
         self._number = np.float64 if wide else np.float32
         self._axes = self.shape or (1,)
         self.width = self.number(self._axes[-1])
@@ -89,7 +89,9 @@ def plan(
     looks for a row's maximum again must.
     """
     tensors = {**call.inputs, **call.outputs}
-    floats = {name: each.dtype for name, each in tensors.items() if each.dtype.name in FLOAT_NAMES}
+    floats = {
+        name: tensor.dtype for name, tensor in tensors.items() if tensor.dtype.name in FLOAT_NAMES
+    }
     along_rows = [
         dtype
         for name, dtype in floats.items()

@@ -49,7 +49,7 @@ def plan(
     model = call.metas.get(like) or {**call.inputs, **call.outputs}[like]
     shape, dtype = model.shape, model.dtype if dtype is None else dtype
     rows, width = math.prod(shape[:axis]), math.prod(shape[axis:])
-    if not (rows and any(math.prod(each.shape) for each in call.outputs.values())):
+    if not (rows and any(math.prod(operand.shape) for operand in call.outputs.values())):
         return Plan(source, (), notes=("there is nothing to compute, so nothing is launched",))
     vector = VECTOR_BYTES // dtype.itemsize
     ragged = width % vector != 0
@@ -72,13 +72,13 @@ def plan(
 
     sum_count = sum(name in call.outputs for name in sums)
     weight_bytes = sum(
-        max(VECTOR_BYTES, vector * each.dtype.itemsize)
-        for name, each in call.inputs.items()
+        max(VECTOR_BYTES, vector * operand.dtype.itemsize)
+        for name, operand in call.inputs.items()
         if name in weights
     )
     loaded = sum(name not in (*weights, *per_row, *broadcast) for name in call.inputs)
     stored = sum(
-        each[:2] == (shape, dtype) for name, each in call.outputs.items() if name not in sums
+        operand[:2] == (shape, dtype) for name, operand in call.outputs.items() if name not in sums
     )
     chunks = max(1, cdiv(width + (vector - 1) * ragged, vector))
     sum_bytes = sum_count * vector * acc(dtype).itemsize

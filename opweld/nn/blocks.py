@@ -47,12 +47,12 @@ class _Block(Module):
 
     def reset_parameters(self) -> None:
         """Xavier-uniform matrices, zero biases and a unit scale."""
-        for name, each in self.named_parameters(recurse=False):
+        for name, parameter in self.named_parameters(recurse=False):
             if name.endswith("_weight"):
-                fans = each.shape[-1] + math.prod(each.shape[:-1])
-                torch.nn.init.uniform_(each, -math.sqrt(6 / fans), math.sqrt(6 / fans))
+                fans = parameter.shape[-1] + math.prod(parameter.shape[:-1])
+                torch.nn.init.uniform_(parameter, -math.sqrt(6 / fans), math.sqrt(6 / fans))
             else:
-                torch.nn.init.constant_(each, 1.0 if name == "ln_scale" else 0.0)
+                torch.nn.init.constant_(parameter, 1.0 if name == "ln_scale" else 0.0)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in self._shown)

@@ -26,16 +26,16 @@ def check_arrays(
     """They must be the framework's and on one device. If asked, their data must be readable."""
     metas: dict[str, Meta] = {}
     first = first_place = ""
-    for name, each in arrays:
-        if not framework.owns(each):
+    for name, array in arrays:
+        if not framework.owns(array):
             like = f", like `{first}`" if first else ""
             raise TypeError(
-                f"{op}: `{name}` must be {framework.array_name}{like}, got {type_name(each)}"
+                f"{op}: `{name}` must be {framework.array_name}{like}, got {type_name(array)}"
             )
         try:
             if readable:
-                framework.device(each)
-            place, metas[name] = framework.place(each), framework.meta(each)
+                framework.device(array)
+            place, metas[name] = framework.place(array), framework.meta(array)
         except TypeError as error:
             raise TypeError(f"{op}: `{name}`: {error}") from None
         first, first_place = first or name, first_place or place
@@ -52,9 +52,9 @@ def check_inputs(
     """`check_arrays` for an op's inputs, of which one whose data is not read may be a `Meta`."""
     given = dict(zip(op.inputs, tensors, strict=True))
     arrays = (
-        (name, each)
-        for name, each in given.items()
-        if each is not None and (not isinstance(each, Meta) or op.reads(name, tensors))
+        (name, tensor)
+        for name, tensor in given.items()
+        if tensor is not None and (not isinstance(tensor, Meta) or op.reads(name, tensors))
     )
     return [*(given | check_arrays(op.name, framework, arrays, readable)).values()]
 

@@ -17,7 +17,7 @@ from .protocol import Framework, Layout, Tensor, Tensors
 from .spec import Attributes, Mask, selector
 from .tracing.graph import as_bits
 from .tracing.reverse import SavedReplay
-from .tracing.tracer import Graph, trace
+from .tracing.tracer import TracedCall, trace
 
 _SYMBOLIC = object()
 
@@ -63,7 +63,7 @@ class Composite(Op):
         attributes: Attributes,
         generator: Any,
         needs: Mask,
-    ) -> tuple[Graph, list[Any]]:
+    ) -> tuple[TracedCall, list[Any]]:
         """A call's graph, and its arguments: the tensors, the groups and the random state."""
         attributes, draws = self.check_attributes(*attributes)
         graph = self.graph(framework, tensors, attributes, needs)
@@ -78,7 +78,7 @@ class Composite(Op):
 
     def graph(
         self, framework: Framework, tensors: Tensors, attributes: Attributes, needs: Mask
-    ) -> Graph:
+    ) -> TracedCall:
         """The trace of a call whose attributes are cast."""
         arrays, groups = framework.primitives, []
         for i in self.groups:
@@ -102,12 +102,12 @@ class Composite(Op):
         (*flags, integers), _, *described = signature
         framework, needs, epilogues, *_ = flags
         # The trace depends on neither strides nor alignment. The inner ops see to those.
-        layouts = [each and (each[0], (), each[2], *each[4:]) for each in described]
+        layouts = [layout and (layout[0], (), layout[2], *layout[4:]) for layout in described]
         family, sizes = self.families.find(tuple(flags), layouts, integers)
         if graph := family.bind(sizes):
             return self.rebound.keep(signature, Bound(graph))
 
-        def build(layouts: Sequence[Layout | None], integers: Sequence[int]) -> Graph:
+        def build(layouts: Sequence[Layout | None], integers: Sequence[int]) -> TracedCall:
             given = self.with_integers(attributes, integers)
             return trace(
                 self, metas_of(layouts), given, framework.primitives, epilogues, as_bits(needs)
@@ -118,7 +118,7 @@ class Composite(Op):
 
 
 def replay_saving(
-    graph: Graph, framework: Framework, arguments: Sequence[Any], needs: int
+    graph: TracedCall, framework: Framework, arguments: Sequence[Any], needs: int
 ) -> tuple[list[Tensor], Tensors, Pullback]:
     program, parameters = graph
     outputs, saved, notes = program.saving(needs)(framework, parameters, arguments)

@@ -40,11 +40,13 @@ class ReferenceRunner:
         self._outputs = outputs
         self._function = resolve(op.name, op.package, op.reference)
         parameters = inspect.signature(self._function).parameters
-        takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        takes_all = any(
+            parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()
+        )
         offered = [*op.inputs, *op.attributes]
         offered += ["rng"] if op.random else []
         offered += ["needs"] if op.gradient_of else []
-        self._needs = [name for each in outputs for name in op.gradient_of.get(each, ())]
+        self._needs = [name for output in outputs for name in op.gradient_of.get(output, ())]
         self._as_given = getattr(self._function, "as_given", ())
         self._takes = [name for name in offered if takes_all or name in parameters]
 
@@ -53,21 +55,21 @@ class ReferenceRunner:
     ) -> list[Tensor]:
         op = self._op
         arrays = [
-            self._framework.to_numpy(each) if self._framework.owns(each) else each
-            for each in tensors
+            self._framework.to_numpy(tensor) if self._framework.owns(tensor) else tensor
+            for tensor in tensors
         ]
         dtypes = {
-            each.dtype.name for each in (*arrays, *self._outputs.values()) if each is not None
+            array.dtype.name for array in (*arrays, *self._outputs.values()) if array is not None
         }
         arithmetic = "float64" if "float64" in dtypes else "float32"
         arrays = [
-            _read_only(each if name in self._as_given else _widened(each, arithmetic))
-            if isinstance(each, np.ndarray)
-            else each
-            for name, each in zip(op.inputs, arrays, strict=True)
+            _read_only(array if name in self._as_given else _widened(array, arithmetic))
+            if isinstance(array, np.ndarray)
+            else array
+            for name, array in zip(op.inputs, arrays, strict=True)
         ]
         offered = {"rng": state, "needs": self._needs, **op.arguments(arrays, attributes)}
-        held = [each for each in arrays if isinstance(each, np.ndarray)]
+        held = [array for array in arrays if isinstance(array, np.ndarray)]
         outputs: list[Any] = []
         # Kernels overflow and spread NaN without a word, and so does this.
         with np.errstate(all="ignore"):

@@ -45,9 +45,9 @@ class Explanation:
         kind = f"CUDA kernel{name} from" if self.backend == "cuda" else "NumPy reference"
         lines = [f"{self.op} on {self.device}: {kind} {self.body}"]
         lines += [
-            f"  {each.function}: {each.blocks} blocks of {each.threads} threads, "
-            f"{each.shared_bytes} bytes of dynamic shared memory"
-            for each in self.launches
+            f"  {launch.function}: {launch.blocks} blocks of {launch.threads} threads, "
+            f"{launch.shared_bytes} bytes of dynamic shared memory"
+            for launch in self.launches
         ]
         return "\n".join(lines + [f"  - {note}" for note in self.notes])
 
@@ -67,9 +67,11 @@ def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
         tracked = (False,) * len(tensors) if is_raw else framework.needs_gradient(tensors)
         tensors = declared.operands(framework, tensors)
         metas = check_inputs(declared, framework, tensors, readable=True)
-        index = next((framework.device(each) for each in tensors if framework.owns(each)), None)
+        index = next(
+            (framework.device(tensor) for tensor in tensors if framework.owns(tensor)), None
+        )
         device = None if index is None else framework.gpu(index).device
-        operands = [_operand(framework, each, device) for each in tensors]
+        operands = [_operand(framework, tensor, device) for tensor in tensors]
         if isinstance(declared, Composite):
             graph = declared.graph(framework, tensors, attributes, tracked)
             steps = tuple(
@@ -101,7 +103,7 @@ def _inner(
     framework: Framework, call: InnerCall, device: Device | None, tracked: int
 ) -> Explanation:
     op, operands, attributes, sources = call
-    metas = [each and Meta(each.shape, each.dtype) for each in operands]
+    metas = [operand and Meta(operand.shape, operand.dtype) for operand in operands]
     checked = infer(op, metas, attributes, op.kept if sources & tracked else op.public)
     return _explained(framework, op, operands, attributes, checked, device)
 
@@ -118,7 +120,7 @@ def _explained(
         planner.check_on_cpu(op, attributes)
         note = "the CUDA kernel was passed over: the inputs are in host memory"
         return Explanation(op.name, "numpy", "the CPU", op.reference, (), (note,))
-    inputs = {name: each for name, each in zip(op.inputs, operands, strict=True) if each}
+    inputs = {name: operand for name, operand in zip(op.inputs, operands, strict=True) if operand}
     _, draws = op.check_attributes(*attributes)
     _, call, plan, copies = planner.plan_for(
         op, inputs, attributes, draws, checked, device, framework.deterministic()

@@ -47,7 +47,7 @@ class Family(Generic[_Result]):
                 continue
             if result is not None:
                 if binder is not binders[0]:
-                    self._binders = (binder, *(each for each in binders if each is not binder))
+                    self._binders = (binder, *(other for other in binders if other is not binder))
                 self._patience = _PATIENCE
                 return result
         return None
@@ -82,27 +82,27 @@ class Families(BoundedCache[Hashable, Family[_Result]]):
 
 
 def metas_of(layouts: Sequence[Layout | None]) -> list[Meta | None]:
-    return [None if each is None else Meta(each[0], each[2]) for each in layouts]
+    return [None if layout is None else Meta(layout[0], layout[2]) for layout in layouts]
 
 
 def _split(layouts: Sequence[Any], integers: Sequence[int]) -> tuple[list[Any], list[int]]:
     structure: list[Any] = []
     sizes = [*integers]
-    for each in layouts:
-        if each is None:
+    for layout in layouts:
+        if layout is None:
             structure.append(None)
         else:
-            sizes += each[0]
-            sizes += each[1]
-            structure.append((len(each[0]), each[2:]))
+            sizes += layout[0]
+            sizes += layout[1]
+            structure.append((len(layout[0]), layout[2:]))
     return structure, sizes
 
 
 def _join(layouts: Sequence[Any], sizes: Sequence[int]) -> tuple[list[Any], Sequence[int]]:
     """The inverse of `_split`, with other sizes."""
-    count = len(sizes) - sum(len(each[0]) + len(each[1]) for each in layouts if each)
+    count = len(sizes) - sum(len(layout[0]) + len(layout[1]) for layout in layouts if layout)
     rest = iter(sizes[count:])
     return [
-        each and (*(tuple(islice(rest, len(part))) for part in each[:2]), *each[2:])
-        for each in layouts
+        layout and (*(tuple(islice(rest, len(part))) for part in layout[:2]), *layout[2:])
+        for layout in layouts
     ], sizes[:count]

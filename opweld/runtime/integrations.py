@@ -21,6 +21,6 @@ def register_with_torch(library: ModuleType | None = None) -> None:
         raise TypeError(
             f"register_with_torch: `library` must be an imported op library, got {library!r}"
         )
-    for each in vars(import_module(".ops", library.raw.__package__)).values():
-        if isinstance(each, Op):
-            register(each)
+    for value in vars(import_module(".ops", library.raw.__package__)).values():
+        if isinstance(value, Op):
+            register(value)

@@ -189,7 +189,9 @@ class Op(OpSpec):
             return self.rebound.keep(signature, Bound(launches[0](*launches[1:])))
 
         metas = check_inputs(self, framework, tensors, readable=True)
-        index = next((framework.device(each) for each in tensors if framework.owns(each)), None)
+        index = next(
+            (framework.device(tensor) for tensor in tensors if framework.owns(tensor)), None
+        )
         if index is None:
             outputs = infer(self, metas, attributes, wanted).outputs
             planner.check_on_cpu(self, attributes)
@@ -212,14 +214,14 @@ class Op(OpSpec):
             return launches_of(planned, framework, index)
 
         # An empty array has no address, and its family would then let in others that have none.
-        is_empty = any(each and each[3] is None for each in layouts)
+        is_empty = any(layout and layout[3] is None for layout in layouts)
         launches = build(layouts, integers) if is_empty else family.build(build, layouts, integers)
         return self.planned.keep(signature, Bound(launches[0](*launches[1:])))
 
     def result(self, outputs: Tensors) -> Any:
         """What the caller sees: the public outputs that exist, and one alone not in a tuple."""
         public = self.public
-        shown = [each for i, each in enumerate(outputs) if each is not None and public[i]]
+        shown = [output for i, output in enumerate(outputs) if output is not None and public[i]]
         return shown[0] if len(shown) == 1 else tuple(shown)
 
     def framework(self, tensors: Tensors) -> Framework:
@@ -230,10 +232,10 @@ class Op(OpSpec):
     def operands(self, framework: Framework, tensors: Tensors) -> list[Tensor]:
         """The tensors outside autograd, with a `Meta` for each whose data is not read."""
         return [
-            (framework.detach if self.reads(name, tensors) else framework.meta)(each)
-            if framework.owns(each)
-            else each
-            for name, each in zip(self.inputs, tensors, strict=True)
+            (framework.detach if self.reads(name, tensors) else framework.meta)(tensor)
+            if framework.owns(tensor)
+            else tensor
+            for name, tensor in zip(self.inputs, tensors, strict=True)
         ]
 
 
@@ -272,8 +274,9 @@ class SavedCall:
         if not exclusive:
             return gradients
         return [
-            framework.copy(each)
-            if each is not None and any(each is other for other in (*cotangents, *gradients[:i]))
-            else each
-            for i, each in enumerate(gradients)
+            framework.copy(gradient)
+            if gradient is not None
+            and any(gradient is other for other in (*cotangents, *gradients[:i]))
+            else gradient
+            for i, gradient in enumerate(gradients)
         ]

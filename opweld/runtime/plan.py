@@ -152,7 +152,7 @@ class Unit(NamedTuple):
 
     @property
     def architecture(self) -> str:
-        return f"sm_{self.capability}{'a' * self.specific}"
+        return f"sm_{self.capability}{'a' if self.specific else ''}"
 
 
 def memory_order(rank: int, layout: tuple[int, ...] = ()) -> tuple[int, ...]:

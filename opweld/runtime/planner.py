@@ -120,5 +120,7 @@ def _ask(op: OpSpec, path: str, call: Call) -> Planned | Unsupported:
 
 
 def _unsupported(op: OpSpec, reasons: Mapping[str, str]) -> UnsupportedError:
-    why = (f"{BACKEND} {name!r} cannot serve this call: {each}" for name, each in reasons.items())
+    why = (
+        f"{BACKEND} {name!r} cannot serve this call: {reason}" for name, reason in reasons.items()
+    )
     return UnsupportedError(f"{op.name}: {'; '.join(why)}")

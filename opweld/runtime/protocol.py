@@ -129,15 +129,14 @@ class Framework:
     # Randomness
 
     def random_state(self, op: OpSpec, generator: Any, tensors: Tensors) -> State:
-        if generator is None:
-            if op.gradient_of:
-                raise ValueError(
-                    f"{op.name}: `generator` must be the RandomState that the forward call used"
-                )
-        elif type(generator) is RandomState or type(generator) is DeviceState:
+        if type(generator) is RandomState or type(generator) is DeviceState:
             return generator
-        else:
+        if generator is not None:
             self.check_generator(op, generator)
+        if op.gradient_of:  # Any generator would draw another mask than the forward's.
+            raise ValueError(
+                f"{op.name}: `generator` must be the RandomState that the forward call used"
+            )
         return self.advance(op, generator, tensors)
 
     def check_generator(self, op: OpSpec, generator: object) -> None:

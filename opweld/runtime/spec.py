@@ -104,14 +104,14 @@ class OpSpec:
 
     def positions(self, test: Callable[[str, AttributeType], bool]) -> list[int]:
         """Those of the attributes that pass the test."""
-        return [i for i, each in enumerate(self.attributes.items()) if test(*each)]
+        return [i for i, attribute in enumerate(self.attributes.items()) if test(*attribute)]
 
     def arguments(self, tensors: Sequence[Any], attributes: Attributes) -> dict[str, Any]:
         return dict(zip((*self.inputs, *self.attributes), (*tensors, *attributes), strict=True))
 
     def with_integers(self, attributes: Attributes, integers: Sequence[int]) -> Attributes:
         changed = dict(zip(self.integers, integers, strict=True))
-        return tuple(changed.get(i, each) for i, each in enumerate(attributes))
+        return tuple(changed.get(i, attribute) for i, attribute in enumerate(attributes))
 
     def wanted(self, needs: Sequence[str] | None) -> Mask:
         """The outputs of a gradient op that give the gradients of the inputs in `needs`."""
@@ -164,7 +164,9 @@ class Wiring:
     def saving(self, values: Sequence[Any]) -> Saving:
         """`values` are the inputs and then the outputs of a forward call."""
         grad_op, names = self._gradient.op, [*self._op.inputs, *self._op.output_names]
-        known = {name: each for name, each in zip(names, values, strict=True) if each is not None}
+        known = {
+            name: value for name, value in zip(names, values, strict=True) if value is not None
+        }
         operands = [*map(known.get, grad_op.inputs)]
         saved = [name for name in grad_op.inputs if name in known and grad_op.reads(name, operands)]
         lent = [name for name in grad_op.inputs if name in known and name not in saved]
@@ -185,16 +187,16 @@ class Wiring:
         Two of those may be one array.
         """
         grad_op, sources = self._gradient.op, self._gradient.sources
-        needed = [name for name, each in zip(self._op.inputs, needs, strict=True) if each]
+        needed = [name for name, is_needed in zip(self._op.inputs, needs, strict=True) if is_needed]
         code = {name: f"cotangents[{i}]" for i, name in enumerate(self._cotangents)}
         code |= {name: f"results[{i}]" for i, name in enumerate(grad_op.output_names)}
         gradients = []
         for name in self._op.inputs:
-            *rare, usual = [code[each] for each in sources.get(name, ()) if name in needed] or [
+            *rare, usual = [code[source] for source in sources.get(name, ()) if name in needed] or [
                 "None"
             ]
             gradients.append(
-                "".join(f"{each} if {each} is not None else " for each in rare) + usual
+                "".join(f"{source} if {source} is not None else " for source in rare) + usual
             )
         route = define("gradients", "results, cotangents", [f"return {listed(gradients)}"])
         return grad_op.wanted(needed), route

@@ -16,7 +16,7 @@ def define(name: str, parameters: str, body: Iterable[str], /, **scope: Any) -> 
 
 def listed(items: Iterable[object]) -> str:
     """A tuple of any length, as an expression or as the target of an assignment."""
-    return f"({''.join(f'{each}, ' for each in items)})"
+    return f"({''.join(f'{item}, ' for item in items)})"
 
 
 @lru_cache(maxsize=1024)

@@ -43,7 +43,7 @@ class Symbolic:
     __slots__ = ("is_pinned", "name", "trace", "value")
     __array_ufunc__ = None  # A NumPy scalar then leaves the operation to this class.
 
-    def __init__(self, trace: _Trace, name: str, value: Any) -> None:
+    def __init__(self, trace: _SizeTrace, name: str, value: Any) -> None:
         self.trace, self.name, self.value = trace, name, value
         self.is_pinned = False
 
@@ -90,7 +90,7 @@ def concrete(value: Any) -> Any:
 
 def _first_live(value: object) -> Any:
     if isinstance(value, tuple):
-        return next((found for each in value if (found := _first_live(each)) is not None), None)
+        return next((found for item in value if (found := _first_live(item)) is not None), None)
     return value if _is_live(value) else None
 
 
@@ -151,7 +151,7 @@ def _add_methods() -> None:
 _add_methods()
 
 
-class _Trace:
+class _SizeTrace:
     def __init__(self) -> None:
         self.values: dict[str, Symbolic] = {}
         """Each expression that has been computed, so that it is computed once."""
@@ -214,7 +214,7 @@ def generalize(
     The code gives None where a guard fails. `expected` is `function(sizes)`, and there is no code
     if tracing does not give that, as when the function hands a size to a library that refuses it.
     """
-    trace = _Trace()
+    trace = _SizeTrace()
     if fixed := [i for i in range(len(sizes)) if i not in varying]:
         select = operator.itemgetter(*fixed)
         trace.guard(f"{trace.code(select)}(sizes) == {trace.code(select(sizes))}")
@@ -224,5 +224,5 @@ def generalize(
     except Exception:  # The real sizes have been served, so this only costs later calls time.
         return None
     finally:
-        for each in trace.values.values():  # One that the function has kept is now a constant.
-            each.is_pinned = True
+        for value in trace.values.values():  # One that the function has kept is now a constant.
+            value.is_pinned = True

@@ -44,7 +44,9 @@ def differentiate(
                 got = type(group).__name__
                 raise TypeError(f"{op.name}: `{name}` must be None under opweld.vjp, got {got}")
         present = [
-            (name, each) for name, each in zip(op.inputs, tensors, strict=True) if each is not None
+            (name, tensor)
+            for name, tensor in zip(op.inputs, tensors, strict=True)
+            if tensor is not None
         ]
         inputs = check_arrays(op.name, framework, present)
         differentiable = [
@@ -57,13 +59,13 @@ def differentiate(
         outputs, saved, call = op.forward(framework, operands, attributes, generator, all_needs)
         if copies:
             saved = [
-                _snapshot(framework, each) if exposed and each is not None else each
-                for each, exposed in zip(saved, call.exposed(), strict=True)
+                _snapshot(framework, tensor) if exposed and tensor is not None else tensor
+                for tensor, exposed in zip(saved, call.exposed(), strict=True)
             ]
     shown = {
-        name: (framework.meta(each), framework.place(each))
-        for name, each, public in zip(op.output_names, outputs, op.public, strict=True)
-        if public and each is not None
+        name: (framework.meta(output), framework.place(output))
+        for name, output, public in zip(op.output_names, outputs, op.public, strict=True)
+        if public and output is not None
     }
 
     def pullback(*output_grads: Any, needs: Sequence[str] | None = None) -> dict[str, Any]:

@@ -35,23 +35,25 @@ class CaseSpec:
 
     @property
     def attributes(self) -> dict[str, Any]:
-        return {each.name: self.values[each.name] for each in self.subject.op.attributes}
+        return {
+            attribute.name: self.values[attribute.name] for attribute in self.subject.op.attributes
+        }
 
     @cached_property
     def metas(self) -> dict[str, Meta]:
         """The inputs that are present."""
         shapes = Shapes(self.subject.op, self.values, self.absent)
         metas = shapes.metas()
-        for each in self.subject.op.inputs:
-            if each.name in metas and (bits := self.collapsed.get(each.name)):
+        for declared in self.subject.op.inputs:
+            if declared.name in metas and (bits := self.collapsed.get(declared.name)):
                 axes = [
                     None if broadcasts and bits >> i & 2 else size
-                    for i, (size, broadcasts) in enumerate(shapes.axes(each))
+                    for i, (size, broadcasts) in enumerate(shapes.axes(declared))
                 ]
                 while bits & 1 and axes and axes[0] is None:
                     del axes[0]
                 shape = [1 if size is None else size for size in axes]
-                metas[each.name] = Meta(shape, metas[each.name].dtype)
+                metas[declared.name] = Meta(shape, metas[declared.name].dtype)
         return metas
 
     def elements(self) -> int:
@@ -60,7 +62,7 @@ class CaseSpec:
         attributes, _ = op.check_attributes(*self.attributes.values())
         inputs = [self.metas.get(name) for name in op.inputs]
         outputs = infer(op, inputs, attributes, op.everything).outputs
-        return max(math.prod(each.shape) for each in (*self.metas.values(), *outputs.values()))
+        return max(math.prod(value.shape) for value in (*self.metas.values(), *outputs.values()))
 
     def arguments(self, *, data: bool = True) -> dict[str, Any]:
         """The call's arguments, with NumPy arrays or else `Meta`s."""
@@ -75,10 +77,10 @@ class CaseSpec:
     def code(self) -> str:
         """A program that checks this call."""
         op = self.subject.op
-        spelt = {name: _spell(value) for name, value in self.attributes.items()}
+        texts = {name: _format(value) for name, value in self.attributes.items()}
         for name, meta, options in self._tensors():
             more = "".join(f", {key}={value!r}" for key, value in options.items())
-            spelt[name] = f"opweld.testing.tensor({meta.shape}, {meta.dtype.name!r}{more})"
+            texts[name] = f"opweld.testing.tensor({meta.shape}, {meta.dtype.name!r}{more})"
         return "\n".join(
             [
                 "import opweld",
@@ -86,14 +88,14 @@ class CaseSpec:
                 "",
                 "opweld.testing.check_call(",
                 f"    {op.name},",
-                *(f"    {each.name}={spelt.get(each.name)}," for each in op.args),
+                *(f"    {arg.name}={texts.get(arg.name)}," for arg in op.args),
                 ")",
             ]
         )
 
     def index_bound(self) -> int:
         """Integers below this can index any axis of any floating-point input."""
-        sizes = [size for each in self.metas.values() if is_float(each) for size in each.shape]
+        sizes = [size for meta in self.metas.values() if is_float(meta) for size in meta.shape]
         return max(1, min(sizes, default=4))
 
     def _tensors(self) -> Iterator[tuple[str, Meta, dict[str, Any]]]:
@@ -110,17 +112,17 @@ class CaseSpec:
 
 def size_symbols(op: Op) -> dict[str, bool]:
     """The sizes that a call chooses, each to whether it stands for any number of axes."""
-    dims = [dim for each in op.inputs for dim in each.dims if dim.binds]
+    dims = [dim for tensor in op.inputs for dim in tensor.dims if dim.binds]
     return {dim.size.text: dim.variadic for dim in dims} | dict.fromkeys(free_lets(op), False)
 
 
 def width_symbols(op: Op) -> set[str]:
     """The symbols that set the last axis of the inputs that bind them."""
     last: dict[str, bool] = {}
-    for each in sorted(op.inputs, key=lambda each: each.optional):
-        for dim in each.dims:
+    for declared in sorted(op.inputs, key=lambda declared: declared.optional):
+        for dim in declared.dims:
             if dim.binds:
-                last.setdefault(dim.size.text, dim is each.dims[-1])
+                last.setdefault(dim.size.text, dim is declared.dims[-1])
     return {name for name, is_last in last.items() if is_last}
 
 
@@ -132,7 +134,7 @@ def attribute_values(attribute: Attribute) -> list[Any]:
         "bool": [False, True],
         "dtype": list(FLOAT_NAMES),
         "enum": list(attribute.choices),
-        "float": [sign * each for each in (0.3, 0.75, 1.5)],
+        "float": [sign * size for size in (0.3, 0.75, 1.5)],
         "group": [],
         "int": [1, 2, 3, 0, -1, -2],
         "str": [] if attribute.has_default and not attribute.is_list else [""],
@@ -145,9 +147,9 @@ def attribute_values(attribute: Attribute) -> list[Any]:
     return list(dict.fromkeys([default, *others] if attribute.has_default else others))
 
 
-def _spell(value: Any) -> str:
+def _format(value: Any) -> str:
     if isinstance(value, tuple):
-        return f"[{', '.join(map(_spell, value))}]"
+        return f"[{', '.join(map(_format, value))}]"
     return (
         f"float('{value}')"
         if isinstance(value, float) and not math.isfinite(value)

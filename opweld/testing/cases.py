@@ -38,14 +38,16 @@ class Case:
         on_cpu = self._attributes_with(AUTO)
         metas = check_inputs(self.op, NUMPY, tensors, readable=True)
         checked = infer(self.op, metas, on_cpu, self.op.everything)
-        self.metas = {name: NUMPY.meta(each) for name, each in self.inputs.items()}
+        self.metas = {name: NUMPY.meta(tensor) for name, tensor in self.inputs.items()}
         """What InferMeta says of every tensor, the gradient op's too."""
         self.metas |= checked.outputs
         self.needs: list[str] = []
         """The inputs that get a gradient."""
         if gradient := self.op.gradient:
             self.needs = [name for name in gradient.sources if is_float(self.inputs.get(name))]
-            known = self.metas | {f"{name}_grad": each for name, each in checked.outputs.items()}
+            known = self.metas | {
+                f"{name}_grad": output for name, output in checked.outputs.items()
+            }
             metas = [known.get(name) for name in gradient.op.inputs]
             wanted = gradient.op.everything
             self.metas = known | infer(gradient.op, metas, on_cpu, wanted).outputs
@@ -112,19 +114,21 @@ class Case:
             return
         layout = layout_of(next(iter(self.inputs.values())))
         grads = {
-            f"{name}_grad": tensor(each.shape, each.dtype, seed=_GRADIENT_SEED + i, layout=layout)
-            for i, (name, each) in enumerate(outputs.items())
-            if self.takes_grad(name) and is_float(each)
+            f"{name}_grad": tensor(
+                output.shape, output.dtype, seed=_GRADIENT_SEED + i, layout=layout
+            )
+            for i, (name, output) in enumerate(outputs.items())
+            if self.takes_grad(name) and is_float(output)
         }
         if grads:
             yield grads
         if len(grads) > 1:
-            yield from ({name: each} for name, each in grads.items())
+            yield from ({name: grad} for name, grad in grads.items())
 
     def is_finite(self) -> bool:
         outputs = self.reference(self.op, self.inputs, np.float64)
-        return all(np.isfinite(each).all() for each in outputs.values())
+        return all(np.isfinite(output).all() for output in outputs.values())
 
 
 def _present(names: Any, values: Any) -> Tensors:
-    return {name: each for name, each in zip(names, values, strict=True) if each is not None}
+    return {name: value for name, value in zip(names, values, strict=True) if value is not None}

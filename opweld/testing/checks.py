@@ -86,7 +86,7 @@ def check_case(case: Case, kernels: Kernels) -> Result:
 
 
 def check_subject(subject: Subject, calls: int, seed: int, kernels: Kernels) -> Result:
-    specs = [_with_finite_results(each) for each in draw(subject, calls, seed)]
+    specs = [_with_finite_results(spec) for spec in draw(subject, calls, seed)]
     confirmed: set[str] = set()
     needed: set[str] = set()
     for spec in specs:  # The references come first: they need no compiling.
@@ -116,9 +116,9 @@ def check_subject(subject: Subject, calls: int, seed: int, kernels: Kernels) -> 
 def _check_body_on_shapes(subject: Subject) -> None:
     """What `opweld check --run` does: many more calls than have data, half with a group."""
     folder = vars(subject.function)["op"].generated_folder.parent
-    for each in dry_run_body(folder, subject):
-        place = f"{shown(each.line[0])}:{each.line[1]}: " if each.line else ""
-        raise Fault("composite", f"{place}{each.message}, {each.hint}")
+    for fault in dry_run_body(folder, subject):
+        place = f"{shown(fault.line[0])}:{fault.line[1]}: " if fault.line else ""
+        raise Fault("composite", f"{place}{fault.message}, {fault.hint}")
 
 
 def _case(spec: CaseSpec) -> Case:
@@ -128,9 +128,9 @@ def _case(spec: CaseSpec) -> Case:
 def _with_finite_results(spec: CaseSpec) -> CaseSpec:
     """Positive data for an op such as `log`, whose NaNs would agree with anything."""
     with suppress(Fault):
-        for each in (spec, replace(spec, positive=True)):
-            if _case(each).is_finite():
-                return each
+        for candidate in (spec, replace(spec, positive=True)):
+            if _case(candidate).is_finite():
+                return candidate
     return spec
 
 
@@ -168,7 +168,7 @@ def _check_references(case: Case) -> set[str]:
 def _check_kernels(case: Case, kernels: Kernels) -> Kernels:
     if kernels == "skipped":
         return kernels
-    reached = [_check_kernel(each, kernels) for each in _on_each_kernel(case)]
+    reached = [_check_kernel(attributes, kernels) for attributes in _on_each_kernel(case)]
     return kernels if kernels in reached else "absent"
 
 
@@ -195,7 +195,7 @@ def _check_kernel(case: Case, kernels: Kernels) -> Kernels:
     elif kernels == "run" and isinstance(case, CompositeCase):
         case.hold_gpu_results()
     elif kernels == "run":
-        _run_kernels(case, {each.op for each in plans if each.plan.rounds_operands})
+        _run_kernels(case, {plan.op for plan in plans if plan.plan.rounds_operands})
     return kernels
 
 
@@ -206,7 +206,7 @@ def _backward_calls(case: Case, outputs: Tensors) -> Iterator[tuple[Tensors, lis
         yield choices[0], case.needs
     if choices and (len(choices) > 1 or len(case.needs) > 1):
         # Each subset is another variant to compile, so calls take turns, by their sizes.
-        turn = sum(sum(each.shape) for each in case.inputs.values())
+        turn = sum(sum(tensor.shape) for tensor in case.inputs.values())
         yield choices[-1 - turn % 2 % len(choices)], [case.needs[turn % len(case.needs)]]
 
 
@@ -228,7 +228,7 @@ def _compile_ahead(specs: list[CaseSpec]) -> None:
     """Use every core. A fault is left for the call that has it to report."""
     plans = []
     with suppress(Fault):
-        for case in (each for spec in specs for each in _on_each_kernel(_case(spec))):
+        for case in (attributes for spec in specs for attributes in _on_each_kernel(_case(spec))):
             plans += _plans(case, case.reference(case.op, case.inputs)) or []
     any(compiling.compile_all(compiling.distinct(plans)))
 

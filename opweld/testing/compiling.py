@@ -24,15 +24,15 @@ def has_compiler() -> bool:
 def distinct(plans: Iterable[Planned]) -> list[Planned]:
     """One plan for each variant that is launched."""
     found = {}
-    for each in plans:
-        if each.plan.launches:
-            with blamed_on("plan", each.op):
-                if not each.plan.source.is_file():
+    for plan in plans:
+        if plan.plan.launches:
+            with blamed_on("plan", plan.op):
+                if not plan.plan.source.is_file():
                     message = (
-                        f"`{_plan_function(each)}` names {shown(each.plan.source)}: no such file"
+                        f"`{_plan_function(plan)}` names {shown(plan.plan.source)}: no such file"
                     )
                     raise Fault("plan", message, shrinks=False)
-                found[unit_of(each)] = each
+                found[unit_of(plan)] = plan
     return list(found.values())
 
 

@@ -41,8 +41,8 @@ class CompositeCase(Case):
         except Exception:  # `reference` reports whatever is wrong in the call's own dtypes.
             self._exact = None
             return
-        if all(each.op.gradient for each in calls):
-            self.needs = [name for name, each in self.inputs.items() if is_float(each)]
+        if all(call.op.gradient for call in calls):
+            self.needs = [name for name, tensor in self.inputs.items() if is_float(tensor)]
 
     def reference(self, op: Op, known: Tensors, precision: DTypeLike = None) -> Tensors:
         inputs = _cast(known, precision and self._exact)
@@ -50,7 +50,7 @@ class CompositeCase(Case):
             tensors = [inputs.get(name) for name in op.inputs]
             results = op.run(NUMPY, tensors, self.attributes, self.state, op.everything)
         pairs = zip(op.output_names, results, strict=True)
-        return {name: each for name, each in pairs if each is not None}
+        return {name: result for name, result in pairs if result is not None}
 
     def takes_grad(self, output: str) -> bool:
         return output not in self.op.intermediate
@@ -62,7 +62,7 @@ class CompositeCase(Case):
     def hold_gpu_results(self) -> None:
         import cupy
 
-        self.hold_results(lambda each: cupy.asarray(np.array(each, order="C")), cupy.asnumpy)
+        self.hold_results(lambda array: cupy.asarray(np.array(array, order="C")), cupy.asnumpy)
 
     def hold_results(self, upload: Callable[[Any], Any], download: Callable[[Any], Any]) -> None:
         """Every step rounds, so the bound comes from the CPU's own error in the same dtypes."""
@@ -73,12 +73,14 @@ class CompositeCase(Case):
         )
         plain_error = dict.fromkeys(exact, 0.0)
         for probe in range(_PROBES):
-            nudged = {name: _nudged(each, probe) for name, each in self.inputs.items()}
-            for name, each in self._differentiate(nudged, outputs, grads).items():
-                plain_error[name] = max(plain_error[name], _largest(_wide(each) - exact[name]))
-        inputs, grads = ({k: upload(v) for k, v in each.items()} for each in (self.inputs, grads))
+            nudged = {name: _nudged(tensor, probe) for name, tensor in self.inputs.items()}
+            for name, array in self._differentiate(nudged, outputs, grads).items():
+                plain_error[name] = max(plain_error[name], _largest(_wide(array) - exact[name]))
+        inputs, grads = (
+            {k: upload(v) for k, v in arrays.items()} for arrays in (self.inputs, grads)
+        )
         results = [self._differentiate(inputs, outputs, given) for given in ({}, grads)]
-        for name, result in ((k, download(v)) for each in results for k, v in each.items()):
+        for name, result in ((k, download(v)) for found in results for k, v in found.items()):
             unit = float(ml_dtypes.finfo(result.dtype).eps) if is_float(result) else 0
             allowed = _PLAIN_ERRORS * plain_error[name] + _UNITS * unit * _largest(exact[name])
             finite = np.isfinite(_wide(exact[name].astype(result.dtype)))
@@ -104,7 +106,7 @@ class CompositeCase(Case):
             if grads:
                 result, pullback = vjp(self.function, **arguments)
                 given = pullback(*(grads.get(f"{name}_grad") for name in shown), needs=self.needs)
-                found = {f"{name}_grad": each for name, each in given.items()}
+                found = {f"{name}_grad": grad for name, grad in given.items()}
             else:
                 result = self.function(**arguments)
         return found | dict(zip(shown, result if len(shown) > 1 else [result], strict=True))
@@ -114,7 +116,8 @@ def _cast(tensors: Tensors, precision: DTypeLike) -> Tensors:
     if precision is None:
         return tensors
     return {
-        name: each.astype(precision) if is_float(each) else each for name, each in tensors.items()
+        name: tensor.astype(precision) if is_float(tensor) else tensor
+        for name, tensor in tensors.items()
     }
 
 

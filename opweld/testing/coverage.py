@@ -14,23 +14,23 @@ _ENUMERABLE = ("bool", "enum", "dtype")
 
 def untried(op: Op, specs: Iterable[CaseSpec]) -> dict[Hashable, str]:
     """The declared choices that no call makes, each to its description."""
-    made = {choice for each in specs for choice in choices_of(each)}
+    made = {choice for spec in specs for choice in choices_of(spec)}
     return {choice: words for choice, words in _offered(op) if choice not in made}
 
 
 def _offered(op: Op) -> Iterator[tuple[Hashable, str]]:
     for name, dtypes in op.dtypes:
-        yield from (((name, each), f"`{name}` = {each}") for each in dtypes)
+        yield from (((name, dtype), f"`{name}` = {dtype}") for dtype in dtypes)
     for attribute in op.attributes:
         for value in attribute_values(attribute):
             if attribute.kind in _ENUMERABLE and not attribute.is_list:
                 yield _setting(attribute, value), f"`{attribute.name}` = {value!r}"
             elif attribute.kind not in _ENUMERABLE and value != attribute.default:
                 yield _setting(attribute, value), f"`{attribute.name}` other than its default"
-    for each in op.inputs:
-        if each.optional:
-            yield (each.name, True), f"`{each.name}` absent"
-            yield (each.name, False), f"`{each.name}` present"
+    for tensor in op.inputs:
+        if tensor.optional:
+            yield (tensor.name, True), f"`{tensor.name}` absent"
+            yield (tensor.name, False), f"`{tensor.name}` present"
 
 
 def _setting(attribute: Attribute, value: Hashable) -> Hashable:
@@ -39,14 +39,14 @@ def _setting(attribute: Attribute, value: Hashable) -> Hashable:
 
 def covering(pool: list[CaseSpec], count: int) -> list[CaseSpec]:
     """`count` of the calls, or more if it takes more to make every choice that the pool does."""
-    candidates = [(each, list(choices_of(each)), list(_traits(each))) for each in pool]
+    candidates = [(spec, list(choices_of(spec)), list(_traits(spec))) for spec in pool]
     missing = {choice for _, choices, _ in candidates for choice in choices}
     used: Counter[Hashable] = Counter()
     chosen: list[CaseSpec] = []
 
     def novelty(i: int) -> tuple[int, float]:
         _, choices, traits = candidates[i]
-        fresh = sum(1 / (1 + used[each]) ** 2 for each in (*choices, *traits))
+        fresh = sum(1 / (1 + used[choice]) ** 2 for choice in (*choices, *traits))
         return len(missing.intersection(choices)), fresh
 
     while candidates and (missing or len(chosen) < count):
@@ -58,7 +58,7 @@ def covering(pool: list[CaseSpec], count: int) -> list[CaseSpec]:
 
 
 def _is_empty(spec: CaseSpec) -> bool:
-    return any(0 in each.shape for each in spec.metas.values())
+    return any(0 in meta.shape for meta in spec.metas.values())
 
 
 def choices_of(spec: CaseSpec) -> Iterator[Hashable]:
@@ -71,8 +71,8 @@ def choices_of(spec: CaseSpec) -> Iterator[Hashable]:
         yield name, spec.values[name]
     for attribute in op.attributes:
         yield _setting(attribute, spec.values[attribute.name])
-    for each in op.inputs:
-        yield each.name, each.name in spec.absent
+    for tensor in op.inputs:
+        yield tensor.name, tensor.name in spec.absent
 
 
 def _traits(spec: CaseSpec) -> Iterator[Hashable]:

@@ -32,7 +32,7 @@ class _Poisoning(CupyFramework):
         size = math.prod(shape) * dtype.itemsize
         buffer = cupy.asarray(np.full(size + 2 * _MARGIN, POISON, np.uint8))
         self.buffers[buffer.data.ptr + _MARGIN] = buffer
-        steps = tuple(each * dtype.itemsize for each in strides) if size else None
+        steps = tuple(stride * dtype.itemsize for stride in strides) if size else None
         return cupy.ndarray(shape, dtype, buffer.data + _MARGIN, steps)
 
 
@@ -66,8 +66,8 @@ def run_kernel(case: Case, op: Op, known: Tensors, wanted: tuple[bool, ...]) -> 
         cupy.cuda.get_current_stream().synchronize()
         outputs = {k: v for k, v in zip(op.output_names, results, strict=True) if v is not None}
         names = {
-            each.data.ptr: f"`{name}`, whose declared shape is {list(each.shape)}"
-            for name, each in outputs.items()
+            output.data.ptr: f"`{name}`, whose declared shape is {list(output.shape)}"
+            for name, output in outputs.items()
         }
         for address, buffer in _FRAMEWORK.buffers.items():
             around = buffer.get()
@@ -77,4 +77,4 @@ def run_kernel(case: Case, op: Op, known: Tensors, wanted: tuple[bool, ...]) -> 
         for name, upload in uploads.items():
             if not upload.is_intact():
                 raise Fault("kernel", f"`{op.name}` wrote to its input `{name}`")
-        return {name: each.get() for name, each in outputs.items()}
+        return {name: output.get() for name, output in outputs.items()}

@@ -66,7 +66,7 @@ def _run_library(
     folder: Path, library: Library, spare_name: str
 ) -> Iterator[Finding | tuple[Path, str]]:
     api = None
-    for op in (each for each in library.ops if each.composite):
+    for op in (op for op in library.ops if op.composite):
         yield folder, op.name
         try:
             api = api or _import_api(folder, spare_name)
@@ -85,7 +85,7 @@ def _import_api(folder: Path, spare_name: str) -> ModuleType:
         name = libraries.import_folder(folder, spare_name)
     api = import_module(f"{name}.generated.api")
     if not (folder / "__init__.py").is_file():  # Offer what the one from `opweld gen` will.
-        vars(sys.modules[name]).update({each: getattr(api, each) for each in api.__all__})
+        vars(sys.modules[name]).update({name: getattr(api, name) for name in api.__all__})
     return api
 
 
@@ -105,7 +105,7 @@ def dry_run_body(folder: Path, subject: libraries.Subject) -> Iterator[Finding]:
         try:
             trace(op, [*map(spec.metas.get, op.inputs)], [*attributes.values()])
         except Exception as error:
-            hint = f"in {_spell(subject.op, spec, attributes)}"
+            hint = f"in {_format(subject.op, spec, attributes)}"
             line = _line(error, folder)
             if isinstance(error, ResultError) and not line:
                 finding = Finding(
@@ -121,22 +121,24 @@ def dry_run_body(folder: Path, subject: libraries.Subject) -> Iterator[Finding]:
 
 
 def _intricacy(spec: CaseSpec) -> tuple[bool, int, int]:
-    sizes = [math.prod(each.shape) for each in spec.metas.values()]
-    changed = sum(spec.values[each.name] != each.default for each in spec.subject.op.attributes)
+    sizes = [math.prod(meta.shape) for meta in spec.metas.values()]
+    changed = sum(
+        spec.values[attribute.name] != attribute.default for attribute in spec.subject.op.attributes
+    )
     return 0 in sizes, len(sizes) + changed, sum(sizes)
 
 
-def _spell(op: Op, spec: CaseSpec, attributes: dict[str, object]) -> str:
+def _format(op: Op, spec: CaseSpec, attributes: dict[str, object]) -> str:
     given = [f"{name}: {meta.dtype}{list(meta.shape)}" for name, meta in spec.metas.items()]
-    for each in op.attributes:
-        if (value := attributes[each.name]) != each.default:
-            given.append(f"{each.name}={'<a group>' if value is _ANY_GROUP else repr(value)}")
+    for attribute in op.attributes:
+        if (value := attributes[attribute.name]) != attribute.default:
+            given.append(f"{attribute.name}={'<a group>' if value is _ANY_GROUP else repr(value)}")
     return f"{op.name}({', '.join(given)})"
 
 
 def _line(error: Exception, folder: Path) -> tuple[Path, int] | None:
     """The innermost line of the library's own Python on the way to the error."""
-    places = [(each.filename, each.lineno) for each in traceback.extract_tb(error.__traceback__)]
+    places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
     if isinstance(error, SyntaxError):
         places.append((error.filename or "", error.lineno))
     own = [

@@ -68,7 +68,7 @@ def compile_errors(log: str, library: Path) -> str:
         for line in lines[start + 1 : end]:
             if step := _INSTANTIATION.search(line):
                 places.append((Path(step[2]), int(step[1])))
-        path, number = next((each for each in places if is_own(each[0], library)), places[0])
+        path, number = next((place for place in places if is_own(place[0], library)), places[0])
         text = f"{shown(path)}:{number}: error: {match[3]}"
         if (path, number) != places[0]:
             text += f" (in {places[0][0].name}:{places[0][1]})"
@@ -92,4 +92,4 @@ def is_own(path: Path, library: Path) -> bool:
     # The built-in library's folder holds the machinery too.
     machinery = Path(__file__).resolve().parents[1]
     folders = ("cli", "codegen", "primitives.py", "runtime", "testing")
-    return not any(path.is_relative_to(machinery / each) for each in folders)
+    return not any(path.is_relative_to(machinery / folder) for folder in folders)

@@ -38,18 +38,18 @@ class _Point:
     def __init__(self, case: Case, grads: Tensors, rng: np.random.Generator) -> None:
         self._case = case
         self._inputs = {
-            name: np.asarray(each.astype(np.float64) * rng.uniform(0.999, 1, each.shape))
-            if is_float(each)
-            else each
-            for name, each in case.inputs.items()
+            name: np.asarray(tensor.astype(np.float64) * rng.uniform(0.999, 1, tensor.shape))
+            if is_float(tensor)
+            else tensor
+            for name, tensor in case.inputs.items()
         }
         self._outputs = case.reference(case.op, self._inputs, np.float64)
         self._finite = {
-            name: np.isfinite(each)
-            for name, each in self._outputs.items()
+            name: np.isfinite(output)
+            for name, output in self._outputs.items()
             if f"{name}_grad" in grads
         }
-        self.all_finite = all(each.all() for each in self._finite.values())
+        self.all_finite = all(mask.all() for mask in self._finite.values())
         self._grads = {
             f"{name}_grad": np.where(finite, grads[f"{name}_grad"].astype(np.float64), 0)
             for name, finite in self._finite.items()
@@ -70,9 +70,11 @@ class _Point:
         outputs = self._case.reference(self._case.op, moved, np.float64)
         return sum(
             float(
-                ((outputs[each] - self._outputs[each]) * self._grads[f"{each}_grad"])[finite].sum()
+                ((outputs[output] - self._outputs[output]) * self._grads[f"{output}_grad"])[
+                    finite
+                ].sum()
             )
-            for each, finite in self._finite.items()
+            for output, finite in self._finite.items()
         )
 
 
@@ -105,7 +107,7 @@ def check_gradients(case: Case, grads: Tensors) -> set[str]:
                     f"in a random direction is {claimed:.8g}, "
                     f"but finite differences give {slope.value:.8g}"
                 )
-                given = ", ".join(f"`{each}`" for each in grads)
+                given = ", ".join(f"`{grad}`" for grad in grads)
                 raise Fault("gradient", f"given {given}, the gradient of `{name}` {detail}")
     return confirmed
 
@@ -115,7 +117,7 @@ def _wrong_element(point: _Point, name: str) -> str:
     if gradient.size > _MAX_LOCATED:
         return ""
     steps = np.eye(gradient.size).reshape(-1, *gradient.shape)
-    slopes = np.reshape([point.slope(name, each).value for each in steps], gradient.shape)
+    slopes = np.reshape([point.slope(name, step).value for step in steps], gradient.shape)
     at = np.unravel_index(np.argmax(np.abs(gradient - slopes)), gradient.shape)
     return (
         f"at {[int(i) for i in at]} is {gradient[at]:.8g}, "

@@ -43,11 +43,11 @@ def check_composites(sound: Sequence[tuple[Path, Loaded]], report: Report) -> No
     }
     if not entries:
         return
-    for each in _run_in_subprocess(libraries, next(iter(entries))):
-        op, span = entries[each.folder, each.op]
-        span = next((output.span for output in op.outputs if output.name == each.output), span)
-        span = _python_span(*each.line) if each.line else span
-        report.add(each.severity, span, each.code, each.message, each.hint)
+    for fault in _run_in_subprocess(libraries, next(iter(entries))):
+        op, span = entries[fault.folder, fault.op]
+        span = next((output.span for output in op.outputs if output.name == fault.output), span)
+        span = _python_span(*fault.line) if fault.line else span
+        report.add(fault.severity, span, fault.code, fault.message, fault.hint)
 
 
 def _run_in_subprocess(libraries: dict[Path, Library], current: tuple[Path, str]) -> list[Finding]:
@@ -68,7 +68,8 @@ def _run_in_subprocess(libraries: dict[Path, Library], current: tuple[Path, str]
                 check=False,
             )
             last = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            ending = f"ended Python with status {done.returncode}{f': {brief(last)}' * bool(last)}"
+            ending = f"ended Python with status {done.returncode}"
+            ending += f": {brief(last)}" if last else ""
         except subprocess.TimeoutExpired:
             ending = f"did not finish in {TIME_LIMIT_SECONDS} s"
         findings: list[Finding] = []

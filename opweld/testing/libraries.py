@@ -47,7 +47,9 @@ def declarations(library: Location) -> Library:
         raise UsageError(f"{folder} is a file: name the folder that holds {project.OPS_FILE}")
     report = Report()
     found = workspace.read([folder], report)
-    if errors := [str(each) for each in report.diagnostics if each.severity == "error"]:
+    if errors := [
+        str(diagnostic) for diagnostic in report.diagnostics if diagnostic.severity == "error"
+    ]:
         raise UsageError("\n".join([f"the declarations in {folder} have faults:", *errors]))
     if not found.libraries:
         raise UsageError(f"{folder} is in an upstream dialect: convert it with `opweld import`")
@@ -70,7 +72,7 @@ def subjects(libraries: Sequence[Location], names: Sequence[str] = ()) -> list[S
     known = {name for spellings, _ in found for name in spellings}
     if unknown := [name for name in names if name not in known]:
         raise project.no_such_op(unknown[0], known)
-    return [each for spellings, each in found if not names or spellings.intersection(names)]
+    return [subject for spellings, subject in found if not names or spellings.intersection(names)]
 
 
 def _import_api(library: Location) -> ModuleType:
@@ -92,7 +94,7 @@ def import_folder(folder: Path, name: str = "") -> str:
         top = top.parent
     name = name or (top.name if top.name.isidentifier() else usable_name(top.name))
     if module := sys.modules.get(name):
-        if top not in [Path(each).resolve() for each in getattr(module, "__path__", ())]:
+        if top not in [Path(folder).resolve() for folder in getattr(module, "__path__", ())]:
             raise UsageError(f"cannot import {top} as `{name}`: that name is taken by {module!r}")
     else:
         spec = ModuleSpec(name, None, is_package=True)

@@ -57,7 +57,7 @@ def plans(
     op: Op = vars(function)["op"]
     differentiable = op.gradient or isinstance(op, Composite)
     grad_names = [f"{name}_grad" for name in op.output_names] if differentiable else []
-    own = {name: each for name, each in arguments.items() if name not in grad_names}
+    own = {name: argument for name, argument in arguments.items() if name not in grad_names}
     _, tensors, attributes, _, _ = bind(function, (), own)
     if not isinstance(op, Composite):
         grads = {name: arguments[name] for name in grad_names if name in arguments}
@@ -69,9 +69,11 @@ def plans(
 
 def inner_calls(op: Op, tensors: Sequence[Any], attributes: Sequence[Any]) -> list[InnerCall]:
     """Those of a composite's body, on NumPy arrays or `Meta`s. Any group has one rank."""
-    operands = [None if each is None else operand_of(each) for each in tensors]
-    graph = trace(op, [each and Meta(each.shape, each.dtype) for each in operands], attributes)
-    return [each for each in inner_work(graph, operands) if isinstance(each, InnerCall)]
+    operands = [None if tensor is None else operand_of(tensor) for tensor in tensors]
+    graph = trace(
+        op, [operand and Meta(operand.shape, operand.dtype) for operand in operands], attributes
+    )
+    return [work for work in inner_work(graph, operands) if isinstance(work, InnerCall)]
 
 
 def _plans_of(
@@ -87,16 +89,16 @@ def _plans_of(
     attributes, draws = op.check_attributes(*attributes)
     known = dict(zip(op.inputs, tensors, strict=True))
 
-    def planned(each: Op, wanted: tuple[bool, ...]) -> Iterator[Planned]:
-        given = [known.get(name) for name in each.inputs]
-        metas = [None if one is None else Meta(one.shape, one.dtype) for one in given]
-        checked = infer(each, metas, attributes, wanted)
+    def planned(entry: Op, wanted: tuple[bool, ...]) -> Iterator[Planned]:
+        given = [known.get(name) for name in entry.inputs]
+        metas = [None if tensor is None else Meta(tensor.shape, tensor.dtype) for tensor in given]
+        checked = infer(entry, metas, attributes, wanted)
         operands = {
-            name: operand_of(one)
-            for name, one in zip(each.inputs, given, strict=True)
-            if one is not None and each.reads(name, given)
+            name: operand_of(tensor)
+            for name, tensor in zip(entry.inputs, given, strict=True)
+            if tensor is not None and entry.reads(name, given)
         }
-        found = planner.plan_for(each, operands, attributes, draws, checked, device)
+        found = planner.plan_for(entry, operands, attributes, draws, checked, device)
         for name in checked.outputs.keys() - found.plan.omit:
             known[name] = known[f"{name}_grad"] = found.call.outputs[name]
         yield found

@@ -41,16 +41,16 @@ def valid_calls(subject: Subject, count: int, seed: int) -> list[CaseSpec]:
     """Several times `count` calls, at random."""
     op = subject.op
     rng = random.Random(f"{op.name} {seed}")
-    pool, refusal = _pool(subject, count, rng, {})
+    pool, last_error = _pool(subject, count, rng, {})
     # Values at a condition's limits can be extreme, so they serve only where ordinary ones do not.
     if (missing := untried(op, pool)) and (values := _values_near_limits(op)):
         more, _ = _pool(subject, count, rng, values)
-        pool += [each for each in more if missing.keys() & choices_of(each)]
+        pool += [spec for spec in more if missing.keys() & choices_of(spec)]
     if not pool:
         raise Fault(
             "InferMeta",
             f"no small call that was drawn meets the declaration of `{op.name}`; pass one "
-            f"that does to `opweld.testing.check_call`. The last refusal: {refusal}",
+            f"that does to `opweld.testing.check_call`. The last refusal: {last_error}",
         )
     return pool
 
@@ -58,18 +58,18 @@ def valid_calls(subject: Subject, count: int, seed: int) -> list[CaseSpec]:
 def _pool(
     subject: Subject, count: int, rng: random.Random, more_values: Mapping[str, list[Any]]
 ) -> tuple[list[CaseSpec], str]:
-    """The calls that were accepted, and the last refusal."""
+    """The calls that were accepted, and why the last of the others was refused."""
     named = _named_sizes(subject.op)
     pool: list[CaseSpec] = []
     large: list[tuple[int, CaseSpec]] = []
-    refusal = ""
+    last_error = ""
     for attempt in range(_ATTEMPTS):
         spec = _random_spec(subject, rng, named if attempt % 2 else [], more_values)
         with blamed_on("InferMeta", vars(subject.function)["op"]):
             try:
                 elements = spec.elements()
             except (TypeError, ValueError) as error:
-                refusal = str(error)
+                last_error = str(error)
                 continue
         if elements > _MAX_ELEMENTS:
             large.append((elements, spec))
@@ -78,9 +78,9 @@ def _pool(
         if len(pool) >= _POOL * max(count, 24):
             break
     if not pool:  # The declaration itself asks for large tensors.
-        large.sort(key=lambda each: each[0])
-        pool = [each for size, each in large[: _POOL * count] if size < 100 * _MAX_ELEMENTS]
-    return pool, refusal
+        large.sort(key=lambda pair: pair[0])
+        pool = [spec for size, spec in large[: _POOL * count] if size < 100 * _MAX_ELEMENTS]
+    return pool, last_error
 
 
 def _conditions(op: Op) -> list[Expr]:
@@ -90,27 +90,29 @@ def _conditions(op: Op) -> list[Expr]:
 def _named_numbers(op: Op) -> list[Any]:
     nodes = (node for rule in _conditions(op) for node in ast.walk(rule.tree))
     constants = (node.value for node in nodes if isinstance(node, ast.Constant))
-    return [each for each in constants if type(each) in (int, float)]
+    return [constant for constant in constants if type(constant) in (int, float)]
 
 
 def _named_sizes(op: Op) -> list[int]:
     """Numbers in the op's conditions, such as the 96 in `H % 96 == 0`, and their neighbours."""
-    numbers = (each for each in _named_numbers(op) if isinstance(each, int) and each > 2)
-    return sorted({size for each in numbers for size in (each, each + 1, 2 * each, 3 * each)})
+    numbers = (number for number in _named_numbers(op) if isinstance(number, int) and number > 2)
+    return sorted(
+        {size for number in numbers for size in (number, number + 1, 2 * number, 3 * number)}
+    )
 
 
 def _values_near_limits(op: Op) -> dict[str, list[Any]]:
     """For each number that a condition reads, values at, between and past those that they name."""
-    limits = {0, *(each for each in _named_numbers(op) if each < _LARGEST_LIMIT)}
+    limits = {0, *(number for number in _named_numbers(op) if number < _LARGEST_LIMIT)}
     limits.add(2 * max(limits) + 1)
-    points = sorted({sign * each for each in limits for sign in (1, -1)})
+    points = sorted({sign * limit for limit in limits for sign in (1, -1)})
     floats = [*map(float, points), *((a + b) / 2 for a, b in pairwise(points))]
     by_kind: dict[str, list[Any]] = {"float": floats, "int": sorted(set(map(round, floats)))}
     read = {name for rule in _conditions(op) for name in rule.names}
     return {
-        each.name: by_kind[each.kind]
-        for each in op.attributes
-        if each.name in read and each.kind in by_kind and not each.is_list
+        attribute.name: by_kind[attribute.kind]
+        for attribute in op.attributes
+        if attribute.name in read and attribute.kind in by_kind and not attribute.is_list
     }
 
 
@@ -137,23 +139,25 @@ def _random_spec(
             values[name] = tuple(size(name in widths and i == rank - 1) for i in range(rank))
         else:
             values[name] = size(name in widths)
-        shapes += [values[name]] * variadic
-    for each in op.attributes:
-        options = attribute_values(each) + named * (each.kind == "int" and not each.is_list)
-        options += more_values.get(each.name, ())
-        if op.composite and each.kind == "float" and not each.is_list:
+        shapes += [values[name]] if variadic else []
+    for attribute in op.attributes:
+        options = attribute_values(attribute) + named * (
+            attribute.kind == "int" and not attribute.is_list
+        )
+        options += more_values.get(attribute.name, ())
+        if op.composite and attribute.kind == "float" and not attribute.is_list:
             options.append(0.0)  # A body is apt to branch on it.
-        values[each.name] = options[0] if rng.random() < 0.3 else rng.choice(options)
+        values[attribute.name] = options[0] if rng.random() < 0.3 else rng.choice(options)
     plain = rng.random() < 0.4  # Fast paths want every input contiguous at once.
     return CaseSpec(
         subject,
         values,
-        frozenset(each.name for each in op.inputs if each.optional and rng.random() < 0.35),
-        {each.name: rng.choice(LAYOUTS) for each in op.inputs if not plain},
+        frozenset(tensor.name for tensor in op.inputs if tensor.optional and rng.random() < 0.35),
+        {tensor.name: rng.choice(LAYOUTS) for tensor in op.inputs if not plain},
         {
-            each.name: rng.getrandbits(8)
-            for each in op.inputs
-            if any(dim.broadcast for dim in each.dims) and rng.random() < 0.6
+            tensor.name: rng.getrandbits(8)
+            for tensor in op.inputs
+            if any(dim.broadcast for dim in tensor.dims) and rng.random() < 0.6
         },
         seed=100 * rng.randrange(1000),
     )

@@ -46,8 +46,8 @@ _CONSTANTS = {"true": True, "false": False, "null": None, "inf": math.inf}
 def free_lets(op: Op) -> dict[str, set[str]]:
     """The `let`s that are read off an input whose own shape has them, each to those inputs."""
     reads = {name: value.names for name, value in op.lets}
-    for each in op.inputs:
-        reads[each.name] = frozenset().union(*(dim.size.names for dim in each.dims))
+    for tensor in op.inputs:
+        reads[tensor.name] = frozenset().union(*(dim.size.names for dim in tensor.dims))
 
     def reaches(start: str, goal: str) -> bool:
         seen: set[str] = set()
@@ -58,9 +58,9 @@ def free_lets(op: Op) -> dict[str, set[str]]:
             pending += fresh
         return goal in seen
 
-    inputs = {each.name for each in op.inputs}
+    inputs = {tensor.name for tensor in op.inputs}
     circular = {
-        name: {each for each in value.names & inputs if reaches(each, name)}
+        name: {other for other in value.names & inputs if reaches(other, name)}
         for name, value in op.lets
     }
     return {name: tensors for name, tensors in circular.items() if tensors}
@@ -81,7 +81,7 @@ class Shapes:
         self._waiting: Collection[str] = ()
         given = {name: value for name, value in values.items() if name not in self._lets}
         self._known = {**_CONSTANTS, **given, **dict.fromkeys(absent)}
-        self._inputs = {each.name: each for each in op.inputs}
+        self._inputs = {tensor.name: tensor for tensor in op.inputs}
 
     def metas(self) -> dict[str, Meta]:
         """The inputs that are present. An axis that may broadcast has its full size."""
@@ -141,8 +141,8 @@ class Shapes:
                 return slice(value(node.lower), value(node.upper), value(node.step))
             case ast.List() | ast.Tuple():
                 parts = (
-                    value(each.value) if isinstance(each, ast.Starred) else [value(each)]
-                    for each in node.elts
+                    value(element.value) if isinstance(element, ast.Starred) else [value(element)]
+                    for element in node.elts
                 )
                 return tuple(item for part in parts for item in part)
             case ast.UnaryOp():

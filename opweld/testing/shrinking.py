@@ -50,10 +50,10 @@ def _simpler(spec: CaseSpec) -> Iterator[CaseSpec]:
         for i, now in enumerate(value):
             for size in (size for size in _SIZES if size < now):
                 yield spec.with_value(name, (*value[:i], size, *value[i + 1 :]))
-    for each in op.inputs:
-        yield replace(spec, layouts={**spec.layouts, each.name: "contiguous"})
-        if each.optional:
-            yield replace(spec, absent=spec.absent | {each.name})
+    for tensor in op.inputs:
+        yield replace(spec, layouts={**spec.layouts, tensor.name: "contiguous"})
+        if tensor.optional:
+            yield replace(spec, absent=spec.absent | {tensor.name})
     for attribute in op.attributes:
         yield spec.with_value(attribute.name, attribute_values(attribute)[0])
     for name, choices in op.dtypes:

@@ -29,12 +29,12 @@ def graph_microseconds(call: Work, stream: Any, capture: Callable[[Work], Work])
     repeat(2)  # This compiles the kernels.
     replay = capture(repeat)
     time.sleep(REST_SECONDS)
-    marks = []
+    events = []
     for _ in range(REPLAYS + 1):  # The first replay warms up, and keeps the queue from running dry.
         replay()
-        marks.append(stream.record(cupy.cuda.Event()))
+        events.append(stream.record(cupy.cuda.Event()))
     stream.synchronize()
-    times = [cupy.cuda.get_elapsed_time(*pair) for pair in itertools.pairwise(marks)]
+    times = [cupy.cuda.get_elapsed_time(*pair) for pair in itertools.pairwise(events)]
     return 1000 * statistics.median(times) / CALLS_PER_GRAPH
 
 

@@ -29,30 +29,30 @@ _PLAIN_ERRORS = 8
 _PROBES = 6
 _ROUNDED_UNITS = 4
 _SHORT_ROW = 8
-_SINGLE, _DOUBLE = (float(np.finfo(each).eps) for each in (np.float32, np.float64))
+_SINGLE, _DOUBLE = (float(np.finfo(dtype).eps) for dtype in (np.float32, np.float64))
 
 
 class Oracle:
     def __init__(self, case: Case, op: Op, known: Tensors, rounds_operands: bool = False) -> None:
         self._op = op
         self._exact = case.reference(op, known, np.float64)
-        read = [each for each in case.operands(op, known) if isinstance(each, np.ndarray)]
-        floats = [each for each in read if is_float(each)]
-        self._double = all(each.dtype == np.float64 for each in floats)
+        read = [operand for operand in case.operands(op, known) if isinstance(operand, np.ndarray)]
+        floats = [array for array in read if is_float(array)]
+        self._double = all(tensor.dtype == np.float64 for tensor in floats)
         # In a short row the terms can cancel to exactly nothing, unless a kernel fuses a
         # multiplication and an addition. The results then do not show how large the terms were.
-        short = all(each.shape[-1:] <= (_SHORT_ROW,) for each in floats[-1:])
+        short = all(tensor.shape[-1:] <= (_SHORT_ROW,) for tensor in floats[-1:])
         self._terms = _largest(floats) if short else 0
-        coarsest = max((float(ml_dtypes.finfo(each.dtype).eps) for each in floats), default=0)
+        coarsest = max((float(ml_dtypes.finfo(tensor.dtype).eps) for tensor in floats), default=0)
         self._rounding = _ROUNDED_UNITS * coarsest * rounds_operands
-        self._plain_error = {name: np.zeros(each.shape) for name, each in self._exact.items()}
+        self._plain_error = {name: np.zeros(array.shape) for name, array in self._exact.items()}
         rng = np.random.default_rng(0)
         for _ in range(_PROBES):
             nudged = {
-                name: np.asarray(each * (1 + 2 * _SINGLE * rng.uniform(-1, 1, each.shape)))
-                if is_float(each)
-                else each
-                for name, each in known.items()
+                name: np.asarray(array * (1 + 2 * _SINGLE * rng.uniform(-1, 1, array.shape)))
+                if is_float(array)
+                else array
+                for name, array in known.items()
             }
             for name, plain in case.reference(op, nudged, np.float32).items():
                 error = np.abs(plain.astype(np.float64) - self._exact[name])
@@ -100,7 +100,7 @@ class Oracle:
 
 
 def _largest(arrays: Iterable[NDArray[Any]]) -> float:
-    sizes = [np.abs(each.astype(np.float64)) for each in arrays]
+    sizes = [np.abs(array.astype(np.float64)) for array in arrays]
     return max(
-        (float(np.max(each, initial=0, where=np.isfinite(each))) for each in sizes), default=0
+        (float(np.max(size, initial=0, where=np.isfinite(size))) for size in sizes), default=0
     )

@@ -13,7 +13,7 @@ from support.jax_backend import running_on
 def test_xla_merges_and_drops_no_call(workload):
     x = torch.randn(2, 8, dtype=workloads.DTYPE)
     kinds = {"x": x, "w": x[0], "m": x > 0}
-    inputs = [kinds[each].clone().requires_grad_(each != "m") for each in workload.inputs]
+    inputs = [kinds[tensor].clone().requires_grad_(tensor != "m") for tensor in workload.inputs]
     with running_on("cpu"):
         jax_calls.check(workload, inputs, x)
         arrays = [*map(jax_calls.to_jax, inputs)], jax_calls.to_jax(x)

@@ -37,7 +37,7 @@ def test_build_fills_the_cache_for_any_number_of_rows(gain, command, empty_cache
     (subject,) = libraries.subjects([gain])
     arguments = {"x": np.ones((3, 5, 256), np.float32), "weight": np.ones(256, np.float32)}
     binaries = {
-        cache.cubin(unit_of(each)) for each in planning.plans(subject.function, arguments, H100)
+        cache.cubin(unit_of(plan)) for plan in planning.plans(subject.function, arguments, H100)
     }
     assert len(binaries) == 2
 
@@ -112,9 +112,9 @@ def test_bad_options(gain, command, option, value, reason):
 def test_default_calls_suit_every_shipped_op():
     subjects = libraries.subjects([opweld, ROTARY / "rotary"])
     specs = Selection().specs(subjects, every_dtype=False)
-    firsts = [next(iter(each.metas.values())) for each in specs]
-    assert [math.prod(each.shape) for each in firsts] == [2**26] * len(subjects)
-    assert max(each.elements() for each in specs) < 2**29  # A whole attention mask is larger.
+    firsts = [next(iter(spec.metas.values())) for spec in specs]
+    assert [math.prod(meta.shape) for meta in firsts] == [2**26] * len(subjects)
+    assert max(spec.elements() for spec in specs) < 2**29  # A whole attention mask is larger.
 
 
 def test_the_floor_counts_what_is_read_and_written(gain):

@@ -159,7 +159,7 @@ def test_gen_removes_its_orphans_and_nothing_else(run, make_library):
     make_library(edit(FORWARD, "    backward: scale_grad\n", ""), "")
     assert "scale_grad.cuh: orphaned" in run("gen", "--check").out
     assert run("gen").status == 0
-    assert {each.name for each in include.iterdir()} == {"mine.cuh", "my_copy.cuh", "scale.cuh"}
+    assert {path.name for path in include.iterdir()} == {"mine.cuh", "my_copy.cuh", "scale.cuh"}
 
 
 def test_gen_does_not_overwrite_a_file_that_it_did_not_write(run, make_library):

@@ -40,6 +40,6 @@ def test_the_tutorial(tmp_path):
         else:
             assert kind == "diff"
             head, *lines = text.splitlines(keepends=True)
-            old, new = ("".join(each[1:] for each in lines if each[0] == sign) for sign in "-+")
+            old, new = ("".join(line[1:] for line in lines if line[0] == sign) for sign in "-+")
             change(folder / head.split()[1], old, new)
     assert "4 passed" in printed

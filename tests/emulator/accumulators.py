@@ -43,7 +43,7 @@ class Accumulators:
         self._serial = 0
 
     def rows(self, registers: Sequence[Register]) -> np.ndarray:
-        return np.array([self._rows[each] for each in registers])
+        return np.array([self._rows[register] for register in registers])
 
     def in_flight(self, rows: np.ndarray, group: int) -> bool:
         return _serial_of(int(self._bank[rows[0], group * WARPGROUP])) in self._in_flight
@@ -80,10 +80,12 @@ class Accumulators:
     def check_usable(self, registers: Sequence[Register], mask: np.ndarray) -> None:
         if self._in_flight:
             thread = mask.argmax()
-            for each in registers:
-                if product := self._in_flight.get(_serial_of(int(self.registers[each][thread]))):
+            for register in registers:
+                if product := self._in_flight.get(
+                    _serial_of(int(self.registers[register][thread]))
+                ):
                     raise Fault(
-                        f"{each.name} is used before a wgmma.wait_group covers "
+                        f"{register.name} is used before a wgmma.wait_group covers "
                         f"{product.instruction}"
                     )
 
@@ -91,16 +93,22 @@ class Accumulators:
 def is_copy(instruction: Instruction) -> bool:
     """Whether it moves one whole register to another."""
     return instruction.opcode.startswith("mov.") and all(
-        isinstance(each, Register) for each in instruction.operands
+        isinstance(operand, Register) for operand in instruction.operands
     )
 
 
 def _reached_by_tickets(instructions: Sequence[Instruction]) -> list[Register]:
-    products = [each for each in instructions if each.opcode.startswith("wgmma.mma_async")]
-    reached = list(dict.fromkeys(register for each in products for register in each.operands[0]))
+    products = [
+        instruction
+        for instruction in instructions
+        if instruction.opcode.startswith("wgmma.mma_async")
+    ]
+    reached = list(
+        dict.fromkeys(register for product in products for register in product.operands[0])
+    )
     copies = defaultdict(list)
-    for each in filter(is_copy, instructions if products else ()):
-        copies[each.operands[1]].append(each.operands[0])
+    for move in filter(is_copy, instructions if products else ()):
+        copies[move.operands[1]].append(move.operands[0])
     for register in reached:  # It grows as it is walked.
         reached += copies.pop(register, ())
     return list(dict.fromkeys(reached))

@@ -30,7 +30,7 @@ class Array:
         allocation = Allocation(
             f"a {meta.dtype}{list(meta.shape)}", math.prod(meta.shape) * itemsize
         )
-        steps = [each * itemsize for each in strides] if strides and allocation.size else None
+        steps = [stride * itemsize for stride in strides] if strides and allocation.size else None
         view = np.ndarray(meta.shape, meta.dtype, allocation.bytes, strides=steps)
         return cls(device, allocation, view)
 

@@ -47,11 +47,13 @@ class Block:
         self._parameters = Region("the kernel's parameters", 0, size)
         self._parameters.read_only = True
 
-        size = self._lay_out([each for each in entry.variables if each.space == "local"], 0)
+        size = self._lay_out(
+            [variable for variable in entry.variables if variable.space == "local"], 0
+        )
         self.local = Region("local memory", 0, size, copies=self.lanes)
 
-        shared = [each for each in entry.variables if each.space == "shared"]
-        shared.sort(key=lambda each: (each.size == 0, -each.alignment))
+        shared = [variable for variable in entry.variables if variable.space == "shared"]
+        shared.sort(key=lambda variable: (variable.size == 0, -variable.alignment))
         size = self._lay_out(shared, FIRST_SHARED_ADDRESS) + dynamic_bytes - FIRST_SHARED_ADDRESS
         self.shared = Region("shared memory", FIRST_SHARED_ADDRESS, size)
         self.ordering = Ordering(self.lanes // WARP, size, entry.instructions)
@@ -59,15 +61,15 @@ class Block:
         self.special = _special_registers(self.lanes, threads, dynamic_bytes)
 
     def _lay_out(self, variables: Sequence[Variable], address: int) -> int:
-        for each in variables:
-            self._addresses[each] = address = round_up(address, each.alignment)
-            address += each.size
+        for variable in variables:
+            self._addresses[variable] = address = round_up(address, variable.alignment)
+            address += variable.size
         return address
 
     def bind(self, grid: tuple[int, int, int], arguments: Sequence[bytes]) -> None:
         """Start a launch."""
-        sizes = [each.size for each in self.entry.parameters]
-        if sizes != (given := [len(each) for each in arguments]):
+        sizes = [parameter.size for parameter in self.entry.parameters]
+        if sizes != (given := [len(argument) for argument in arguments]):
             raise Fault(f"the kernel takes parameters of {sizes} bytes, and was given {given}")
         for parameter, argument in zip(self.entry.parameters, arguments, strict=True):
             start = self._addresses[parameter]

@@ -70,9 +70,9 @@ class Site:
         self.name = name
         self.instruction = block.entry.instructions[pc]
         self.operands = self.instruction.operands
-        self.types = [each for each in modifiers if each in DTYPES]
+        self.types = [modifier for modifier in modifiers if modifier in DTYPES]
         self.type = self.types[-1] if self.types else ""
-        self._modifiers = [each for each in modifiers if each not in DTYPES]
+        self._modifiers = [modifier for modifier in modifiers if modifier not in DTYPES]
         self._accumulators: list[Register] = []
 
     def build(self, decoder: Decoder) -> Step:
@@ -93,11 +93,11 @@ class Site:
 
     def take(self, *choices: str) -> str | None:
         """The first modifier that is one of `choices`. A choice may end in `*`."""
-        prefixes = tuple(each[:-1] for each in choices if each.endswith("*"))
-        for each in self._modifiers:
-            if each in choices or each.startswith(prefixes):
-                self._modifiers.remove(each)
-                return each
+        prefixes = tuple(choice[:-1] for choice in choices if choice.endswith("*"))
+        for modifier in self._modifiers:
+            if modifier in choices or modifier.startswith(prefixes):
+                self._modifiers.remove(modifier)
+                return modifier
         return None
 
     def ignore(self, *choices: str) -> None:

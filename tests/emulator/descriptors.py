@@ -45,16 +45,16 @@ class Descriptor(NamedTuple):
     def of(cls, description: TensorMap, dtype: np.dtype[Any], address: int) -> Descriptor:
         """It refuses what `cuTensorMapEncodeTiled` is documented to."""
         _, sizes, strides, box, swizzle = description
-        strides = tuple(each * dtype.itemsize for each in strides)
+        strides = tuple(stride * dtype.itemsize for stride in strides)
         row = box[0] * dtype.itemsize
         rules = {
             "1 to 5 axes": 1 <= len(sizes) == len(box) == len(strides) + 1 <= _MAX_RANK,
             "an address that is a multiple of 16": address % 16 == 0,
-            "sizes from 1 to 2**32": all(0 < each <= 2**32 for each in sizes),
+            "sizes from 1 to 2**32": all(0 < size <= 2**32 for size in sizes),
             "strides that are multiples of 16 bytes, from 0 to under 2**40": all(
-                each % 16 == 0 and 0 <= each < 2**40 for each in strides
+                stride % 16 == 0 and 0 <= stride < 2**40 for stride in strides
             ),
-            "a box with sizes from 1 to 256": all(0 < each <= 256 for each in box),
+            "a box with sizes from 1 to 256": all(0 < size <= 256 for size in box),
             "a box whose rows are a multiple of 16 bytes": row % 16 == 0,
             "a box whose rows fit in the swizzle's span": row <= (swizzle or row),
         }

@@ -78,21 +78,29 @@ class EmulatedFramework(Framework):
     def describe(self, tensors: Tensors, key: list[Any]) -> list[int]:
         """It also seals the arrays: no kernel may write to what has been an op's input."""
         addresses = []
-        for each in tensors:
-            if isinstance(each, Array):
-                each.allocation.read_only = True
-                addresses.append(each.address)
-                strides = tuple(stride // each.dtype.itemsize for stride in each.strides)
+        for tensor in tensors:
+            if isinstance(tensor, Array):
+                tensor.allocation.read_only = True
+                addresses.append(tensor.address)
+                strides = tuple(stride // tensor.dtype.itemsize for stride in tensor.strides)
                 key.append(
-                    (each.shape, strides, each.dtype, each.address % VECTOR_BYTES, each.device)
+                    (
+                        tensor.shape,
+                        strides,
+                        tensor.dtype,
+                        tensor.address % VECTOR_BYTES,
+                        tensor.device,
+                    )
                 )
             else:
-                key.append(foreign_layout(each))
+                key.append(foreign_layout(tensor))
         return addresses
 
     def copy(self, tensor: Array, order: Literal["C", "K"] = "K") -> Array:
         host = tensor.get()
-        strides = tuple(each // host.itemsize for each in host.strides) if order == "K" else None
+        strides = (
+            tuple(stride // host.itemsize for stride in host.strides) if order == "K" else None
+        )
         copy = Array.empty(tensor.device, Meta(host.shape, host.dtype), strides)
         copy[...] = host
         return copy

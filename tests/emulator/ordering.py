@@ -143,8 +143,8 @@ class Ordering:
         if not np.count_nonzero(late):
             return
         granule, warp, agent, stamp = (
-            int(np.broadcast_to(each, late.shape)[late][0])
-            for each in (granules, warps, agents, stamps)
+            int(np.broadcast_to(values, late.shape)[late][0])
+            for values in (granules, warps, agents, stamps)
         )
         name, remedy = self._describe(agent)
         if row == _FENCED:

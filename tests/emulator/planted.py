@@ -31,9 +31,12 @@ def launch(source, name, *arguments, blocks=1, threads=64, shared_bytes=0, **str
     require_nvrtc()
     unit = nvrtc.Unit(Path(source).stem, f'#include "{source}"\n', (_HERE,), 90, specific=True)
     (kernel,) = kernels_of(unit, (name,))
-    values = [np.uint64(each.address) if isinstance(each, Array) else each for each in arguments]
+    values = [
+        np.uint64(argument.address) if isinstance(argument, Array) else argument
+        for argument in arguments
+    ]
     grid = blocks, threads, shared_bytes
-    kernel.launch(grid, [each.tobytes() for each in values], Stream(H100.shared_bytes, **stream))
+    kernel.launch(grid, [value.tobytes() for value in values], Stream(H100.shared_bytes, **stream))
 
 
 def mistakes(source):

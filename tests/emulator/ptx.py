@@ -198,18 +198,18 @@ class Module:
             entry.max_threads = int(bound[1])
         self._expand(entry, (name,), function.parameters)
         entry.instructions.append(Instruction("exit", self._scope, Location(name, 0)))
-        text = " ".join(each.text for each in entry.instructions)
+        text = " ".join(instruction.text for instruction in entry.instructions)
         entry.variables += [
-            each
-            for each in self._scope.names.values()
-            if each.space == "shared" and each.name in text
+            name
+            for name in self._scope.names.values()
+            if name.space == "shared" and name.name in text
         ]
         return entry
 
     def _expand(self, entry: Entry, stack: tuple[str, ...], arguments: list[Operand]) -> None:
         """Append the innermost function of `stack`, with its results and parameters bound."""
         function = self._functions[stack[-1]]
-        formals = [each.name for each in (*function.results, *function.parameters)]
+        formals = [result.name for result in (*function.results, *function.parameters)]
         end = Label()
         scope = Scope(self._scope, {"$return": end, **dict(zip(formals, arguments, strict=True))})
         location = Location(stack[-1], 0)
@@ -233,11 +233,13 @@ class Module:
     def _append(self, entry: Entry, stack: tuple[str, ...], instruction: Instruction) -> None:
         if instruction.opcode in ("call", "call.uni") and not instruction.guard:
             operands = instruction.operands
-            name = next((each for each in operands if isinstance(each, str)), None)
+            name = next((operand for operand in operands if isinstance(operand, str)), None)
             if name in stack:
                 raise Unmodelled(f"recursion: {instruction}")
             if name in self._functions:
-                arguments = [each for group in operands if group is not name for each in group]
+                arguments = [
+                    operand for group in operands if group is not name for operand in group
+                ]
                 return self._expand(entry, (*stack, name), arguments)
         entry.instructions.append(instruction)
 
@@ -273,7 +275,7 @@ def _declare(text: str, scope: Scope) -> Variable | None:
 
 
 def _variables(text: str | None) -> list[Variable]:
-    return [_variable(each) for each in (text or "").split(",") if each.strip()]
+    return [_variable(part) for part in (text or "").split(",") if part.strip()]
 
 
 def _variable(text: str) -> Variable | None:
@@ -286,7 +288,7 @@ def _variable(text: str) -> Variable | None:
     count = int(declared[3][1:-1] or 0) if declared[3] else 1
     # After `.ptr`, an alignment is that of what is pointed to.
     aligned = re.search(r"\.align\s+(\d+)", head.partition(".ptr")[0])
-    initial = b"".join(_encode(each, width) for each in re.findall(r"-?\b\d\w*", values))
+    initial = b"".join(_encode(found, width) for found in re.findall(r"-?\b\d\w*", values))
     return Variable(
         declared[2], space[1], width * count, int(aligned[1]) if aligned else width, initial
     )

@@ -37,12 +37,12 @@ def integers(a, b):
     found = [
         a * b >> 64,
         signed(a, 64) * signed(b, 64) >> 64,
-        *(each % 2**32 for each in words),
+        *(word % 2**32 for word in words),
         64 - (a >> b % 64).bit_length(),
         signed(a, 8),
         collatz_steps(a % 64),
     ]
-    return [each % 2**64 for each in found]
+    return [value % 2**64 for value in found]
 
 
 def test_integers_and_a_call_that_diverges():
@@ -54,7 +54,7 @@ def test_floating_point():
     x = 3 * np.random.default_rng(0).standard_normal(THREADS)
     *functions, residue, single, floor, truncated = run("functions", 7, x)
     np.testing.assert_allclose(functions, [np.exp(x), np.log(abs(x)), np.sin(1e9 * x)], rtol=5e-16)
-    assert residue.tolist() == [Fraction(each) ** 2 - Fraction(each * each) for each in x]
+    assert residue.tolist() == [Fraction(value) ** 2 - Fraction(value * value) for value in x]
     np.testing.assert_allclose(single, np.exp(x.astype(np.float32).astype(float)), rtol=2e-7)
     assert (floor <= x).all() and (x < np.nextafter(floor.astype(np.float32), np.inf)).all()
     np.testing.assert_array_equal(truncated, np.trunc(1e9 * x).clip(-(2**31), 2**31 - 1))

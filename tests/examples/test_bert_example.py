@@ -41,7 +41,7 @@ def expected(folder):
         states = transformers.BertModel.from_pretrained(folder)(**batch).last_hidden_state
     real = batch["attention_mask"].bool()
     assert not real.all()
-    means = torch.stack([each[mask].mean(0) for each, mask in zip(states, real, strict=True)])
+    means = torch.stack([state[mask].mean(0) for state, mask in zip(states, real, strict=True)])
     return states.numpy(), real.numpy(), torch.nn.functional.normalize(means).numpy()
 
 

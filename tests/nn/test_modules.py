@@ -27,8 +27,8 @@ def torch_layer(device="cpu", **options):
     options = {"dropout": 0.0, "batch_first": True} | options
     layer = nn.TransformerEncoderLayer(E, H, 24, **options, device=device, dtype=torch.float64)
     layer.norm2.eps = 0.1
-    for each in layer.parameters():
-        nn.init.normal_(each, std=0.4)
+    for parameter in layer.parameters():
+        nn.init.normal_(parameter, std=0.4)
     return layer
 
 
@@ -54,11 +54,11 @@ def test_a_converted_layer_trains_as_torchs_does(device, options):
     layer = torch_layer(device, **options)
     x = inputs(*((B, L) if layer.self_attn.batch_first else (L, B)), device=device)
     dy, results = torch.randn_like(x), []
-    for each in (from_torch(layer), layer):
+    for model in (from_torch(layer), layer):
         x.grad = None
-        each(x, src_key_padding_mask=padding(device)).backward(dy)
-        torch.optim.SGD(each.parameters(), 0.05).step()
-        results.append((x.grad, each(x)))
+        model(x, src_key_padding_mask=padding(device)).backward(dy)
+        torch.optim.SGD(model.parameters(), 0.05).step()
+        results.append((x.grad, model(x)))
     assert_same(*results, exact=False)
 
 
@@ -87,8 +87,8 @@ def test_torchs_masks(masks):
 def test_inside_torchs_encoder_and_with_no_batch(batch_first):
     layer, x = torch_layer(batch_first=batch_first), inputs(L)
     got, want = (
-        nn.TransformerEncoder(each, 2, enable_nested_tensor=False)(x, None, padding()[1])
-        for each in (from_torch(layer), layer)
+        nn.TransformerEncoder(inner, 2, enable_nested_tensor=False)(x, None, padding()[1])
+        for inner in (from_torch(layer), layer)
     )
     assert_same(got, want, exact=False)
 
@@ -102,11 +102,11 @@ def test_conversion_copies_the_weights_and_keeps_the_settings():
     assert torch.equal(torch.get_rng_state(), state)
     assert (fused.self_attn.attn_dropout_rate, fused.self_attn.dropout_rate) == (0.1, 0.3)
     assert (fused.ffn.act_dropout_rate, fused.ffn.dropout_rate) == (0.2, 0.4)
-    assert [name for name, each in fused.named_parameters() if not each.requires_grad] == [
-        "ffn.linear1_weight"
-    ]
-    for each in layer.parameters():
-        nn.init.zeros_(each)
+    assert [
+        name for name, parameter in fused.named_parameters() if not parameter.requires_grad
+    ] == ["ffn.linear1_weight"]
+    for parameter in layer.parameters():
+        nn.init.zeros_(parameter)
     assert_same(fused(x), want, exact=False)
 
 
@@ -132,8 +132,8 @@ def test_decoding_with_a_cache_is_a_causal_pass(batch_first):
 
 def test_the_norm_module():
     module = FusedBiasDropoutResidualLayerNorm(E, 1.0, epsilon=0.1)
-    for each in module.parameters():
-        nn.init.normal_(each)
+    for parameter in module.parameters():
+        nn.init.normal_(parameter)
     x, residual = torch.randn(2, B, E)
 
     def norm(h):
@@ -146,8 +146,8 @@ def test_the_norm_module():
 def test_a_layer_built_on_meta_is_initialised_later():
     layer = FusedTransformerEncoderLayer(64, 4, 128, device="meta")
     assert layer(torch.empty(B, L, 64, device="meta")).shape == (B, L, 64)
-    for each in layer.to_empty(device="cpu").children():
-        each.reset_parameters()
+    for child in layer.to_empty(device="cpu").children():
+        child.reset_parameters()
     assert layer.self_attn.qkv_weight.std().item() == pytest.approx((2 / 256) ** 0.5, rel=0.05)
     assert layer.ffn.linear1_weight.std().item() == pytest.approx((2 / 192) ** 0.5, rel=0.05)
     assert (layer.ffn.ln_scale == 1).all() and (layer.self_attn.qkv_bias == 0).all()
@@ -169,7 +169,10 @@ def test_a_layer_with_dropout_compiles_whole_under_autocast(device):
     if device == "cpu":  # On a GPU, an eager call takes its state from the generator's offset.
         assert_same(y, run(layer, 1))
     y.backward(torch.randn_like(y))
-    assert all(each.grad.dtype == torch.float32 and each.grad.any() for each in layer.parameters())
+    assert all(
+        parameter.grad.dtype == torch.float32 and parameter.grad.any()
+        for parameter in layer.parameters()
+    )
 
 
 def _changed(**parts):
@@ -237,7 +240,7 @@ def test_the_training_benchmark(device, tmp_path, monkeypatch):
     arguments = [*tiny.split(), "--learning-rate", "1e-4", "--no-compile", "--device", device]
     training.main([*arguments, "--out", str(tmp_path / "training.json")])
     results = json.loads((tmp_path / "training.json").read_text())
-    assert [each["model"] for each in results["steps"]] == ["opweld.nn", "torch.nn"]
+    assert [step["model"] for step in results["steps"]] == ["opweld.nn", "torch.nn"]
     curve = results["loss"]["opweld.nn"]
     assert len(curve) == 100 and curve[-1] < 0.95 * curve[0]
     monkeypatch.setattr("opweld.nn.encoder._activation", lambda function: "relu")

@@ -54,8 +54,8 @@ def batch(device="cpu", padding=(0, 3, 5), length=7):
 
 def assert_same_generation(models, inputs, tolerance=1e-4, **options):
     got, want = (
-        each.generate(**inputs, max_new_tokens=5, disable_compile=True, **GREEDY, **options)
-        for each in models
+        model.generate(**inputs, max_new_tokens=5, disable_compile=True, **GREEDY, **options)
+        for model in models
     )
     assert torch.equal(got.sequences, want.sequences)
     torch.testing.assert_close(got.logits, want.logits, rtol=0, atol=tolerance)
@@ -88,7 +88,7 @@ def test_a_sliding_window(calls, window):
 def test_an_encoder_with_padding(device, calls):
     models = pair(transformers.BertConfig(**SIZES), device, "AutoModel")
     inputs = batch(device)
-    assert_same(*(each(**inputs).last_hidden_state for each in models), exact=False)
+    assert_same(*(model(**inputs).last_hidden_state for model in models), exact=False)
     assert calls[0][:2] == ((3, 1, 1, 7), False)
 
 
@@ -99,7 +99,7 @@ def test_cross_attention_and_a_position_bias():
     inputs = batch() | {f"decoder_{k}": v for k, v in batch(padding=(0, 1, 2), length=4).items()}
     seen = inputs["decoder_attention_mask"].bool()
     models = pair(config, kind="AutoModelForSeq2SeqLM")
-    assert_same(*(each(**inputs).logits[seen] for each in models), exact=False)
+    assert_same(*(model(**inputs).logits[seen] for model in models), exact=False)
 
 
 def test_a_users_own_mask_is_taken_as_it_is():
@@ -114,9 +114,9 @@ def test_a_model_that_computes_with_its_mask_sees_the_whole_one():
     def hide_a_key(module, args, kwargs):
         kwargs["attention_mask"][:, :, :, 5] = False
 
-    for each in models:
-        each.model.layers[1].register_forward_pre_hook(hide_a_key, with_kwargs=True)
-    assert_same(*(each(**inputs).logits for each in models), exact=False)
+    for model in models:
+        model.model.layers[1].register_forward_pre_hook(hide_a_key, with_kwargs=True)
+    assert_same(*(model(**inputs).logits for model in models), exact=False)
 
 
 @pytest.mark.parametrize("how", ["checkpointed", "compiled", "one layer compiled"])

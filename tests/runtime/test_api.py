@@ -49,9 +49,11 @@ def metas(arguments):
 @every_op
 def test_signature(case):
     parameters = inspect.signature(case.op).parameters.values()
-    bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+    bare = inspect.Signature(
+        [parameter.replace(annotation=parameter.empty) for parameter in parameters]
+    )
     assert str(bare) == SIGNATURES[case.name]
-    assert all(f"{each.name}: " in case.op.__doc__ for each in parameters)
+    assert all(f"{parameter.name}: " in case.op.__doc__ for parameter in parameters)
 
 
 @pytest.mark.parametrize(
@@ -145,6 +147,13 @@ def test_signature(case):
             ValueError,
             "`generator` must be the RandomState that the forward call used",
         ),
+        (
+            lambda: opweld.raw.fused_residual_dropout_bias_grad(
+                x=X, out_grad=X, generator=opweld.Generator(0)
+            ),
+            ValueError,
+            "`generator` must be the RandomState that the forward call used",
+        ),
     ],
 )
 def test_errors(call, error, message):
@@ -164,7 +173,9 @@ def test_infer_meta_agrees_with_real_outputs(backend, case, dtype, bare):
     assert getattr(opweld.infer_meta, case.name)(**metas(arguments))._asdict() == metas(
         outputs._asdict()
     )
-    assert all(type(each) is type(arguments[case.full[0]]) for each in outputs if each is not None)
+    assert all(
+        type(output) is type(arguments[case.full[0]]) for output in outputs if output is not None
+    )
 
     grad_name = f"{case.name}_grad"
     offered = arguments | outputs._asdict() | {f"{k}_grad": v for k, v in outputs._asdict().items()}
@@ -222,7 +233,7 @@ def test_nothing_is_saved_when_no_gradient_is_needed(torch_backend, case):
             assert as_tuple(case.op(**tensors))[0].grad_fn is None
         assert not saved
         assert as_tuple(case.op(**tensors))[0].grad_fn.name() == f"{case.name}Backward"
-    full_size = [each for each in saved if each.numel() == 120 and each.is_floating_point()]
+    full_size = [tensor for tensor in saved if tensor.numel() == 120 and tensor.is_floating_point()]
     counts = {"fused_residual_dropout_bias": 0, "fused_dropout_add": 0}
     counts |= {"fused_rms_norm": 2, "fused_swiglu": 2, "fused_geglu": 2}
     assert len(full_size) == counts.get(case.name, 1)

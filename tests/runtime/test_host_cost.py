@@ -101,11 +101,11 @@ def test_a_familys_code_launches_what_planning_would(name):
     def launches(card, call):
         card.launches.clear()
         outputs = torch_calls.as_tuple(call())
-        leaves = [each for each in call.tensors.values() if each.requires_grad]
-        shapes = [(each.shape, each.stride()) for each in outputs]
-        forward = [each[comparable] for each in card.launches]
+        leaves = [tensor for tensor in call.tensors.values() if tensor.requires_grad]
+        shapes = [(output.shape, output.stride()) for output in outputs]
+        forward = [launch[comparable] for launch in card.launches]
         torch.autograd.grad(outputs[0], leaves, outputs[0], allow_unused=True)
-        return shapes, forward, [each[0:4:3] for each in card.launches]
+        return shapes, forward, [launch[0:4:3] for launch in card.launches]
 
     with recording(addresses=False) as card:
         bound = [launches(card, call) for call in calls]

@@ -55,8 +55,8 @@ def test_a_tile_fits_its_card_and_covers_its_row(
 @given(st.integers(2, 2**62), st.integers(0, 2**63 - 1))
 def test_a_packed_size_divides_exactly(size, n):
     _, multiplier, shift = np.frombuffer(pack_size(size), np.uint64).tolist()
-    for each in (n, n - n % size, max(0, n - n % size - 1)):
-        assert (each * multiplier) >> (64 + shift) == each // size
+    for index in (n, n - n % size, max(0, n - n % size - 1)):
+        assert (index * multiplier) >> (64 + shift) == index // size
 
 
 @quick
@@ -69,7 +69,7 @@ def test_a_view_finds_every_element(axes, random):
     array = whole.reshape([size * abs(step) for size, step in axes])
     array = array[tuple(slice(None, None, step) for _, step in axes)]
     array = array.transpose(random.sample(range(array.ndim), array.ndim))
-    operand = Operand(array.shape, array.dtype, tuple(each // 4 for each in array.strides))
+    operand = Operand(array.shape, array.dtype, tuple(stride // 4 for stride in array.strides))
     view = views.row_view(operand, array.shape, -1, 4, True, False)
     sizes, strides = zip(*view.row_axes, (array.shape[-1], view.column_stride), strict=True)
     offsets = np.tensordot(strides, np.indices(sizes), 1).reshape(array.shape)

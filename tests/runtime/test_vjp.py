@@ -14,7 +14,7 @@ from support.backends import as_tuple
 
 def arguments_of(backend, name):
     call = torch_calls.make(name)
-    host = {key: each.detach().numpy() for key, each in call.tensors.items()}
+    host = {key: tensor.detach().numpy() for key, tensor in call.tensors.items()}
     return call.op, backend.arrays(host), call.options
 
 
@@ -22,29 +22,29 @@ def arguments_of(backend, name):
 def test_the_gradient_is_at_the_values_of_the_call(backend, name):
     op, arrays, options = arguments_of(backend, name)
     result, pullback = opweld.vjp(op, **arrays, **options)
-    dys = [backend.array(np.cos(backend.host(each))) for each in as_tuple(result)]
-    want = {key: backend.host(each).copy() for key, each in pullback(*dys).items()}
-    for each in (*arrays.values(), *as_tuple(result)):
-        each[...] = 0
-    for key, each in pullback(*dys).items():
-        np.testing.assert_array_equal(backend.host(each), want[key])
+    dys = [backend.array(np.cos(backend.host(output))) for output in as_tuple(result)]
+    want = {key: backend.host(grad).copy() for key, grad in pullback(*dys).items()}
+    for value in (*arrays.values(), *as_tuple(result)):
+        value[...] = 0
+    for key, grad in pullback(*dys).items():
+        np.testing.assert_array_equal(backend.host(grad), want[key])
 
 
 @torch_calls.every_op
 def test_every_gradient_has_memory_of_its_own(name):
     op, arrays, options = arguments_of(torch_calls.backends.get("numpy"), name)
     result, pullback = opweld.vjp(op, **arrays, **options)
-    dys = [np.cos(each) for each in as_tuple(result)]
+    dys = [np.cos(output) for output in as_tuple(result)]
     held = [*arrays.values(), *as_tuple(result), *dys, *pullback(*dys).values()]
     assert not any(np.shares_memory(*pair) for pair in itertools.combinations(held, 2))
 
 
 def test_scaling_the_gradients_in_place_scales_each_once(backend):
-    x, dy = (backend.array(np.float32([each])) for each in ([1, 2, 4], [8, 0, 0]))
+    x, dy = (backend.array(np.float32([values])) for values in ([1, 2, 4], [8, 0, 0]))
     grads = opweld.vjp(opweld.fused_dropout_add, x, x, training=False)[1](dy)
-    for each in grads.values():
-        each /= 4
-    found = [backend.host(each).tolist() for each in (grads["x"], grads["y"], dy)]
+    for grad in grads.values():
+        grad /= 4
+    found = [backend.host(array).tolist() for array in (grads["x"], grads["y"], dy)]
     assert found == [[[2, 0, 0]], [[2, 0, 0]], [[8, 0, 0]]]
 
 
@@ -61,4 +61,4 @@ def test_fan_out_leaves_the_callers_gradient_alone(parts):
     g = torch.ones(2, 2)
     pieces, skip = fan_out(x, w, parts=parts)
     (skip + torch.cat(pieces, -1)).backward(g)
-    assert [each.unique().tolist() for each in (w.grad, x.grad, g)] == [[2], [3], [1]]
+    assert [tensor.unique().tolist() for tensor in (w.grad, x.grad, g)] == [[2], [3], [1]]

@@ -99,7 +99,7 @@ def check(backend, given, dy=None, arrange=None):
         want = exact[name]
         assert (got.shape, got.dtype) == (want.shape, rounded[name].dtype), name
         error, plain_error = (
-            np.abs(each.astype(np.float64) - want).max(initial=0) for each in (got, rounded[name])
+            np.abs(array.astype(np.float64) - want).max(initial=0) for array in (got, rounded[name])
         )
         unit = max(epsilon(dtype), epsilon(got.dtype)) / 2 * (16 if dtype == np.float64 else 1)
         allowed = 2 * plain_error + 2 * unit * np.abs(want).max(initial=1)

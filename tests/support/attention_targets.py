@@ -38,7 +38,9 @@ def marks_of(target, quick):
 
 def parameters(targets):
     """With no tensor cores, `math` takes the emulator many more instructions."""
-    return [pytest.param(each, marks=marks_of(each, "math" not in each)) for each in targets]
+    return [
+        pytest.param(target, marks=marks_of(target, "math" not in target)) for target in targets
+    ]
 
 
 def target_of(text):

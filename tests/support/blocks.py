@@ -72,18 +72,18 @@ def expected(op, arguments, output_grads):
     bound = inspect.signature(op).bind(**arguments)
     bound.apply_defaults()
     given = {
-        name: torch.tensor(each) if each.dtype == bool else _leaf(each)
-        for name, each in bound.arguments.items()
-        if isinstance(each, np.ndarray)
+        name: torch.tensor(argument) if argument.dtype == bool else _leaf(argument)
+        for name, argument in bound.arguments.items()
+        if isinstance(argument, np.ndarray)
     }
     plain = globals()[f"_{op.__name__}"]
     outputs = plain(type("Arguments", (), bound.arguments | given))
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-    leaves = {name: each for name, each in given.items() if each.requires_grad}
-    weights = [torch.tensor(each.astype(np.float64)) for each in output_grads]
+    leaves = {name: tensor for name, tensor in given.items() if tensor.requires_grad}
+    weights = [torch.tensor(grad.astype(np.float64)) for grad in output_grads]
     grads = torch.autograd.grad(outputs, [*leaves.values()], weights, materialize_grads=True)
-    return [each.detach().numpy() for each in outputs], {
-        name: each.numpy() for name, each in zip(leaves, grads, strict=True)
+    return [output.detach().numpy() for output in outputs], {
+        name: grad.numpy() for name, grad in zip(leaves, grads, strict=True)
     }
 
 
@@ -162,9 +162,9 @@ def differentiate(backend, op, arguments, output_grads):
     if not isinstance(output_grads[0], torch.Tensor):
         return backend.differentiate(op, arguments, output_grads)
     leaves = {
-        name: each.requires_grad_()
-        for name, each in arguments.items()
-        if isinstance(each, torch.Tensor) and each.is_floating_point()
+        name: argument.requires_grad_()
+        for name, argument in arguments.items()
+        if isinstance(argument, torch.Tensor) and argument.is_floating_point()
     }
     outputs = op(**arguments)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)

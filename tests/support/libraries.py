@@ -32,8 +32,8 @@ def change(path, old, new):
 
 
 def snapshot(folder):
-    paths = (each for each in folder.rglob("*") if "__pycache__" not in each.parts)
-    return {each: each.is_file() and each.read_bytes() for each in paths}
+    paths = (path for path in folder.rglob("*") if "__pycache__" not in path.parts)
+    return {path: path.is_file() and path.read_bytes() for path in paths}
 
 
 def python(*args, cwd, path=ROOT):

@@ -71,7 +71,7 @@ def mutate_value(rng, text):
     match = rng.choice(values)
     old = match[1].rstrip(",")
     bare = old[1:-1] if old[0] in "\"'" and old[0] == old[-1] else old
-    vocabulary = re.findall(r"\w+", text) + [each[1] for each in values]
+    vocabulary = re.findall(r"\w+", text) + [value[1] for value in values]
     new = mutate_text(rng, bare, vocabulary).replace("'", "''").replace("\n", " ")
     return f"{text[: match.start(1)]}'{new}'{text[match.start(1) + len(old) :]}"
 
@@ -96,7 +96,7 @@ def exercise(text, original):
         assert diagnostic.span.line >= 1 and diagnostic.span.column >= 1
         assert "\n" not in formats.as_annotation(diagnostic)
     if result is None:
-        assert any(each.severity == "error" for each in diagnostics)
+        assert any(diagnostic.severity == "error" for diagnostic in diagnostics)
     elif isinstance(result, Library):
         _exercise_library(result, original)
     else:
@@ -130,8 +130,12 @@ def _import_and_infer(library):
     with generated(library) as modules:
         for op, shape, bare in itertools.product(library.ops, [(), (4,), (0, 4)], (True, False)):
             meta = Meta(shape, "float32")
-            inputs = {each.name: None if bare and each.optional else meta for each in op.inputs}
-            required = {each.name: 1 for each in op.attributes if not each.has_default}
+            inputs = {
+                tensor.name: None if bare and tensor.optional else meta for tensor in op.inputs
+            }
+            required = {
+                attribute.name: 1 for attribute in op.attributes if not attribute.has_default
+            }
             try:
                 getattr(modules.infer_meta, op.name)(**inputs, **required)
             except (ValueError, TypeError, ImportError) as error:
@@ -149,5 +153,7 @@ def _exercise_catalog(catalog, original):
         for signature in () if entry.is_backward else entry.signatures:
             with contextlib.suppress(NoEquivalentError):
                 _, diagnostics = read(as_file([import_op(entry, signature, catalog)], "demo"))
-                errors = {each.code for each in diagnostics if each.severity == "error"}
+                errors = {
+                    diagnostic.code for diagnostic in diagnostics if diagnostic.severity == "error"
+                }
                 assert errors == {"unfilled"}, "\n".join(map(str, diagnostics))

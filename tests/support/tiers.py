@@ -27,8 +27,8 @@ def widths(name, dtype, device):
     """For each strategy, aligned and ragged, the first and the last sampled width that takes it."""
     first, last = {}, {}
     for width in _WIDTHS:
-        for each in (width - width % 8, width | 1):
-            for direction, kind in enumerate(strategy(BY_NAME[name], dtype, each, device)):
-                first.setdefault((direction, each % 2, kind), each)
-                last[direction, each % 2, kind] = each
+        for columns in (width - width % 8, width | 1):
+            for direction, kind in enumerate(strategy(BY_NAME[name], dtype, columns, device)):
+                first.setdefault((direction, columns % 2, kind), columns)
+                last[direction, columns % 2, kind] = columns
     return sorted({*first.values(), *last.values()})

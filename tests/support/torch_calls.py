@@ -104,12 +104,12 @@ def make(name, device="cpu", batch=3, length=5, dtype="float32"):
 
 def with_gradients(result, tensors):
     """The outputs, and then the inputs' gradients for output gradients that are not constant."""
-    outputs = [each for each in as_tuple(result) if each is not None]
+    outputs = [output for output in as_tuple(result) if output is not None]
     grads = [
-        torch.arange(each.numel(), device=each.device).sin().view(each.shape).to(each.dtype)
-        for each in outputs
+        torch.arange(output.numel(), device=output.device).sin().view(output.shape).to(output.dtype)
+        for output in outputs
     ]
-    leaves = [each for each in tensors.values() if each.requires_grad]
+    leaves = [tensor for tensor in tensors.values() if tensor.requires_grad]
     return [*outputs, *torch.autograd.grad(outputs, leaves, grads)]
 
 

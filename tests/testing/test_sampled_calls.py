@@ -26,22 +26,22 @@ def calls(library, op, count=24, seed=0):
 
 
 def test_every_choice_is_used_however_few_calls_are_asked_for():
-    drawn = [each.arguments() for each in calls(opweld, "fused_dropout_act_bias", 1)]
-    drawn = [each for each in drawn if each["x"].size]
-    assert len({each["x"].dtype for each in drawn}) == 4
-    assert len({each["activation"] for each in drawn}) == 5
+    drawn = [call.arguments() for call in calls(opweld, "fused_dropout_act_bias", 1)]
+    drawn = [call for call in drawn if call["x"].size]
+    assert len({call["x"].dtype for call in drawn}) == 4
+    assert len({call["activation"] for call in drawn}) == 5
     assert (
-        {each["bias"] is None for each in drawn} == {each["training"] for each in drawn} == {0, 1}
+        {call["bias"] is None for call in drawn} == {call["training"] for call in drawn} == {0, 1}
     )
 
 
 def test_layouts_widths_and_broadcasts_vary():
-    drawn = [each.arguments() for each in calls(opweld, "fused_scale_mask_softmax")]
-    shapes = [each["x"].shape for each in drawn]
-    assert {layout_of(each["x"]) for each in drawn} == set(LAYOUTS)
+    drawn = [call.arguments() for call in calls(opweld, "fused_scale_mask_softmax")]
+    shapes = [call["x"].shape for call in drawn]
+    assert {layout_of(call["x"]) for call in drawn} == set(LAYOUTS)
     assert {shape[-1] % 8 == 0 for shape in shapes if shape[-1] > 500} == {False, True}
     assert any(0 in shape for shape in shapes)
-    assert {each["mask"].shape == each["x"].shape for each in drawn} == {False, True}
+    assert {call["mask"].shape == call["x"].shape for call in drawn} == {False, True}
 
 
 def test_the_seed_decides():
@@ -53,7 +53,7 @@ def test_the_seed_decides():
 
 def test_a_narrow_condition_is_met(library):
     widths = {
-        each.metas["x"].shape[-1] for each in calls(library(ENTRY.format("H % 97 == 0")), "f")
+        call.metas["x"].shape[-1] for call in calls(library(ENTRY.format("H % 97 == 0")), "f")
     }
     assert widths == {97, 194, 291}
 
@@ -76,10 +76,10 @@ def with_attributes(rule):
     ],
 )
 def test_attributes_are_drawn_to_meet_a_condition(library, rule):
-    drawn = [each.arguments() for each in calls(library(with_attributes(rule)), "f", 1)]
-    drawn = [each for each in drawn if each["x"].size]
-    assert {each["on"] for each in drawn} == {False, True}
-    assert any(each["cap"] != 1 for each in drawn)
+    drawn = [call.arguments() for call in calls(library(with_attributes(rule)), "f", 1)]
+    drawn = [call for call in drawn if call["x"].size]
+    assert {call["on"] for call in drawn} == {False, True}
+    assert any(call["cap"] != 1 for call in drawn)
 
 
 @pytest.mark.parametrize(

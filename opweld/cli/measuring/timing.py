@@ -59,8 +59,8 @@ def measure(spec: CaseSpec, device: Device) -> Iterator[Timing]:
         if op.gradient or spec.subject.op.composite:
             result = function(**arguments)
             grads = [
-                _random(Meta(each.shape, each.dtype), 100 + i, 1) if is_float(each) else None
-                for i, each in enumerate(result if isinstance(result, tuple) else [result])
+                _random(Meta(output.shape, output.dtype), 100 + i, 1) if is_float(output) else None
+                for i, output in enumerate(result if isinstance(result, tuple) else [result])
             ]
             del result
             both = microseconds(lambda: differentiate(function, (), arguments, False)[1](*grads))

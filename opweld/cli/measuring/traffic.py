@@ -18,7 +18,7 @@ def bytes_moved(spec: CaseSpec, device: Device, *, differentiate: bool) -> int:
         outputs = vars(function)["op"].infer_meta(**spec.arguments(data=False))
         metas = [*spec.metas.values(), *filter(None, outputs)]
         metas += filter(is_float, metas.copy() if differentiate else ())
-        return sum(math.prod(each.shape) * each.dtype.itemsize for each in metas)
+        return sum(math.prod(meta.shape) * meta.dtype.itemsize for meta in metas)
     total = 0
     with blamed_on("plan", vars(function)["op"]):
         arguments = spec.arguments(data=False)

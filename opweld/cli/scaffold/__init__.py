@@ -46,7 +46,9 @@ def project_files(folder: Path) -> dict[Path, bytes]:
         f"{name}/{OPS_FILE}": "ops.yaml",
         "tests/test_ops.py": "test_ops.py",
     }
-    return {folder / path: _render(each, name=name).encode() for path, each in templates.items()}
+    return {
+        folder / path: _render(template, name=name).encode() for path, template in templates.items()
+    }
 
 
 def op_files(folder: Path, library: Library, op: str) -> dict[Path, bytes]:
@@ -58,9 +60,7 @@ def op_files(folder: Path, library: Library, op: str) -> dict[Path, bytes]:
         )
     if cpp_name(op) != op or op in _TAKEN_IN_KERNEL:
         raise UsageError(f"`{op}` cannot name the op's CUDA function: use `{op}_op`")
-    taken = {
-        camel_case(n.lower()): n for each in library.all_ops for n in (each.name, *each.aliases)
-    }
+    taken = {camel_case(n.lower()): n for op in library.all_ops for n in (op.name, *op.aliases)}
     for name in (op, f"{op}_grad"):
         if clash := taken.get(camel_case(name.lower())):
             raise UsageError(f"the library `{library.name}` already has an op named `{clash}`")

@@ -61,7 +61,7 @@ def _insert(text: str, entry: str, path: Path) -> str:
 
     if is_list and ops.value:
         dashes = (re.match(" *(?=-)", line) for line in lines[ops.start_mark.line :])
-        indent = next(each for each in dashes if each)[0]
+        indent = next(dash for dash in dashes if dash)[0]
         # Comments at the list's own depth or less introduce whatever comes next.
         at = len(lines) if end == len(text) else ops.end_mark.line
         while re.fullmatch(rf"\s*|{indent and f' {{0,{len(indent)}}}'}#.*\s*", lines[at - 1]):
@@ -69,7 +69,7 @@ def _insert(text: str, entry: str, path: Path) -> str:
         entry = f"\n{entry}"
     else:  # `ops: []` or `ops:`. The brackets go, and any comment stays.
         indent = " " * (key.start_mark.column + 2)
-        comments = "".join(f" {each}" for each in re.findall("#[^\r\n]*", text[start:end]))
+        comments = "".join(f" {found}" for found in re.findall("#[^\r\n]*", text[start:end]))
         before = text[:start].rstrip(" ") + comments
         lines = [line for line in _LINE.findall(before + text[end:]) if line]
         at = min(ops.start_mark.line + 1, len(lines))

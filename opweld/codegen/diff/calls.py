@@ -75,19 +75,19 @@ class Returned(NamedTuple):
 
 
 def compare_returns(old: Sequence[Returned], new: Sequence[Returned]) -> Iterator[Change]:
-    before = {each.name: each for each in old}
-    after = {each.name: each for each in new}
-    for name, each in before.items():
+    before = {output.name: output for output in old}
+    after = {output.name: output for output in new}
+    for name, output in before.items():
         if name not in after:
-            yield breaking(f"the {'intermediate ' * each.intermediate}output `{name}` is removed")
-        elif after[name].intermediate != each.intermediate:
-            what = "public" if each.intermediate else "intermediate"
+            yield breaking(f"the {_kind(output)} `{name}` is removed")
+        elif after[name].intermediate != output.intermediate:
+            what = "public" if output.intermediate else "intermediate"
             yield breaking(f"the output `{name}` is now {what}, which changes what a call returns")
-    for name, each in after.items():
+    for name, output in after.items():
         if name in before:
             continue
-        if each.intermediate or each.unseen:
-            yield compatible(f"the {'intermediate ' * each.intermediate}output `{name}` is added")
+        if output.intermediate or output.unseen:
+            yield compatible(f"the {_kind(output)} `{name}` is added")
         else:
             yield breaking(
                 f"the public output `{name}` is added, which changes what a call returns"
@@ -105,3 +105,7 @@ def compare_gradients(old: Sequence[str], new: Sequence[str]) -> Iterator[Change
     for name in new:
         if name not in old:
             yield compatible(f"the gradient of `{name}` is added")
+
+
+def _kind(output: Returned) -> str:
+    return "intermediate output" if output.intermediate else "output"

@@ -35,28 +35,32 @@ def compare_dtypes(old: Op, new: Op, renamed: Mapping[str, str]) -> Iterator[Cha
     for call in filter(after.__contains__, before):
         for name, dtype in before[call].items():
             if (now := after[call].get(name, dtype)) != dtype:
-                given = _spell(list(shared), call)
+                given = _format(list(shared), call)
                 changed.setdefault(name, f"`{name}` was {dtype} and is {now}, for {given}")
     yield from (breaking(f"the output {text}") for text in changed.values())
 
 
 def _rules(op: Op) -> object:
-    tensors = [(each.name, each.dtype) for each in (*op.inputs, *op.outputs)]
+    tensors = [(tensor.name, tensor.dtype) for tensor in (*op.inputs, *op.outputs)]
     return op.dtypes, tensors
 
 
 def _typed_arguments(op: Op) -> list[str]:
-    attributes = [each.name for each in op.attributes if each.kind == "dtype" and not each.is_list]
-    return [*(each.name for each in op.inputs), *attributes]
+    attributes = [
+        attribute.name
+        for attribute in op.attributes
+        if attribute.kind == "dtype" and not attribute.is_list
+    ]
+    return [*(tensor.name for tensor in op.inputs), *attributes]
 
 
 def _table(op: Op, arguments: list[str]) -> dict[tuple[str, ...], _Dtypes]:
     """Each accepted combination of these arguments' dtypes, to the outputs' dtypes."""
     rules: list[tuple[str, tuple[DType, ...]]] = []
-    for each in op.attributes:
-        if each.kind == "dtype" and not each.is_list:
-            names = DTYPE_NAMES if each.name in arguments else [str(each.default)]
-            rules.append((each.name, tuple(DType(name, literal=True) for name in names)))
+    for attribute in op.attributes:
+        if attribute.kind == "dtype" and not attribute.is_list:
+            names = DTYPE_NAMES if attribute.name in arguments else [str(attribute.default)]
+            rules.append((attribute.name, tuple(DType(name, literal=True) for name in names)))
     bindings: list[_Dtypes] = [{}]
     for symbol, choices in (*rules, *op.dtypes):
         bindings = [
@@ -66,7 +70,7 @@ def _table(op: Op, arguments: list[str]) -> dict[tuple[str, ...], _Dtypes]:
         ]
         if len(bindings) > _MAX_COMBINATIONS:
             raise _TooManyError
-    inputs = {each.name: each.dtype for each in op.inputs}
+    inputs = {tensor.name: tensor.dtype for tensor in op.inputs}
     return {
         tuple(_resolve(inputs.get(name, DType(name)), bound) for name in arguments): {
             output.name: _resolve(output.dtype, bound) for output in op.outputs
@@ -94,8 +98,8 @@ def _lost(
     for dtype, arguments in gone.items():
         yield f"the dtype {dtype} for {', '.join(arguments)} is"
     if lost:
-        yield f"dtype combinations such as {_spell(names, lost[0])} are"
+        yield f"dtype combinations such as {_format(names, lost[0])} are"
 
 
-def _spell(names: list[str], call: tuple[str, ...]) -> str:
+def _format(names: list[str], call: tuple[str, ...]) -> str:
     return f"({', '.join(f'{name}: {dtype}' for name, dtype in zip(names, call, strict=True))})"

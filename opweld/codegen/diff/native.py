@@ -56,14 +56,14 @@ def compare_ops(old: Op, new: Op) -> list[Change]:
             changes += _compare_arguments(before, args[renamed[before.name]])
     known = {output.name for output in old.outputs}
     changes += compare_returns(
-        [Returned(each.name, each.intermediate) for each in old.outputs],
+        [Returned(output.name, output.intermediate) for output in old.outputs],
         [
             Returned(
-                each.name,
-                each.intermediate,
-                each.name not in known and never_returned(each, old, new, renamed),
+                output.name,
+                output.intermediate,
+                output.name not in known and never_returned(output, old, new, renamed),
             )
-            for each in new.outputs
+            for output in new.outputs
         ],
     )
     changes += compare_dtypes(old, new, renamed)
@@ -142,7 +142,7 @@ def _respell(value: Value, spellings: Mapping[str, str]) -> Value:
 
 def _differentiable(op: Op) -> list[str]:
     if op.composite:
-        return [each.name for each in op.inputs if may_be_float(each.dtype, op)]
+        return [tensor.name for tensor in op.inputs if may_be_float(tensor.dtype, op)]
     return [*dict(op.gradient.sources)] if op.gradient else []
 
 
@@ -159,8 +159,8 @@ def _compare_gradients(old: Op, new: Op, renamed: Mapping[str, str]) -> Iterator
     if {renamed.get(name, name) for name in old.gradient.saves} != {*new.gradient.saves}:
         saves = ", ".join(new.gradient.saves) or "nothing"
         yield compatible(f"the gradient now saves {saves}; only `raw.{after.name}` shows this")
-    if [each.name for each in before.outputs] != [each.name for each in after.outputs]:
-        outputs = ", ".join(each.name for each in after.outputs)
+    if [output.name for output in before.outputs] != [output.name for output in after.outputs]:
+        outputs = ", ".join(output.name for output in after.outputs)
         yield compatible(f"`raw.{after.name}` now returns ({outputs})")
     yield from (compatible(f"the gradient's {text}") for text in _moved(before, after))
 
@@ -179,7 +179,7 @@ def _compare_bodies(old: Op, new: Op, renamed: Mapping[str, str]) -> Iterator[Ch
         if old.formula.text != new.formula.text:
             yield compatible("its formula has changed, and its results may have")
         before, after = dict(old.formula.absent), dict(new.formula.absent)
-        for name in (each.name for each in old.inputs if each.optional):
+        for name in (tensor.name for tensor in old.inputs if tensor.optional):
             was, now = before.get(name, 0.0), after.get(renamed.get(name, name), 0.0)
             if was != now:
                 yield breaking(f"an absent `{name}` read as {was} and reads as {now}")

@@ -50,7 +50,7 @@ class _Proof:
         tensors = {tensor.name: tensor for tensor in new.inputs}
         self.pairs = [
             (tensor, tensors[renamed[tensor.name]])
-            for tensor in sorted(old.inputs, key=lambda each: each.optional)
+            for tensor in sorted(old.inputs, key=lambda tensor: tensor.optional)
             if renamed.get(tensor.name) in tensors
         ]
         self._bind()
@@ -102,7 +102,9 @@ class _Proof:
         """`T[*X]`, where no other input has `X`."""
         if [(dim.binds, dim.variadic) for dim in tensor.dims] != [(True, True)]:
             return False
-        others = (dim for each in self.new.inputs if each is not tensor for dim in each.dims)
+        others = (
+            dim for operand in self.new.inputs if operand is not tensor for dim in operand.dims
+        )
         return not any(tensor.dims[0].size.text in dim.size.names for dim in others)
 
     def outputs(self) -> Iterator[Change]:
@@ -163,14 +165,14 @@ class _Proof:
             return False
         depth += 1
         if len(goals := terms.split("And", goal)) > 1:
-            return all(self._implies(fact, each, depth) for each in goals)
+            return all(self._implies(fact, goal, depth) for goal in goals)
         if len(cases := terms.split("Or", fact)) > 1:
-            return all(self._implies(each, goal, depth) for each in cases)
+            return all(self._implies(case, goal, depth) for case in cases)
         ways, facts = terms.split("Or", goal), terms.split("And", fact)
-        if len(ways) > 1 and any(self._implies(fact, each, depth) for each in ways):
+        if len(ways) > 1 and any(self._implies(fact, way, depth) for way in ways):
             return True
         if len(facts) > 1:
-            return any(self._implies(each, goal, depth) for each in facts)
+            return any(self._implies(fact, goal, depth) for fact in facts)
         return self._is_weaker(fact, goal)
 
     def _is_weaker(self, fact: Term, goal: Term) -> bool:

@@ -71,10 +71,10 @@ class Terms:
     def apply(self, name: str, *operands: Term) -> Term:
         if name in _MIRRORED:
             name, operands = _MIRRORED[name], operands[::-1]
-        parts = [self.parts(each) for each in operands]
+        parts = [self.parts(operand) for operand in operands]
         if name in _OPERATIONS and all(kind == "constant" for kind, *_ in parts):
             try:
-                value = _OPERATIONS[name](*(each[1] for each in parts))
+                value = _OPERATIONS[name](*(part[1] for part in parts))
                 if abs(value) < 2**64 or math.isinf(value):
                     return self.constant(value)
             except (ArithmeticError, TypeError):
@@ -90,7 +90,9 @@ class Terms:
     def join(self, name: str, operands: Iterable[Term]) -> Term:
         """`And` or `Or` of conditions."""
         neutral, decisive = self.constant(name == "And"), self.constant(name != "And")
-        kept = sorted({part for each in operands for part in self.split(name, each)} - {neutral})
+        kept = sorted(
+            {part for operand in operands for part in self.split(name, operand)} - {neutral}
+        )
         if decisive in kept or not kept:
             return decisive if kept else neutral
         return kept[0] if len(kept) == 1 else self.atom(name, *kept)
@@ -115,7 +117,7 @@ class Meanings:
     def _term(self, node: ast.expr, words: frozenset[str]) -> Term:
         terms = self.terms
 
-        def each(*nodes: ast.expr) -> Iterator[Term]:
+        def terms_of(*nodes: ast.expr) -> Iterator[Term]:
             return (self._term(child, words) for child in nodes)
 
         match node:
@@ -126,26 +128,26 @@ class Meanings:
             case ast.Name(name):
                 return self.names.get(name, terms.atom("unknown", name))
             case ast.UnaryOp(op, operand):
-                return terms.apply(type(op).__name__, *each(operand))
+                return terms.apply(type(op).__name__, *terms_of(operand))
             case ast.BinOp(left, op, right):
-                return terms.apply(type(op).__name__, *each(left, right))
+                return terms.apply(type(op).__name__, *terms_of(left, right))
             case ast.BoolOp(op, values):
-                return terms.join(type(op).__name__, each(*values))
+                return terms.join(type(op).__name__, terms_of(*values))
             case ast.Compare(left, ops, others):
                 links = zip([left, *others], ops, others, strict=False)
                 return terms.join("And", (self._comparison(*link, words) for link in links))
             case ast.IfExp(test, body, orelse):
-                condition, first, second = each(test, body, orelse)
+                condition, first, second = terms_of(test, body, orelse)
                 if (known := terms.number(condition)) is not None:
                     return first if known else second
                 return terms.atom("If", condition, first, second)
             case ast.Attribute(value, attribute):
-                return terms.atom(f".{attribute}", *each(value))
+                return terms.atom(f".{attribute}", *terms_of(value))
             case ast.Subscript(value, ast.Slice(lower, upper)):
                 bounds = (bound or ast.Constant(None) for bound in (lower, upper))
-                return terms.atom("Slice", *each(value, *bounds))
+                return terms.atom("Slice", *terms_of(value, *bounds))
             case ast.Subscript(value, index):
-                return terms.atom("Index", *each(value, index))
+                return terms.atom("Index", *terms_of(value, index))
             case ast.Tuple(items) | ast.List(items):
                 axes: list[tuple[Term, bool]] = []
                 for item in items:
@@ -155,7 +157,7 @@ class Meanings:
             case ast.Call(ast.Name("present"), [ast.Name(name)]):
                 return self.presence[name]
             case ast.Call(ast.Name(name), args):
-                return terms.apply(name, *each(*args))
+                return terms.apply(name, *terms_of(*args))
         raise AssertionError(f"not a checked expression: {ast.dump(node)}")
 
     def _comparison(self, a: ast.expr, op: ast.cmpop, b: ast.expr, words: frozenset[str]) -> Term:

@@ -87,14 +87,14 @@ def _compare_interfaces(old: Entry, new: Entry, is_paddle: bool) -> Iterator[Cha
 
 
 def _passed(entry: Entry) -> list[object]:
-    return [(p.name, p.spelling, p.optional, _default(p)) for p in entry.signatures[0].parameters]
+    return [(p.name, p.type_name, p.optional, _default(p)) for p in entry.signatures[0].parameters]
 
 
 def _compare_overloads(old: tuple[Signature, ...], new: tuple[Signature, ...]) -> Iterator[Change]:
     """Each old overload must be served by a new one, and the first that fits a call wins."""
     used: list[int] = []
     for signature in old:
-        options = [list(_compare_signatures(signature, each, False)) for each in new]
+        options = [list(_compare_signatures(signature, other, False)) for other in new]
         costs = [(sum(c.breaks for c in o), len(o), i in used) for i, o in enumerate(options)]
         best = costs.index(min(costs))
         if not any(change.breaks for change in options[best]):
@@ -115,7 +115,7 @@ def _compare_overloads(old: tuple[Signature, ...], new: tuple[Signature, ...]) -
 
 def _compare_signatures(old: Signature, new: Signature, is_paddle: bool) -> Iterator[Change]:
     yield from compare_slots(_slots(old), _slots(new), {})
-    parameters = {each.name: each for each in new.parameters}
+    parameters = {parameter.name: parameter for parameter in new.parameters}
     for before in old.parameters:
         if after := parameters.get(before.name):
             yield from _compare_parameters(before, after, is_paddle)
@@ -123,11 +123,11 @@ def _compare_signatures(old: Signature, new: Signature, is_paddle: bool) -> Iter
         [Returned(r.name or "result", r.intermediate) for r in s.results] for s in (old, new)
     )
     yield from compare_returns(was, now)
-    results = {each.name: each for each in new.results}
+    results = {result.name: result for result in new.results}
     for result in old.results:
         name, other = result.name or "result", results.get(result.name, result)
-        if other.spelling != result.spelling:
-            yield breaking(f"the output `{name}` was {result.spelling} and is {other.spelling}")
+        if other.type_name != result.type_name:
+            yield breaking(f"the output `{name}` was {result.type_name} and is {other.type_name}")
         if other.optional != result.optional:
             state = "now" if other.optional else "no longer"
             yield Change(other.optional, f"the output `{name}` is {state} optional")
@@ -135,20 +135,28 @@ def _compare_signatures(old: Signature, new: Signature, is_paddle: bool) -> Iter
 
 def _slots(signature: Signature) -> list[Slot]:
     # Paddle gives an optional tensor no default, but one at the end can be left out.
-    last = takewhile(lambda each: each.default or each.optional, reversed(signature.parameters))
-    omissible = {each.name for each in last}
+    last = takewhile(
+        lambda parameter: parameter.default or parameter.optional, reversed(signature.parameters)
+    )
+    omissible = {parameter.name for parameter in last}
     return [
-        Slot(each.name, not each.default and each.name not in omissible, each.keyword_only)
-        for each in signature.parameters
+        Slot(
+            parameter.name,
+            not parameter.default and parameter.name not in omissible,
+            parameter.keyword_only,
+        )
+        for parameter in signature.parameters
     ]
 
 
 def _compare_parameters(old: Parameter, new: Parameter, is_paddle: bool) -> Iterator[Change]:
     name = f"`{old.name}`"
-    if old.spelling != new.spelling:
-        was, now = (each.spelling.removesuffix(f"[{each.repeat}]") for each in (old, new))
+    if old.type_name != new.type_name:
+        was, now = (
+            parameter.type_name.removesuffix(f"[{parameter.repeat}]") for parameter in (old, new)
+        )
         wider = old.repeat in (0, new.repeat) and now in (was, *_WIDER.get(was, ()))
-        yield Change(not wider, f"the type of {name} was {old.spelling} and is {new.spelling}")
+        yield Change(not wider, f"the type of {name} was {old.type_name} and is {new.type_name}")
     if is_paddle and old.optional != new.optional:
         yield Change(old.optional, f"{name} is {'no longer' if old.optional else 'now'} optional")
     if old.default and new.default and _default(old) != _default(new):
@@ -165,7 +173,7 @@ def _default(parameter: Parameter) -> object:
 def _compare_links(
     old: Entry, new: Entry, before: dict[str, Entry], after: dict[str, Entry]
 ) -> Iterator[Change]:
-    was, now = (each.backward.text if each.backward else "" for each in (old, new))
+    was, now = (entry.backward.text if entry.backward else "" for entry in (old, new))
     if was and not now:
         yield breaking(f"the gradient `{was}` is removed")
     elif now and not was:

@@ -28,11 +28,19 @@ class Block:
 
 def attribute_checks(op: Op) -> list[Block]:
     """Cast each attribute to its declared type, then test the rules that read nothing else."""
-    steps = [(_needs_cast(each), _cast(op, each)) for each in op.attributes if each.kind != "group"]
-    for each in op.requirements:
-        if _reads_only_attributes(op, each.rule):
-            unmet = _conjunction([*_guards(each.rule), python_code.negation(each.rule)])
-            steps.append((unmet, call("raise _rules.unmet", literal(op.name), *_error(op, each))))
+    steps = [
+        (_needs_cast(attribute), _cast(op, attribute))
+        for attribute in op.attributes
+        if attribute.kind != "group"
+    ]
+    for requirement in op.requirements:
+        if _reads_only_attributes(op, requirement.rule):
+            unmet = _conjunction(
+                [*_guards(requirement.rule), python_code.negation(requirement.rule)]
+            )
+            steps.append(
+                (unmet, call("raise _rules.unmet", literal(op.name), *_error(op, requirement)))
+            )
     return [Block(guard, (statement,)) for guard, statement in steps]
 
 
@@ -40,9 +48,12 @@ def structural_attributes(op: Op) -> tuple[str, ...]:
     """The attributes that key a plan: all but the plain floats that InferMeta never reads."""
     read = _read_by_infer_meta(op)
     return tuple(
-        each.name
-        for each in op.attributes
-        if each.kind != "float" or each.is_list or each.optional or each.name in read
+        attribute.name
+        for attribute in op.attributes
+        if attribute.kind != "float"
+        or attribute.is_list
+        or attribute.optional
+        or attribute.name in read
     )
 
 
@@ -50,7 +61,7 @@ def cast_attributes(op: Op) -> list[Block]:
     """InferMeta's first statements: check the attributes, and rebind those that it reads."""
     if not op.attributes:
         return []
-    names = [each.name for each in op.attributes]
+    names = [attribute.name for attribute in op.attributes]
     read = _read_by_infer_meta(op)
     steps = [call(f"{'_values, _ = ' if read else ''}_attributes.{op.name}", *names)]
     rebound = [f"{name} = _values[{i}]" for i, name in enumerate(names) if name in read]
@@ -58,7 +69,11 @@ def cast_attributes(op: Op) -> list[Block]:
 
 
 def open_checker(op: Op) -> Code:
-    inputs = (f"{each.name}={each.name}" for each in op.inputs if not (each.optional or each.when))
+    inputs = (
+        f"{tensor.name}={tensor.name}"
+        for tensor in op.inputs
+        if not (tensor.optional or tensor.when)
+    )
     return call("with _rules.Checker", literal(op.name), *inputs, tail=" as _check:")
 
 
@@ -98,17 +113,17 @@ def gradient_infer_meta(forward: Op, op: Op) -> list[Block]:
         )
     metas = {output.name: " or ".join(output.gradient_of) for output in op.outputs}
     results = [
-        f"{each.name}=_rules.unless_like({metas[each.name]}, {metas.get(other, other)})"
-        if (other := each.unless_like)
-        else f"{each.name}={metas[each.name]}"
-        for each in op.outputs
+        f"{output.name}=_rules.unless_like({metas[output.name]}, {metas.get(other, other)})"
+        if (other := output.unless_like)
+        else f"{output.name}={metas[output.name]}"
+        for output in op.outputs
     ]
     steps.append(("", call(f"return _outputs.{outputs_class(op)}", *results)))
     return _blocks(steps)
 
 
 def _read_by_infer_meta(op: Op) -> set[str]:
-    attributes = {each.name for each in op.attributes}
+    attributes = {attribute.name for attribute in op.attributes}
     if op.infer_meta:
         return attributes
     tensors = (*op.inputs, *op.outputs)
@@ -118,9 +133,12 @@ def _read_by_infer_meta(op: Op) -> set[str]:
         *(dim.size for tensor in tensors for dim in tensor.dims),
         *(tensor.when for tensor in tensors if tensor.when),
     ]
-    dtypes = [*(each.dtype for each in tensors), *(each for _, rule in op.dtypes for each in rule)]
+    dtypes = [
+        *(tensor.dtype for tensor in tensors),
+        *(choice for _, rule in op.dtypes for choice in rule),
+    ]
     read = {rule.name for rule in dtypes if not rule.literal}
-    return attributes & read.union(*(each.names for each in expressions))
+    return attributes & read.union(*(expression.names for expression in expressions))
 
 
 def _blocks(steps: Iterable[_Guarded]) -> list[Block]:
@@ -165,7 +183,7 @@ def _named(tensor: Tensor) -> tuple[Code, Code]:
 
 
 def _reads_only_attributes(op: Op, rule: Expr) -> bool:
-    return rule.names <= {each.name for each in op.attributes}
+    return rule.names <= {attribute.name for attribute in op.attributes}
 
 
 def _error(op: Op, requirement: Requirement) -> list[Code]:
@@ -194,10 +212,10 @@ def _dtypes_read(op: Op, names: set[str], trees: list[ast.expr]) -> Iterator[Cod
     nodes = (node for tree in trees for node in ast.walk(tree))
     spelt = {ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute)}
     items = []
-    for each in op.inputs:
-        text = f"{each.name}.dtype"
-        if text in spelt or (each.dtype.name in names and not each.dtype.literal):
-            value = f"None if {each.name} is None else {text}" if each.optional else text
+    for tensor in op.inputs:
+        text = f"{tensor.name}.dtype"
+        if text in spelt or (tensor.dtype.name in names and not tensor.dtype.literal):
+            value = f"None if {tensor.name} is None else {text}" if tensor.optional else text
             items.append(f"{literal(text)}: {value}")
     if items:
         yield Group("**{", items, "}")
@@ -221,9 +239,9 @@ def _dtype_steps(op: Op, inputs: list[Tensor]) -> Iterator[_Guarded]:
     unchecked = list(inputs)
     for symbol, choices in op.dtypes:
         allowed = tuple_of(map(python_code.dtype, choices))
-        binders = (each for each in inputs if str(each.dtype) == symbol)
-        is_returned = any(each.dtype.name == symbol for each in op.outputs)
-        if is_returned and not choices[0].literal and all(each.optional for each in binders):
+        binders = (tensor for tensor in inputs if str(tensor.dtype) == symbol)
+        is_returned = any(output.dtype.name == symbol for output in op.outputs)
+        if is_returned and not choices[0].literal and all(binder.optional for binder in binders):
             yield "", f"{symbol} = {python_code.dtype(choices[0])}"
         for tensor in inputs:
             if str(tensor.dtype) == symbol and not tensor.dtype.literal:
@@ -268,17 +286,25 @@ def _only_binds(tensor: Tensor) -> bool:
 
 def _lets_and_requirements(op: Op) -> Iterator[_Guarded]:
     """Each requirement runs as soon as it can, so that it guards the `let`s after it."""
-    waiting = [each for each in op.requirements if not _reads_only_attributes(op, each.rule)]
+    waiting = [
+        requirement
+        for requirement in op.requirements
+        if not _reads_only_attributes(op, requirement.rule)
+    ]
     for done in range(len(op.lets) + 1):
         pending = {name for name, _ in op.lets[done:]}
-        for ready in [each for each in waiting if pending.isdisjoint(each.rule.names)]:
+        for ready in [
+            requirement for requirement in waiting if pending.isdisjoint(requirement.rule.names)
+        ]:
             waiting.remove(ready)
             args = (expression(ready.rule), *_error(op, ready))
             yield _conjunction(_guards(ready.rule)), call("_check.require", *args)
         if done < len(op.lets):
             name, value = op.lets[done]
             origin = [
-                _named(each) for each in op.inputs if each.name in value.names and not each.optional
+                _named(tensor)
+                for tensor in op.inputs
+                if tensor.name in value.names and not tensor.optional
             ]
             source = origin[0] if origin else (literal(value.text),)
             yield "", call(f"{name} = _check.bind", literal(name), expression(value), *source)

@@ -10,11 +10,10 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from ..formula import rates
 from ..ir.graph import REDUCTIONS, Formula, Node, Varies
 from ..ir.ops import Op
-from ..source.names import cpp_name
-from .statements import OPERATORS, Names, Scope, Text
+from ..source.names import camel_case, cpp_name
+from .statements import OPERATORS, Block, Names, Text
 
 _RESERVED = (
     "Acc",
@@ -39,7 +38,9 @@ def function_name(op: Op) -> str:
 def column_sums(op: Op, formula: Formula) -> list[str]:
     """The members that are sums over rows."""
     return [
-        f"p.{cpp_name(each.name)}" for each in op.outputs if formula.roles[each.name] == "weight"
+        f"p.{cpp_name(output.name)}"
+        for output in op.outputs
+        if formula.roles[output.name] == "weight"
     ]
 
 
@@ -54,7 +55,7 @@ class _Kernel:
         self._formula = formula
         self._nodes = formula.nodes
         self._names = Names(_RESERVED, cpp_name)
-        self._outer = Scope(self._spell, formula.names, self._names)
+        self._outer = Block(self._emit, formula.names, self._names)
         self._dropouts: dict[int, str] = {}
         by_element = (node for node in self._nodes if node.varies == Varies.BY_ELEMENT)
         # What a pass reads from outside it is computed once, before it.
@@ -75,7 +76,7 @@ class _Kernel:
                 yield "const Acc {} = {};".format(*self._outer.bind(node, member, node.value))
             elif node.op == "dropout" and node.value not in self._dropouts:
                 name = self._dropouts[node.value] = self._names.new("dropout")
-                rate = rates.spell(formula.rates[node.value], cpp=True)
+                rate = _of_attributes(formula.rates[node.value])
                 yield f"const auto {name} = make_dropout<Tile>(p, {rate}, {node.value});"
         yield from self._inputs("weight")
         if sums:
@@ -122,13 +123,13 @@ class _Kernel:
         absent = dict(self._formula.absent)
         for tensor in self._op.inputs:
             node = next(
-                (each for each in self._nodes if (each.op, each.value) == ("tensor", tensor.name)),
+                (node for node in self._nodes if (node.op, node.value) == ("tensor", tensor.name)),
                 None,
             )
             if node is None or self._formula.roles[tensor.name] != role:
                 continue
             method = {"weight": "weight", "per_row": "scalar"}.get(role, "load")
-            default = f", {_number(absent.get(tensor.name, 0.0))}" * tensor.optional
+            default = f", {_number(absent.get(tensor.name, 0.0))}" if tensor.optional else ""
             name, code = self._outer.bind(
                 node, f"row.{method}(p.{cpp_name(tensor.name)}{default})", tensor.name
             )
@@ -161,10 +162,10 @@ class _Kernel:
         yield from (f"    {line}" for line in listed.split("\n"))
         self._outer.known |= {node: Text(f"{name}[{i}]") for i, node in enumerate(nodes)}
 
-    def _inner(self) -> Scope:
-        return Scope(self._spell, self._formula.names, self._names.nested(), self._outer.known)
+    def _inner(self) -> Block:
+        return Block(self._emit, self._formula.names, self._names.nested(), self._outer.known)
 
-    def _spell(self, node: Node, args: Sequence[str]) -> str | None:
+    def _emit(self, node: Node, args: Sequence[str]) -> str | None:
         match node.op:
             case "/" if node.varies == Varies.BY_ELEMENT:
                 return f"F::divide({', '.join(args)})"
@@ -173,9 +174,9 @@ class _Kernel:
             case "number":
                 return _number(node.value)
             case "flag":
-                return rates.spell(node, cpp=True)
+                return _of_attributes(node)
             case "is":
-                return f"({rates.spell(node, cpp=True)})"
+                return f"({_of_attributes(node)})"
             case "present":
                 return f"V::{cpp_name(node.value)}::kPresent"
             case "width":
@@ -192,14 +193,35 @@ class _Kernel:
         return f"F::{node.op}({', '.join(args)})"
 
 
-def _spread(node: Node, scope: Scope) -> str:
-    code = scope.known[node].code
+def _of_attributes(node: Node) -> str:
+    """An expression of the parameter struct `p`, in float64, such as a dropout's rate."""
+    args = [
+        f"({_of_attributes(arg)})" if arg.args or arg.op == "is" else _of_attributes(arg)
+        for arg in node.args
+    ]
+    match node.op:
+        case "number":
+            return repr(node.value)
+        case "attribute" | "flag":
+            return f"p.{cpp_name(node.value)}"
+        case "is":
+            member = f"p.{cpp_name(node.value[0])}"
+            return f"{member} == decltype({member})::k{camel_case(node.value[1])}"
+        case "where":
+            return "{} ? {} : {}".format(*args)
+        case "not":
+            return f"not {args[0]}"
+    return f" {node.op} ".join(args)
+
+
+def _spread(node: Node, block: Block) -> str:
+    code = block.known[node].code
     return code if node.varies == Varies.BY_ELEMENT else f"F::spread({code})"
 
 
 def _number(value: float) -> str:
     if math.isinf(value):
-        return f"Acc({'-' * (value < 0)}infinity())"
+        return "Acc(-infinity())" if value < 0 else "Acc(infinity())"
     return f"Acc({int(value) if value and value.is_integer() and abs(value) < 1e9 else value!r})"
 
 

@@ -29,15 +29,19 @@ def _forward_entry(op: Op) -> dict[str, Any]:
         "dtypes": {symbol: Inline(map(str, choices)) for symbol, choices in op.dtypes},
         "args": {arg.name: arg.type_text for arg in op.args},
         "output": {output.name: output.type_text for output in op.outputs},
-        "describe": {each.name: each.doc for each in (*op.args, *op.outputs) if each.doc},
-        "optional": Inline(each.name for each in tensors if each.optional and not each.when),
-        "intermediate": Inline(each.name for each in op.outputs if each.intermediate),
+        "describe": {arg.name: arg.doc for arg in (*op.args, *op.outputs) if arg.doc},
+        "optional": Inline(
+            tensor.name for tensor in tensors if tensor.optional and not tensor.when
+        ),
+        "intermediate": Inline(output.name for output in op.outputs if output.intermediate),
         "keyword_only": Inline(arg.name for arg in op.args if arg.keyword_only),
-        "when": {each.name: each.when.text for each in op.outputs if each.when},
+        "when": {output.name: output.when.text for output in op.outputs if output.when},
         "let": {name: value.text for name, value in op.lets},
         "require": [
-            {"rule": each.rule.text, "means": each.means} if each.means else each.rule.text
-            for each in op.requirements
+            {"rule": requirement.rule.text, "means": requirement.means}
+            if requirement.means
+            else requirement.rule.text
+            for requirement in op.requirements
         ],
         "random": op.random and op.random.text,
         "aliases": {
@@ -56,7 +60,7 @@ def _body(op: Op) -> dict[str, Any]:
         return {"composite": op.composite, "infer_meta": op.infer_meta}
     if not op.formula:
         return {**_functions(op), "infer_meta": op.infer_meta}
-    masks = {each.name for each in op.inputs if is_mask(each)}
+    masks = {tensor.name for tensor in op.inputs if is_mask(tensor)}
     absent = {name: bool(value) if name in masks else value for name, value in op.formula.absent}
     return {
         "absent": absent,
@@ -69,7 +73,7 @@ def _functions(op: Op) -> dict[str, Any]:
     return {
         "kernel": op.kernel if isinstance(op.kernel, str) else dict(op.kernel),
         "reference": op.reference,
-        "layout": {each.name: Inline(each.layout) for each in op.outputs if each.layout},
+        "layout": {output.name: Inline(output.layout) for output in op.outputs if output.layout},
         "flops": op.flops and op.flops.text,
     }
 
@@ -81,8 +85,10 @@ def _value_aliases(op: Op) -> dict[str, str]:
     for attribute in op.attributes:
         for pair in attribute.value_aliases:
             alias, value = pair
-            sharing = [each for each in op.attributes if value in each.choices]
-            bare = value not in taken and all(pair in each.value_aliases for each in sharing)
+            sharing = [attribute for attribute in op.attributes if value in attribute.choices]
+            bare = value not in taken and all(
+                pair in attribute.value_aliases for attribute in sharing
+            )
             aliases[alias] = value if bare else f"{attribute.name}.{value}"
     return aliases
 
@@ -90,8 +96,12 @@ def _value_aliases(op: Op) -> dict[str, str]:
 def _backward_entry(op: Op) -> dict[str, Any]:
     if not (gradient := op.gradient) or gradient.op.formula:
         return {}
-    fallbacks = {each.read_without: each.name for each in gradient.op.inputs if each.read_without}
-    others = {each.name: each.unless_like for each in gradient.op.outputs if each.unless_like}
+    fallbacks = {
+        tensor.read_without: tensor.name for tensor in gradient.op.inputs if tensor.read_without
+    }
+    others = {
+        output.name: output.unless_like for output in gradient.op.outputs if output.unless_like
+    }
     sources = {
         name: f"{source} or {others[source]}" if source in others else source
         for name, source in gradient.sources

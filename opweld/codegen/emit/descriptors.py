@@ -9,7 +9,7 @@ from ..source.names import cpp_name
 from .checks import structural_attributes
 from .python_code import Code, Group, call, expression, keyword, literal, tuple_of
 from .signatures import outputs_class
-from .structs import Struct
+from .structs import CppStruct
 
 
 def op_descriptor(op: Op, forward: Op, library: str) -> Code:
@@ -18,27 +18,29 @@ def op_descriptor(op: Op, forward: Op, library: str) -> Code:
         "name": literal(op.name),
         "library": literal(library),
         "package": "__package__",
-        "inputs": _table((each.name, _dtype(each.dtype)) for each in op.inputs),
+        "inputs": _table((tensor.name, _dtype(tensor.dtype)) for tensor in op.inputs),
         "optional": _names(
-            each for each in (*op.inputs, *op.outputs) if each.optional and not each.when
+            tensor for tensor in (*op.inputs, *op.outputs) if tensor.optional and not tensor.when
         ),
-        "conditional": _names(each for each in op.outputs if each.when),
+        "conditional": _names(output for output in op.outputs if output.when),
         "shape_only": _mapping(
-            (each.name, each.read_without) for each in op.inputs if each.shape_only
+            (tensor.name, tensor.read_without) for tensor in op.inputs if tensor.shape_only
         ),
-        "attributes": _table((each.name, _attribute_type(each)) for each in op.attributes),
+        "attributes": _table(
+            (attribute.name, _attribute_type(attribute)) for attribute in op.attributes
+        ),
         "structural": literal(structural_attributes(forward) or None),
         "outputs": f"_outputs.{outputs_class(op)}",
-        "intermediate": _names(each for each in op.outputs if each.intermediate),
+        "intermediate": _names(output for output in op.outputs if output.intermediate),
         "dtypes": _table((name, tuple_of(map(_dtype, choices))) for name, choices in op.dtypes),
         "random": "True" if op.random else None,
         "autocast": None if op.autocast == "lower" else literal(op.autocast),
-        "layouts": _mapping((each.name, each.layout) for each in op.outputs if each.layout),
+        "layouts": _mapping((output.name, output.layout) for output in op.outputs if output.layout),
         "check_attributes": f"_attributes.{forward.name}",
         "infer_meta": f"_infer_meta.{op.name}",
         **_body(op),
         "gradient_of": _mapping(
-            (each.name, each.gradient_of) for each in op.outputs if each.gradient_of
+            (output.name, output.gradient_of) for output in op.outputs if output.gradient_of
         ),
         "gradient": None
         if gradient is None
@@ -54,7 +56,9 @@ def op_descriptor(op: Op, forward: Op, library: str) -> Code:
 
 
 def _sources(gradient: Gradient) -> Iterable[tuple[str, Value]]:
-    others = {each.name: each.unless_like for each in gradient.op.outputs if each.unless_like}
+    others = {
+        output.name: output.unless_like for output in gradient.op.outputs if output.unless_like
+    }
     for name, source in gradient.sources:
         yield name, (source, others[source]) if source in others else (source,)
 
@@ -70,10 +74,10 @@ def _body(op: Op) -> dict[str, Code | None]:
     }
 
 
-def struct_descriptor(op: Op, struct: Struct) -> Code:
+def struct_descriptor(op: Op, struct: CppStruct) -> Code:
     members: list[Code] = [
-        call("Member", *map(literal, (each.name, each.cpp_name, each.slot)))
-        for each in (*struct.members, *struct.sizes)
+        call("Member", *map(literal, (member.name, member.cpp_name, member.slot)))
+        for member in (*struct.members, *struct.sizes)
     ]
     if struct.random:
         members.append('Member("rng", "rng", "rng")')
@@ -81,9 +85,11 @@ def struct_descriptor(op: Op, struct: Struct) -> Code:
     constants = [
         call(
             "Constant",
-            *map(literal, (each.name, cpp_name(each.name), each.choices or (False, True))),
+            *map(
+                literal, (constant.name, cpp_name(constant.name), constant.choices or (False, True))
+            ),
         )
-        for each in struct.constants
+        for constant in struct.constants
     ]
     return call(
         f"{op.name} = Struct",
@@ -98,7 +104,7 @@ def struct_descriptor(op: Op, struct: Struct) -> Code:
 def dispatch(op: Op, method: str) -> Code:
     """The one statement of a generated function."""
     args: list[Code] = [
-        tuple_of(each.name for each in group) for group in (op.inputs, op.attributes)
+        tuple_of(tensor.name for tensor in group) for group in (op.inputs, op.attributes)
     ]
     if op.random:
         args.append("generator")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Sequence
 
 from ..formula import rates
@@ -9,7 +10,7 @@ from ..ir.graph import REDUCTIONS, Formula, Node, Varies, reachable
 from ..ir.ops import Op
 from .cuda_source import function_name
 from .python_code import Code, Group, call, keyword, literal
-from .statements import OPERATORS, Names, Scope
+from .statements import OPERATORS, Block, Names
 
 _FINISH = {"full": "full", "per_row": "per_row", "weight": "column_sum"}
 
@@ -28,7 +29,7 @@ def plan(op: Op, formula: Formula) -> Code:
         ("broadcast", "broadcast", op.inputs),
         ("sums", "weight", op.outputs),
     ):
-        if names := tuple(each.name for each in tensors if formula.roles[each.name] == role):
+        if names := tuple(tensor.name for tensor in tensors if formula.roles[tensor.name] == role):
             found.append(keyword(key, literal(names)))
     found.append(f"held={0 if ops.isdisjoint(REDUCTIONS) else 2 if op.forward else 1}")
     if op.forward and "max" in ops:
@@ -44,21 +45,21 @@ def reference(op: Op, formula: Formula, name: str) -> tuple[Code, list[Code]]:
     for node in (*nodes, *reachable(formula.rates[i] for i in draws)):
         if node.op in ("tensor", "attribute", "flag", "present", "is"):
             used.add(node.value[0] if node.op == "is" else node.value)
-    parameters = [arg.name for arg in op.args if arg.name in used] + ["rng"] * bool(draws)
+    parameters = [arg.name for arg in op.args if arg.name in used] + (["rng"] if draws else [])
     names = Names([*(arg.name for arg in op.args), "rng"])
 
-    others = [each.name for each in op.inputs if each.name in used - {formula.like}]
+    others = [tensor.name for tensor in op.inputs if tensor.name in used - {formula.like}]
     body: list[Code] = [call("_rows = _formula.Rows", formula.like, *others)]
     for i in draws:
-        rate = rates.spell(formula.rates[i])
+        rate = ast.unparse(rates.as_tree(formula.rates[i]))
         body.append(call(f"_dropout_{i + 1} = _rows.dropout", "rng", rate, f"stream={i}"))
-    scope = Scope(_spell, formula.names, names)
+    block = Block(_emit, formula.names, names)
     # What tests an input's presence comes before what replaces an absent one.
     for node in sorted(nodes, key=lambda node: node.op != "present"):
         if node.op == "present":
             body.append(
                 "{} = {}".format(
-                    *scope.bind(node, f"{node.value} is not None", f"has_{node.value}")
+                    *block.bind(node, f"{node.value} is not None", f"has_{node.value}")
                 )
             )
         elif node.op == "attribute":
@@ -66,39 +67,41 @@ def reference(op: Op, formula: Formula, name: str) -> tuple[Code, list[Code]]:
         elif node.op == "size":
             body.append(
                 "{} = {}".format(
-                    *scope.bind(node, f"_rows.number({_size(op, formula, node.value)})", node.value)
+                    *block.bind(node, f"_rows.number({_size(op, formula, node.value)})", node.value)
                 )
             )
         elif node.op == "tensor":
             body += _input(op, formula, node)
-    body += [f"{target} = {code}" for target, code in scope.write([*formula.results.values()])]
+    body += [f"{target} = {code}" for target, code in block.write([*formula.results.values()])]
     results = (
-        f"{literal(output)}: _rows.{_FINISH[formula.roles[output]]}({scope.known[node].code})"
+        f"{literal(output)}: _rows.{_FINISH[formula.roles[output]]}({block.known[node].code})"
         for output, node in formula.results.items()
     )
     body.append(Group("return {", results, "}"))
     return call(
-        f"def {name}", *(f"{each}: Any" for each in parameters), tail=" -> dict[str, Any]:"
+        f"def {name}",
+        *(f"{parameter}: Any" for parameter in parameters),
+        tail=" -> dict[str, Any]:",
     ), body
 
 
 def _input(op: Op, formula: Formula, node: Node) -> list[Code]:
     name = node.value
     value = f"{name}[..., None]" if node.varies == Varies.BY_ROW else name
-    if any(each.name == name and each.optional for each in op.inputs):
+    if any(tensor.name == name and tensor.optional for tensor in op.inputs):
         absent = literal(dict(formula.absent).get(name, 0.0))
         value = f"_rows.number({absent}) if {name} is None else {value}"
     return [] if value == name else [f"{name} = {value}"]
 
 
 def _size(op: Op, formula: Formula, symbol: str) -> str:
-    dims = next(each.dims for each in op.inputs if each.name == formula.like)
+    dims = next(tensor.dims for tensor in op.inputs if tensor.name == formula.like)
     position = [dim.size.text for dim in dims].index(symbol)
     after_star = any(dim.variadic for dim in dims[:position])
-    return f"_rows.shape[{position - len(dims) * after_star}]"
+    return f"_rows.shape[{position - len(dims) if after_star else position}]"
 
 
-def _spell(node: Node, args: Sequence[str]) -> str | None:
+def _emit(node: Node, args: Sequence[str]) -> str | None:
     match node.op:
         case operator if operator in OPERATORS:
             return None

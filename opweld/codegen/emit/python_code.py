@@ -1,4 +1,4 @@
-"""Spell IR values as Python and C++ source. Users' text goes through here, and stays text."""
+"""Emit IR values as Python and C++ source. Users' text goes through here, and stays text."""
 
 from __future__ import annotations
 
@@ -192,7 +192,7 @@ def shape(dims: tuple[Dim, ...]) -> Code:
             size = f"_rules.or_ones({size})" if dim.variadic else f"_rules.OrOne({size})"
         elif dim.variadic and isinstance(dim.size.tree, ast.IfExp):
             size = f"({size})"
-        items.append("*" * dim.variadic + size)
+        items.append(f"*{size}" if dim.variadic else size)
     return tuple_of(items)
 
 

@@ -89,9 +89,9 @@ def render(library: Library, folder: Path) -> dict[str, str]:
     """Each file's path inside `generated/`, to its text. `folder` holds the declarations."""
     environment = _environment()
     pairs = [
-        (op, each)
+        (op, entry)
         for op in library.ops
-        for each in ([op.gradient.op] if op.gradient else []) + [op]
+        for entry in ([op.gradient.op] if op.gradient else []) + [op]
     ]
     context = {"library": library, "pairs": pairs, "abi_version": ABI_VERSION}
     context["digest"] = declarations_digest(folder)

@@ -41,7 +41,7 @@ def definition(op: Op, tensor_type: str, returns: str) -> Group:
 
 
 def attribute_checker(op: Op) -> Group:
-    parameters = (f"{each.name}: Any" for each in op.attributes)
+    parameters = (f"{attribute.name}: Any" for attribute in op.attributes)
     return call(f"def {op.name}", *parameters, tail=" -> tuple[tuple[Any, ...], bool]:")
 
 
@@ -88,7 +88,10 @@ def rules(op: Op) -> list[tuple[str, str]]:
     return [
         *((f"{symbol} in ({', '.join(map(str, choices))})", "") for symbol, choices in op.dtypes),
         *((f"{name} = {value}", "") for name, value in op.lets),
-        *((each.rule.text, each.means and f": {each.means}") for each in op.requirements),
+        *(
+            (requirement.rule.text, requirement.means and f": {requirement.means}")
+            for requirement in op.requirements
+        ),
     ]
 
 

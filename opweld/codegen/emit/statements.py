@@ -24,8 +24,8 @@ class Text(NamedTuple):
     precedence: int = ATOM
 
 
-Spell = Callable[[Node, Sequence[str]], str | None]
-"""Spells a leaf, or a call on arguments that are already spelt. None leaves it to an operator."""
+Emit = Callable[[Node, Sequence[str]], str | None]
+"""Gives the code of a leaf, or of a call from its arguments' code; None for an operator."""
 
 
 class Names:
@@ -48,18 +48,18 @@ class Names:
         return name
 
 
-class Scope:
+class Block:
     """The values that have been written so far, and the means to write more."""
 
     def __init__(
         self,
-        spell: Spell,
+        emit: Emit,
         labels: Mapping[Node, str],
         names: Names,
         known: Mapping[Node, Text] | None = None,
     ) -> None:
         self.known = dict(known or {})
-        self._spell = spell
+        self._emit = emit
         self._labels = labels
         self._names = names
 
@@ -93,7 +93,7 @@ class Scope:
 
     def _text(self, node: Node) -> Text:
         args = [self.known[arg] for arg in node.args]
-        if code := self._spell(node, [arg.code for arg in args]):
+        if code := self._emit(node, [arg.code for arg in args]):
             return Text(code, _UNARY if code.startswith("-") else ATOM)
         if node.op != "neg":
             level = _PRECEDENCE[node.op]

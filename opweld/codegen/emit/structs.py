@@ -12,7 +12,7 @@ _NUMBER_TYPES = {"float": "double", "int": "opweld::Index"}
 
 
 @dataclass(frozen=True)
-class Member:
+class CppMember:
     name: str
     slot: Slot
     cpp_type: str
@@ -24,12 +24,12 @@ class Member:
 
 
 @dataclass(frozen=True)
-class Struct:
+class CppStruct:
     """Run-time values are members. Flags and enums are constants of the compiled variant."""
 
     name: str
-    members: tuple[Member, ...]
-    sizes: tuple[Member, ...]
+    members: tuple[CppMember, ...]
+    sizes: tuple[CppMember, ...]
     constants: tuple[Attribute, ...]
     random: bool
 
@@ -40,31 +40,35 @@ class Struct:
         return sum(SLOT_BYTES[slot] for slot in slots)
 
 
-def struct_of(op: Op, forward: Op) -> Struct:
+def struct_of(op: Op, forward: Op) -> CppStruct:
     members = [
-        _tensor(each, "input") for each in op.inputs if not each.shape_only or each.read_without
+        _tensor(tensor, "input")
+        for tensor in op.inputs
+        if not tensor.shape_only or tensor.read_without
     ]
-    members += [_tensor(each, "output") for each in op.outputs]
-    scalars = [each for each in op.attributes if not each.is_list]
-    for each in scalars:
-        if each.kind in _NUMBER_TYPES:
-            slot: Slot = "float" if each.kind == "float" else "int"
-            cpp_type = _NUMBER_TYPES[each.kind]
-            if each.optional:
+    members += [_tensor(output, "output") for output in op.outputs]
+    scalars = [attribute for attribute in op.attributes if not attribute.is_list]
+    for scalar in scalars:
+        if scalar.kind in _NUMBER_TYPES:
+            slot: Slot = "float" if scalar.kind == "float" else "int"
+            cpp_type = _NUMBER_TYPES[scalar.kind]
+            if scalar.optional:
                 slot = "optional_float" if slot == "float" else "optional_int"
                 cpp_type = f"opweld::Optional<{cpp_type}>"
-            members.append(Member(each.name, slot, cpp_type, each.type_text))
+            members.append(CppMember(scalar.name, slot, cpp_type, scalar.type_text))
     bound = [dim for tensor in forward.inputs for dim in tensor.dims if dim.binds]
     sizes = {dim.size.text: "the product of its axes" if dim.variadic else "" for dim in bound}
     sizes |= {name: value.text for name, value in op.lets}
-    return Struct(
+    return CppStruct(
         f"{camel_case(op.name)}Params",
         tuple(members),
-        tuple(Member(name, "size", "opweld::Size", comment) for name, comment in sizes.items()),
-        tuple(each for each in scalars if each.kind in ("bool", "enum")),
+        tuple(CppMember(name, "size", "opweld::Size", comment) for name, comment in sizes.items()),
+        tuple(scalar for scalar in scalars if scalar.kind in ("bool", "enum")),
         bool(op.random),
     )
 
 
-def _tensor(tensor: Tensor, slot: Slot) -> Member:
-    return Member(tensor.name, slot, f"typename Variant::{cpp_name(tensor.name)}", tensor.type_text)
+def _tensor(tensor: Tensor, slot: Slot) -> CppMember:
+    return CppMember(
+        tensor.name, slot, f"typename Variant::{cpp_name(tensor.name)}", tensor.type_text
+    )

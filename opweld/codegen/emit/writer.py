@@ -14,21 +14,21 @@ from .render import FIXED_FILES, banner
 
 
 @dataclass(frozen=True)
-class Change:
+class FileChange:
     path: Path
     state: Literal["missing", "stale", "orphaned"]
     text: str | None
 
 
-def pending_changes(folder: Path, files: Mapping[str, str]) -> list[Change]:
+def pending_changes(folder: Path, files: Mapping[str, str]) -> list[FileChange]:
     """What differs, judged by content. An orphan is a file that `gen` wrote and would not now."""
     changes = []
     for name, text in files.items():
         path = folder / name
         if not path.exists():
-            changes.append(Change(path, "missing", text))
+            changes.append(FileChange(path, "missing", text))
         elif path.read_text("utf-8", "replace") != text:  # A checkout's CRLF reads as LF.
-            changes.append(Change(path, "stale", text))
+            changes.append(FileChange(path, "stale", text))
     # A file that every library has may be damaged past recognition, and is still ours to repair.
     is_ours = any(_is_generated(folder, name) for name in files)
     for path in (change.path for change in changes if change.state == "stale"):
@@ -38,7 +38,7 @@ def pending_changes(folder: Path, files: Mapping[str, str]) -> list[Change]:
     for path in sorted(folder.rglob("*")):
         name = path.relative_to(folder).as_posix()
         if name not in files and _is_generated(folder, name):
-            changes.append(Change(path, "orphaned", None))
+            changes.append(FileChange(path, "orphaned", None))
     return changes
 
 
@@ -50,9 +50,11 @@ def _is_generated(folder: Path, name: str) -> bool:
         return file.read(len(mark)) == mark
 
 
-def apply(changes: list[Change]) -> None:
+def apply(changes: list[FileChange]) -> None:
     """Make every change or none."""
-    contents = {each.path: None if each.text is None else each.text.encode() for each in changes}
+    contents = {
+        change.path: None if change.text is None else change.text.encode() for change in changes
+    }
     with transaction(contents):
         # Python trusts bytecode by the second and the size, and a quick edit can keep both.
         for folder in {change.path.parent for change in changes}:

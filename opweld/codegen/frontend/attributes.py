@@ -10,9 +10,9 @@ from typing import cast, get_args
 from ...runtime.dtype_names import DTYPE_NAMES
 from ..ir.ops import Attribute, AttributeKind, Value
 from ..source.diagnostics import Report, brief
-from ..source.marks import MARK
 from ..source.names import MAX_NAME_LENGTH, Namespace, camel_case
 from ..source.nodes import Scalar
+from ..source.placeholders import PLACEHOLDER
 
 MAX_ATTRIBUTE_LENGTH = 4000
 KINDS: tuple[str, ...] = get_args(AttributeKind)
@@ -43,7 +43,7 @@ def is_attribute(declaration: Scalar) -> bool:
     if "[" not in head:
         return True
     match = _DECLARATION.match(head)
-    return match is not None and match["kind"] in (*KINDS, MARK)
+    return match is not None and match["kind"] in (*KINDS, PLACEHOLDER)
 
 
 def read_attribute(name: Scalar, declaration: Scalar, report: Report) -> Attribute | None:

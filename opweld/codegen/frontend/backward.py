@@ -44,8 +44,10 @@ def read_backward(fields: Fields, name: Scalar, forward: Forward | None) -> Grad
         forward.names.claim(grad.name, "an output's gradient", name.span)
     outputs = _gradient_outputs(fields, forward, op, sources, incoming)
     outputs = _with_alternatives(fields, outputs, incoming, alternatives)
-    layouts = read_layouts(fields, [each.name for each in outputs], "a gradient that it computes")
-    outputs = tuple(replace(each, layout=layouts.get(each.name, ())) for each in outputs)
+    layouts = read_layouts(
+        fields, [output.name for output in outputs], "a gradient that it computes"
+    )
+    outputs = tuple(replace(output, layout=layouts.get(output.name, ())) for output in outputs)
     if fields.report.errors != errors:
         return None
 
@@ -118,11 +120,15 @@ def default_doc(forward: Op) -> str:
 
 def share(outputs: tuple[Tensor, ...], others: dict[str, str]) -> tuple[Tensor, ...]:
     """Let each gradient in `others` give way to the one it maps to, when that has its dtype."""
-    kept = {each.name: each for each in outputs if each.name not in others}
-    rare = [replace(each, unless_like=others[each.name]) for each in outputs if each.name in others]
-    for each in rare:
-        if other := kept.get(each.unless_like):
-            kept[other.name] = replace(other, gradient_of=other.gradient_of + each.gradient_of)
+    kept = {output.name: output for output in outputs if output.name not in others}
+    rare = [
+        replace(output, unless_like=others[output.name])
+        for output in outputs
+        if output.name in others
+    ]
+    for source in rare:
+        if other := kept.get(source.unless_like):
+            kept[other.name] = replace(other, gradient_of=other.gradient_of + source.gradient_of)
     return (*kept.values(), *rare)
 
 
@@ -143,8 +149,10 @@ def _with_alternatives(
     incoming: list[Tensor],
     alternatives: dict[str, Scalar],
 ) -> tuple[Tensor, ...]:
-    computed = {each.name: each for each in outputs}
-    plain = {each.name: each for each in (*outputs, *incoming) if each.name not in alternatives}
+    computed = {output.name: output for output in outputs}
+    plain = {
+        output.name: output for output in (*outputs, *incoming) if output.name not in alternatives
+    }
     for name, other in alternatives.items():
         if not fields.knows(other, "grads", plain, "another gradient, with no `or` of its own"):
             continue

@@ -21,7 +21,7 @@ _Convention = Callable[[ast.arguments, Op, Report], Iterator[_Fault]]
 
 
 def _plan(parameters: ast.arguments, op: Op, report: Report) -> Iterator[_Fault]:
-    positional = [each.arg for each in (*parameters.posonlyargs, *parameters.args)]
+    positional = [arg.arg for arg in (*parameters.posonlyargs, *parameters.args)]
     if not positional and not parameters.vararg:
         yield "takes no positional parameter", "a launch plan takes one `Call`"
     for name in _required(parameters):
@@ -30,8 +30,8 @@ def _plan(parameters: ast.arguments, op: Op, report: Report) -> Iterator[_Fault]
 
 
 def _reference(parameters: ast.arguments, op: Op, report: Report) -> Iterator[_Fault]:
-    offered = [*(arg.name for arg in op.args), *["rng"] * bool(op.random)]
-    offered += ["needs"] * bool(op.forward)
+    offered = [*(arg.name for arg in op.args), *(["rng"] if op.random else [])]
+    offered += ["needs"] if op.forward else []
     needed = [] if op.forward else [tensor.name for tensor in op.inputs]
     return _by_keyword(parameters, op, offered, needed, report)
 
@@ -42,7 +42,7 @@ def _infer_meta(parameters: ast.arguments, op: Op, report: Report) -> Iterator[_
 
 
 def _composite(parameters: ast.arguments, op: Op, report: Report) -> Iterator[_Fault]:
-    names = [*(arg.name for arg in op.args), *["rng"] * bool(op.random)]
+    names = [*(arg.name for arg in op.args), *(["rng"] if op.random else [])]
     return _by_keyword(parameters, op, names, names, report)
 
 
@@ -86,8 +86,8 @@ def _functions(fields: Fields) -> Iterator[tuple[str, Scalar]]:
 def _by_keyword(
     parameters: ast.arguments, op: Op, offered: Sequence[str], needed: Sequence[str], report: Report
 ) -> Iterator[_Fault]:
-    positional_only = [each.arg for each in parameters.posonlyargs]
-    named = [each.arg for each in (*parameters.args, *parameters.kwonlyargs)]
+    positional_only = [arg.arg for arg in parameters.posonlyargs]
+    named = [arg.arg for arg in (*parameters.args, *parameters.kwonlyargs)]
     unused = [name for name in offered if name not in named]
     required = _required(parameters)
     for name in positional_only:
@@ -108,6 +108,6 @@ def _required(parameters: ast.arguments) -> list[str]:
     positional = [*parameters.posonlyargs, *parameters.args]
     keywords = zip(parameters.kwonlyargs, parameters.kw_defaults, strict=True)
     return [
-        *(each.arg for each in positional[: len(positional) - len(parameters.defaults)]),
-        *(each.arg for each, default in keywords if default is None),
+        *(arg.arg for arg in positional[: len(positional) - len(parameters.defaults)]),
+        *(arg.arg for arg, default in keywords if default is None),
     ]

@@ -1,4 +1,4 @@
-"""`backward: auto`: differentiate a formula in reverse.
+"""`backward: auto`: make a formula's gradient op.
 
 The gradient saves the inputs that it reads and nothing else, and computes the forward's values
 again. In a kernel bound by memory that is free, where saving them would not be.
@@ -6,34 +6,15 @@ again. In a kernel bound by memory that is free, where saving them would not be.
 
 from __future__ import annotations
 
-import math
-from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial, reduce
-from typing import NamedTuple
 
-from ..formula.parse import power
-from ..ir.graph import Formula, Graph, Node, Varies, reachable
+from ..formula.autodiff import ReversePass
+from ..ir.graph import Node, reachable
 from ..ir.ops import Gradient, Op, Tensor
 from ..source.diagnostics import Span
 from ..source.names import Namespace
 from . import backward
 from .formulas import is_mask, module_of
-
-_KEEP_ZEROS = ("+", "-", "neg", "sum", "abs", "relu", "dropout")
-"""Their gradient is zero where the incoming one is, and where they do not choose their argument."""
-
-
-class _Cotangent(NamedTuple):
-    """A node's gradient, or one use's part of it."""
-
-    value: Node
-    guard: frozenset[Node] = frozenset()
-    """It counts only where all these conditions hold. Elsewhere its branch was not chosen, and
-    `value` may be anything, since that branch's slope may be infinite or NaN."""
-    masked: bool = True
-    """`value` is already zero wherever the guard fails."""
 
 
 def derive(op: Op, span: Span, names: Namespace) -> Gradient:
@@ -42,20 +23,20 @@ def derive(op: Op, span: Span, names: Namespace) -> Gradient:
     incoming = backward.incoming_gradients(op)
     roles = {
         **formula.roles,
-        **{each.name: formula.roles[each.name.removesuffix("_grad")] for each in incoming},
+        **{grad.name: formula.roles[grad.name.removesuffix("_grad")] for grad in incoming},
     }
     formula = replace(formula, roles=roles)
-    adjoints = _ReversePass(formula, incoming).run()
+    adjoints = ReversePass(formula, incoming).run()
 
     # Inputs with one gradient share one output, and one that only passes through needs none.
     passed = {
-        (formula.graph.tensor(each.name, roles[each.name]), each.type_text): each
-        for each in incoming
-        if not each.optional
+        (formula.graph.tensor(grad.name, roles[grad.name]), grad.type_text): grad
+        for grad in incoming
+        if not grad.optional
     }
     owners: dict[tuple[Node, str], list[Tensor]] = {}
     sources = {}
-    for tensor in (each for each in op.inputs if not is_mask(each)):
+    for tensor in (tensor for tensor in op.inputs if not is_mask(tensor)):
         leaf = formula.graph.tensor(tensor.name, roles[tensor.name])
         key = (adjoints.get(leaf) or formula.graph.number(0), tensor.type_text)
         if key not in passed:
@@ -66,23 +47,23 @@ def derive(op: Op, span: Span, names: Namespace) -> Gradient:
         backward.gradient_output(f"{group[0].name}_grad", group) for group in owners.values()
     )
     # Gradients that differ only in their dtype's symbol are one in a call where the dtypes agree.
-    first = {(value, each.shape_text): each.name for (value, _), each in passed.items()}
+    first = {(value, grad.shape_text): grad.name for (value, _), grad in passed.items()}
     twins = {
-        each.name: first.setdefault((results[each.name], each.shape_text), each.name)
-        for each in outputs
+        output.name: first.setdefault((results[output.name], output.shape_text), output.name)
+        for output in outputs
     }
     outputs = backward.share(outputs, {name: twin for name, twin in twins.items() if twin != name})
     for tensor in (*incoming, *outputs):
         names.claim(tensor.name, "a gradient", span)
 
     read = {node.value for node in reachable(results.values()) if node.op in ("tensor", "present")}
-    saves = dict.fromkeys(each.name for each in op.inputs if each.name in read)
+    saves = dict.fromkeys(tensor.name for tensor in op.inputs if tensor.name in read)
     labels = {
         value: f"d_{formula.names[node]}"
         for node, value in adjoints.items()
         if node in formula.names and value.args
     }
-    roles |= {each.name: roles[each.gradient_of[0]] for each in outputs}
+    roles |= {output.name: roles[output.gradient_of[0]] for output in outputs}
     module = module_of(op.name)
     lowered = replace(
         backward.lower(op, saves, incoming, outputs),
@@ -93,173 +74,3 @@ def derive(op: Op, span: Span, names: Namespace) -> Gradient:
         formula=replace(formula, results=results, names={**labels, **formula.names}),
     )
     return Gradient(lowered, tuple(saves), tuple(sources.items()))
-
-
-class _ReversePass:
-    def __init__(self, formula: Formula, incoming: list[Tensor]) -> None:
-        self._graph: Graph = formula.graph
-        self._parts: dict[Node, list[tuple[_Cotangent, bool]]] = defaultdict(list)
-        """Each node's cotangents so far, and whether each has a value for every element."""
-        # An output that got no gradient is a branch that was not chosen. At least one got one.
-        self._any_given = {frozenset([self._graph.leaf("present", each.name)]) for each in incoming}
-        for grad in incoming:
-            role = formula.roles[grad.name]
-            guard = [self._graph.leaf("present", grad.name)] if grad.optional else []
-            cotangent = _Cotangent(self._graph.tensor(grad.name, role), frozenset(guard))
-            output = formula.results[grad.name.removesuffix("_grad")]
-            self._parts[output].append((cotangent, role == "full"))
-
-    def run(self) -> dict[Node, Node]:
-        """The gradient of each node that has one."""
-        adjoints = {}
-        for node in reversed(reachable(self._parts)):
-            if node.varies == Varies.BY_CALL or node.is_condition or not self._parts[node]:
-                continue
-            total = self._total(node)
-            adjoints[node] = total.value if node.args else self._where(total, frozenset())
-            for arg, value, chosen in self._pull_back(node, total.value):
-                guard = total.guard if chosen is None else total.guard | {chosen}
-                masked = total.masked and node.op in _KEEP_ZEROS
-                part = _Cotangent(value, guard, masked)
-                self._parts[arg].append((part, node.varies == Varies.BY_ELEMENT))
-        return adjoints
-
-    def _total(self, node: Node) -> _Cotangent:
-        direct: list[_Cotangent] = []
-        along_row: list[_Cotangent] = []
-        for part, by_element in self._parts[node]:
-            (along_row if by_element and node.varies == Varies.BY_ROW else direct).append(part)
-        if along_row:
-            direct.append(self._sum_along_row(self._add(along_row)))
-        return self._add(direct)
-
-    def _add(self, parts: list[_Cotangent]) -> _Cotangent:
-        """The sum counts wherever any of its terms does."""
-        apply = self._graph.apply
-        common = frozenset.intersection(*(part.guard for part in parts))
-        value = reduce(partial(apply, "+"), (self._where(part, common) for part in parts))
-        rests = list(dict.fromkeys(part.guard - common for part in parts))
-        if not self._one_always_holds(rests):
-            common |= {reduce(partial(apply, "or"), map(self._all, rests))}
-        return _Cotangent(value, common, all(part.masked for part in parts))
-
-    def _one_always_holds(self, guards: list[frozenset[Node]]) -> bool:
-        lone = {condition for guard in guards if len(guard) == 1 for condition in guard}
-        return (
-            not all(guards)
-            or self._any_given.issubset(guards)
-            or any(each.op == "not" and each.args[0] in lone for each in lone)
-        )
-
-    def _sum_along_row(self, part: _Cotangent) -> _Cotangent:
-        """The sum counts in the rows where any element does."""
-        apply = self._graph.apply
-        guard = frozenset(each for each in part.guard if each.varies != Varies.BY_ELEMENT)
-        value = self._sum(self._where(part, guard))
-        if inside := part.guard - guard:
-            guard |= {apply(">", apply("sum", apply("where", self._all(inside), 1, 0)), 0)}
-        return _Cotangent(value, guard, masked=False)
-
-    def _where(self, part: _Cotangent, kept: frozenset[Node]) -> Node:
-        """Its value, with zeros wherever one of its conditions fails, apart from those `kept`."""
-        if part.masked or not (conditions := part.guard - kept):
-            return part.value
-        return self._graph.apply("where", self._all(conditions), part.value, 0)
-
-    def _all(self, conditions: frozenset[Node]) -> Node:
-        ordered = sorted(conditions, key=lambda node: node.index)
-        return reduce(partial(self._graph.apply, "and"), ordered)
-
-    def _sum(self, value: Node) -> Node:
-        """A sum along the row. Per-row factors go outside, so that it need not wait for them."""
-        apply = self._graph.apply
-        if value.varies != Varies.BY_ELEMENT:
-            return apply("*", value, self._graph.leaf("width"))
-        outside: list[tuple[str, Node]] = []
-        while value.op in ("*", "/") and min(arg.varies for arg in value.args) != Varies.BY_ELEMENT:
-            left, right = value.args
-            if right.varies == Varies.BY_ELEMENT and value.op == "/":
-                break
-            inner, factor = (right, left) if right.varies == Varies.BY_ELEMENT else (left, right)
-            outside.append((value.op, factor))
-            value = inner
-        return reduce(
-            lambda total, step: apply(step[0], total, step[1]),
-            reversed(outside),
-            apply("sum", value),
-        )
-
-    def _pull_back(self, node: Node, g: Node) -> Iterator[tuple[Node, Node, Node | None]]:
-        """Each argument, its part of `g`, and the condition under which `node` chose it."""
-        apply = self._graph.apply
-        a, b = (*node.args, node, node)[:2]
-        match node.op:
-            case "where":
-                yield b, g, a
-                yield node.args[2], g, apply("not", a)
-            case "minimum" | "maximum":  # A tie is shared equally.
-                share = apply("where", apply("==", a, b), apply("*", g, 0.5), g)
-                reaches = "<=" if node.op == "minimum" else ">="
-                yield a, share, apply(reaches, a, b)
-                yield b, share, apply(reaches, b, a)
-            case "max":
-                is_largest = apply("==", a, node)
-                ties = apply("sum", apply("where", is_largest, 1, 0))
-                yield a, apply("/", g, ties), is_largest
-            case "relu":  # A NaN is passed on, as it is in the forward.
-                yield a, apply("relu_gradient", a, g), apply("not", apply("<=", a, 0))
-            case "dropout":
-                kept = apply("!=", apply("dropout", 1, value=node.value), 0)
-                yield a, apply("dropout", g, value=node.value), kept
-            case _:
-                yield from ((arg, value, None) for arg, value in self._chain(node, g))
-
-    def _chain(self, node: Node, g: Node) -> Iterator[tuple[Node, Node]]:
-        """The chain rule, for a function that chooses nothing."""
-        apply = self._graph.apply
-        where, times, over = (partial(apply, op) for op in ("where", "*", "/"))
-        a, b = (*node.args, node, node)[:2]
-        match node.op:
-            case "+" | "-":
-                yield a, g
-                yield b, g if node.op == "+" else times(g, -1)
-            case "*" if a is b:
-                yield a, times(a, times(g, 2))
-            case "*":
-                yield a, times(g, b)
-                yield b, times(g, a)
-            case "/":
-                yield a, over(g, b)
-                yield b, times(over(times(g, node), b), -1)
-            case "pow":
-                lower = self._graph.number(b.value - 1) if b.op == "number" else apply("-", b, 1)
-                slope = times(b, power(self._graph, a, lower))
-                yield a, times(g, slope if b.op == "number" else where(apply("==", b, 0), 0, slope))
-                yield b, times(g, where(apply("==", a, 0), 0, times(node, apply("log", a))))
-            case "sum":
-                yield a, g
-            case "neg":
-                yield a, times(g, -1)
-            case "abs":
-                yield a, where(apply(">", a, 0), g, where(apply("<", a, 0), times(g, -1), 0))
-            case "exp":
-                yield a, times(g, node)
-            case "log":
-                yield a, over(g, a)
-            case "sqrt":
-                yield a, over(times(g, 0.5), node)
-            case "rsqrt":
-                yield a, times(times(times(times(g, node), node), node), -0.5)
-            case "tanh":
-                yield a, times(g, apply("-", 1, times(node, node)))
-            case "sigmoid":
-                yield a, times(g, times(node, apply("-", 1, node)))
-            case "erf":
-                yield (
-                    a,
-                    times(
-                        times(g, apply("exp", apply("neg", times(a, a)))), 2 / math.sqrt(math.pi)
-                    ),
-                )
-            case "gelu" | "silu":
-                yield a, apply(f"{node.op}_gradient", a, g)

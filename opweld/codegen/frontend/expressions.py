@@ -5,13 +5,13 @@ from __future__ import annotations
 import ast
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, NoReturn
+from typing import Literal
 
 from ...runtime.dtype_names import DTYPE_NAMES
 from ..ir.ops import Expr
-from ..source.diagnostics import FaultCode, Report, brief
+from ..source.diagnostics import Report, brief
 from ..source.nodes import Scalar
-from ..source.syntax import Parsed, parse
+from ..source.syntax import Parsed, RejectedError, parse
 
 Kind = Literal[
     "int", "float", "bool", "str", "dtype", "group", "shape", "list", "tensor", "null", "unknown"
@@ -53,10 +53,6 @@ class Symbol:
     choices: tuple[str, ...] = ()
 
 
-class _RejectedError(Exception):
-    """The fault has been reported."""
-
-
 def read(
     text: Scalar,
     scope: Mapping[str, Symbol],
@@ -70,7 +66,7 @@ def read(
 
 
 def check(
-    parsed: Parsed,
+    parsed: Parsed[ast.expr],
     node: ast.expr,
     scope: Mapping[str, Symbol],
     kinds: tuple[Kind, ...],
@@ -85,7 +81,7 @@ def check(
     checker = _Checker(parsed, scope, report, lenient=present is None)
     try:
         kind = checker.expect(node, kinds, present or frozenset())
-    except _RejectedError:
+    except RejectedError:
         return None
     text = node.id if isinstance(node, ast.Name) else ast.unparse(node)
     names, words = frozenset(checker.names), frozenset(checker.words)
@@ -114,7 +110,7 @@ def _is_null(node: ast.expr) -> bool:
 
 class _Checker:
     def __init__(
-        self, parsed: Parsed, scope: Mapping[str, Symbol], report: Report, lenient: bool
+        self, parsed: Parsed[ast.expr], scope: Mapping[str, Symbol], report: Report, lenient: bool
     ) -> None:
         self._parsed = parsed
         self._scope = scope
@@ -127,10 +123,12 @@ class _Checker:
     def expect(self, node: ast.expr, kinds: tuple[Kind, ...], present: frozenset[str]) -> Kind:
         kind = self._kind(node, present)
         if kind not in kinds:
-            expected = " or ".join(_DESCRIPTIONS[each] for each in kinds)
-            message = f"expected {expected}, but `{self._text(node)}` is {_DESCRIPTIONS[kind]}"
+            expected = " or ".join(_DESCRIPTIONS[allowed] for allowed in kinds)
+            message = (
+                f"expected {expected}, but `{self._parsed.text(node)}` is {_DESCRIPTIONS[kind]}"
+            )
             hint = "put `*` before it" if kind == "shape" and kinds == ("int",) else ""
-            self._reject(node, "wrong-type", message, hint)
+            self._parsed.reject(node, "wrong-type", message, hint)
         return kind
 
     def _kind(self, node: ast.expr, present: frozenset[str]) -> Kind:
@@ -183,10 +181,10 @@ class _Checker:
                 return "shape"
             case ast.Call(ast.Name() as function, args, []):
                 return self._call(function, args, present)
-        message = f"`{self._text(node)}` is not part of the expression language"
+        message = f"`{self._parsed.text(node)}` is not part of the expression language"
         is_open = isinstance(node, ast.Constant) and node.value is Ellipsis
         hint = "`T[...]` is for the outputs of an op with `infer_meta`" if is_open else ""
-        self._reject(node, "unsupported-expression", message, hint)
+        self._parsed.reject(node, "unsupported-expression", message, hint)
 
     def _number(self, nodes: list[ast.expr], present: frozenset[str]) -> Kind:
         kinds = [self.expect(node, _NUMBER, present) for node in nodes]
@@ -195,7 +193,7 @@ class _Checker:
     def _compare(self, a: ast.expr, op: ast.cmpop, b: ast.expr, present: frozenset[str]) -> None:
         if isinstance(op, ast.In | ast.NotIn):
             if not isinstance(b, ast.Tuple | ast.List):
-                self._reject(b, "wrong-type", "expected a list in brackets after `in`")
+                self._parsed.reject(b, "wrong-type", "expected a list in brackets after `in`")
             for item in b.elts:
                 self._equal(a, item, present)
         elif _is_null(b) and isinstance(op, ast.Eq | ast.NotEq | ast.Is | ast.IsNot):
@@ -203,7 +201,9 @@ class _Checker:
         elif isinstance(op, ast.Eq | ast.NotEq):
             self._equal(a, b, present)
         elif isinstance(op, ast.Is | ast.IsNot):
-            self._reject(b, "unsupported-expression", "`is` compares only with null", "use `==`")
+            self._parsed.reject(
+                b, "unsupported-expression", "`is` compares only with null", "use `==`"
+            )
         else:
             self._number([a, b], present)
 
@@ -220,8 +220,8 @@ class _Checker:
                 self.expect(b, _NUMBER if kind in _NUMBER else (kind,), present)
                 return
         if word not in choices:
-            message = f"`{brief(word)}` is not a value of `{self._text(a)}`"
-            self._reject(b, "unknown-name", message, self._report.suggest(word, choices))
+            message = f"`{brief(word)}` is not a value of `{self._parsed.text(a)}`"
+            self._parsed.reject(b, "unknown-name", message, self._report.suggest(word, choices))
 
     def _call(self, function: ast.Name, args: list[ast.expr], present: frozenset[str]) -> Kind:
         match function.id, args:
@@ -244,14 +244,16 @@ class _Checker:
             counts = {"cdiv": "two"} | dict.fromkeys(("broadcast", "min", "max"), "two or more")
             count = counts.get(function.id)
             expected = f"{count} arguments" if count else "one argument"
-            self._reject(function, "wrong-type", f"`{function.id}` takes {expected}")
+            self._parsed.reject(function, "wrong-type", f"`{function.id}` takes {expected}")
         hint = self._report.suggest(function.id, FUNCTIONS)
-        self._reject(function, "unknown-name", f"there is no function `{brief(function.id)}`", hint)
+        self._parsed.reject(
+            function, "unknown-name", f"there is no function `{brief(function.id)}`", hint
+        )
 
     def _optional_argument(self, node: ast.expr) -> None:
         if not isinstance(node, ast.Name) or self._lookup(node).needs != (node.id,):
-            message = f"expected an optional argument, but `{self._text(node)}` is not one"
-            self._reject(node, "wrong-type", message)
+            message = f"expected an optional argument, but `{self._parsed.text(node)}` is not one"
+            self._parsed.reject(node, "wrong-type", message)
 
     def _lookup(self, node: ast.Name) -> Symbol:
         if node.id not in self._scope:
@@ -259,9 +261,11 @@ class _Checker:
                 f"`{brief(node.id)}` is unbound; expected an argument, "
                 "a bare dimension of an input, or an earlier `let`"
             )
-            self._reject(node, "unbound-name", message, self._report.suggest(node.id, self._scope))
+            self._parsed.reject(
+                node, "unbound-name", message, self._report.suggest(node.id, self._scope)
+            )
         if self._scope[node.id].kind == "unknown":
-            raise _RejectedError
+            raise RejectedError
         self.names.add(node.id)
         return self._scope[node.id]
 
@@ -270,13 +274,8 @@ class _Checker:
         if symbol.needs and present.isdisjoint(symbol.needs):
             if not self._lenient:
                 message = f"`{node.id}` has no value when `{symbol.needs[0]}` is absent"
-                self._reject(node, "maybe-absent", message, f"test `present({symbol.needs[0]})`")
+                self._parsed.reject(
+                    node, "maybe-absent", message, f"test `present({symbol.needs[0]})`"
+                )
             self.needs[symbol.needs] = None
         return symbol
-
-    def _text(self, node: ast.expr) -> str:
-        return brief(self._parsed.text(node))
-
-    def _reject(self, node: ast.expr, code: FaultCode, message: str, hint: str = "") -> NoReturn:
-        self._report.error(self._parsed.span(node), code, message, hint)
-        raise _RejectedError

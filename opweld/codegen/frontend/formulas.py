@@ -8,14 +8,12 @@ from ...runtime.dtype_names import FLOAT_NAMES
 from ..formula import rates
 from ..formula.parse import Parser
 from ..ir.graph import Formula, Graph, Node, Role, Varies
-from ..ir.ops import DType, Expr, Op, Requirement, Tensor
+from ..ir.ops import DType, Op, Requirement, Tensor
 from ..source.diagnostics import Report, Span, brief
 from ..source.fields import Fields
 from ..source.nodes import Scalar
-from ..source.syntax import parse
-from . import expressions
+from ..source.syntax import parse_formula
 from .attributes import read_attribute
-from .forward import symbol_of
 
 
 def module_of(op_name: str) -> str:
@@ -31,9 +29,10 @@ def read_compute(fields: Fields, op: Op) -> Op | None:
         return None
     like, roles = layout
     graph = Graph()
-    parser = Parser(text, op, graph, _leaves(op, roles, graph), report)
-    if not parser.read():
+    if (parsed := parse_formula(text, report)) is None:
         return None
+    parser = Parser(parsed, op, graph, _leaves(op, roles, graph))
+    parser.read()
     results = {}
     for output in op.outputs:
         if output.name not in parser.scope:
@@ -99,16 +98,16 @@ def _roles(op: Op, report: Report) -> tuple[str, dict[str, Role]] | None:
     """A required input with the longest shape, and what each tensor is to a row of it."""
     errors = report.errors
     plain = [
-        each
-        for each in op.inputs
-        if not each.optional and not any(dim.broadcast for dim in each.dims)
+        tensor
+        for tensor in op.inputs
+        if not tensor.optional and not any(dim.broadcast for dim in tensor.dims)
     ]
     like = max(
         plain,
-        key=lambda each: (
-            len(each.dims),
-            any(dim.variadic for dim in each.dims),
-            not is_mask(each),
+        key=lambda tensor: (
+            len(tensor.dims),
+            any(dim.variadic for dim in tensor.dims),
+            not is_mask(tensor),
         ),
         default=op.inputs[0],
     )
@@ -128,9 +127,9 @@ def _roles(op: Op, report: Report) -> tuple[str, dict[str, Role]] | None:
             roles[tensor.name] = allowed[dims]
         else:
             expected = " or ".join(
-                f"[{', '.join(each)}]"
-                for each in reversed(shapes)
-                if is_input or shapes[each] != "weight"
+                f"[{', '.join(shape)}]"
+                for shape in reversed(shapes)
+                if is_input or shapes[shape] != "weight"
             )
             message = (
                 f"a formula works on rows of `{like.name}`, so `{tensor.name}` must be "
@@ -140,12 +139,12 @@ def _roles(op: Op, report: Report) -> tuple[str, dict[str, Role]] | None:
                 tensor.span,
                 "wrong-type",
                 message,
-                "only a bool mask may broadcast" * ("~" in tensor.shape_text),
+                "only a bool mask may broadcast" if "~" in tensor.shape_text else "",
             )
         if not (_is_float(tensor.dtype, op) or (is_input and is_mask(tensor))):
             message = (
                 f"a formula needs `{tensor.name}` to be "
-                f"floating-point{' or bool' * is_input}, and `{tensor.dtype}` may not be"
+                f"floating-point{' or bool' if is_input else ''}, and `{tensor.dtype}` may not be"
             )
             report.error(tensor.span, "wrong-type", message)
     return (like.name, roles) if report.errors == errors else None
@@ -160,35 +159,31 @@ def _is_float(dtype: DType, op: Op) -> bool:
 
 def _leaves(op: Op, roles: dict[str, Role], graph: Graph) -> dict[str, Node]:
     leaves = {
-        each.name: graph.tensor(each.name, roles[each.name], is_mask(each)) for each in op.inputs
+        tensor.name: graph.tensor(tensor.name, roles[tensor.name], is_mask(tensor))
+        for tensor in op.inputs
     }
-    for each in op.attributes:
-        if each.kind in ("bool", "float", "int") and not (each.is_list or each.optional):
-            leaves[each.name] = graph.leaf(
-                "flag" if each.kind == "bool" else "attribute", each.name
+    for attribute in op.attributes:
+        if attribute.kind in ("bool", "float", "int") and not (
+            attribute.is_list or attribute.optional
+        ):
+            leaves[attribute.name] = graph.leaf(
+                "flag" if attribute.kind == "bool" else "attribute", attribute.name
             )
     bound = {
         dim.size.text
-        for each in op.inputs
-        if not each.optional
-        for dim in each.dims
+        for tensor in op.inputs
+        if not tensor.optional
+        for dim in tensor.dims
         if dim.binds and not dim.variadic
     }
-    full = next(each for each in op.inputs if roles[each.name] == "full")
+    full = next(tensor for tensor in op.inputs if roles[tensor.name] == "full")
     leaves |= {str(dim): graph.leaf("size", str(dim)) for dim in full.dims if str(dim) in bound}
     return leaves
 
 
 def _with_randomness(op: Op, found: list[tuple[Node, Span]], report: Report) -> Op:
     """Require each rate to lie in [0, 1]. By default, the op draws when one of them is not 0."""
-    scope = {each.name: symbol_of(each) for each in op.attributes}
-
-    def condition(text: str, span: Span) -> Expr | None:
-        parsed = parse(Scalar(span, text), "a rate", report)
-        checked = parsed and expressions.check(parsed, parsed.tree, scope, ("bool",), report)
-        return checked[0] if checked else None
-
-    requirements, positive = list(op.requirements), {}
+    requirements, valid = list(op.requirements), []
     for rate, span in found:
         if not rates.is_rate(rate) or (rate.op == "number" and not 0 <= rate.value <= 1):
             message = (
@@ -197,12 +192,9 @@ def _with_randomness(op: Op, found: list[tuple[Node, Span]], report: Report) -> 
             )
             report.error(span, "wrong-type", message, "as in `p if training else 0`")
             continue
-        text = f"({rates.spell(rate)})" if rate.args else rates.spell(rate)
-        positive[f"{text} > 0"] = span
-        rule = condition(f"0 <= {text} <= 1", span) if rate.op != "number" else None
-        if rule and all(rule.text != each.rule.text for each in requirements):
+        valid.append(rate)
+        rule = rates.in_range(rate)
+        if rate.op != "number" and all(rule.text != known.rule.text for known in requirements):
             requirements.append(Requirement(rule))
-    random = op.random
-    if positive and not random:
-        random = condition(" or ".join(positive), found[0][1])
+    random = op.random or (rates.any_positive(valid) if valid else None)
     return replace(op, requirements=tuple(requirements), random=random)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
@@ -119,23 +120,25 @@ class _Reader:
 
         marked = [
             replace(
-                each,
+                argument,
                 doc=docs[name].text.strip() if name in docs else "",
                 keyword_only=name in keyword_only,
             )
             for name in everything
-            if (each := declared[name])
+            if (argument := declared[name])
         ]
         op = Op(
             self.name.text,
             self.name.span,
             fields.text("doc"),
             dtypes,
-            tuple(each for each in marked if each.name in args),
+            tuple(arg for arg in marked if arg.name in args),
             tuple(
-                replace(each, intermediate=each.name in hidden, layout=layouts.get(each.name, ()))
-                for each in marked
-                if isinstance(each, Tensor) and each.name in outputs
+                replace(
+                    output, intermediate=output.name in hidden, layout=layouts.get(output.name, ())
+                )
+                for output in marked
+                if isinstance(output, Tensor) and output.name in outputs
             ),
             lets,
             requirements,
@@ -217,7 +220,7 @@ class _Reader:
             binders = [
                 tensor
                 for tensor, syntax in inputs.items()
-                if syntax is None or syntax.parsed.text(syntax.dtype) == name.text
+                if syntax is None or ast.unparse(syntax.dtype) == name.text
             ]
             needs = tuple(binders) if all(binder in optional for binder in binders) else ()
             items = self.fields.as_scalars(node, name.text)
@@ -227,7 +230,9 @@ class _Reader:
             if not items:
                 self.report.error(name.span, "wrong-form", f"`{brief(name.text)}` lists no dtypes")
             parsed = filter(None, (parse(item, "a dtype", self.report) for item in items))
-            choices = [read_dtype(each, each.tree, self.scope, self.report) for each in parsed]
+            choices = [
+                read_dtype(choice, choice.tree, self.scope, self.report) for choice in parsed
+            ]
             for choice in filter(None, choices):
                 self._check_dtype_is_bound(
                     choice, name, frozenset(needs if len(needs) == 1 else ())

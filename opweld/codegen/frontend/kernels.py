@@ -37,7 +37,7 @@ def read_kernel(fields: Fields, attributes: Iterable[Attribute | None] | None) -
         fields.report.error(node.span, "missing-key", "`kernel` is empty; expected a plan function")
     elif attributes is not None and all(declared) and len(pairs) == len(node.pairs):
         choices = [AUTO, *dict(kernels)]
-        backend = next((each for each in declared if each and each.name == BACKEND), None)
+        backend = next((arg for arg in declared if arg and arg.name == BACKEND), None)
         if not backend or (
             sorted(backend.choices) != sorted(choices) or backend.optional or backend.is_list
         ):

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from ..ir.ops import Gradient, Library, Op
 from ..source.diagnostics import Report, brief
 from ..source.fields import Fields, within_limits
-from ..source.marks import report_marks
 from ..source.names import PACKAGE_NAMES, Namespace, camel_case, check_name
 from ..source.nodes import Document, Mapping, Node, Scalar, Sequence, read_file
+from ..source.placeholders import report_placeholders
 from . import backward, forward, keys
 from .derive import derive
 from .formulas import is_mask, read_compute
@@ -118,7 +118,7 @@ class _Loader:
             self.complete = False
             return
         errors = self.report.errors
-        report_marks(entry, self.report)
+        report_placeholders(entry, self.report)
         self._claim(name, "an op")
         allowed = [*(keys.BACKWARD if key == "backward_op" else keys.FORWARD)]
         fields = Fields(entry, f"the entry `{brief(name.text)}`", allowed, self.report)
@@ -151,17 +151,17 @@ class _Loader:
             gradients[name.text] = gradient
             self.declared.append(Declared(fields, gradient.op if gradient else None))
         ops = []
-        for each in self.forwards.values():
-            self.declared.append(Declared(each.fields, each.op))
-            link = None if each.fields.get("composite") else each.fields.scalar("backward")
+        for op in self.forwards.values():
+            self.declared.append(Declared(op.fields, op.op))
+            link = None if op.fields.get("composite") else op.fields.scalar("backward")
             gradient = None
             if link and link.text == "auto":
-                gradient = self._derive(each, link)
+                gradient = self._derive(op, link)
             elif link:
-                self._check_backward_link(each, link)
+                self._check_backward_link(op, link)
                 gradient = gradients.get(link.text)
-            if each.op:
-                ops.append(replace(each.op, gradient=gradient))
+            if op.op:
+                ops.append(replace(op.op, gradient=gradient))
         return tuple(ops)
 
     def _derive(self, entry: Forward, link: Scalar) -> Gradient | None:

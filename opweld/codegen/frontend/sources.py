@@ -93,7 +93,9 @@ class Sources:
             except NotFoundError:
                 continue
         functions = tuple(
-            each for each, found in module.bindings.items() if isinstance(found[0], ast.FunctionDef)
+            binding
+            for binding, found in module.bindings.items()
+            if isinstance(found[0], ast.FunctionDef)
         )
         raise NotFoundError(f"{module.path} has no `{name}`", name, functions)
 
@@ -122,12 +124,12 @@ class Sources:
         stem = self._folder.joinpath(*parts)
         if (stem / "__init__.py").is_file():
             path, package = stem / "__init__.py", parts
-        elif any(stem.with_name(stem.name + each).is_file() for each in EXTENSION_SUFFIXES):
+        elif any(stem.with_name(stem.name + suffix).is_file() for suffix in EXTENSION_SUFFIXES):
             return None
         elif (path := stem.with_name(f"{stem.name}.py")).is_file():
             package = parts[:-1]
         else:
-            beside = tuple(each.stem for each in stem.parent.glob("*.py"))
+            beside = tuple(path.stem for path in stem.parent.glob("*.py"))
             raise NotFoundError(f"there is no {path}", stem.name, beside)
         if path.stat().st_size > MAX_FILE_BYTES:
             return None
@@ -167,7 +169,7 @@ def _bound_by(statement: ast.stmt) -> list[str]:
         case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name):
             return [name]
         case ast.Import(names) | ast.ImportFrom(_, names):
-            return [each.asname or each.name.partition(".")[0] for each in names]
+            return [name.asname or name.name.partition(".")[0] for name in names]
         case ast.Assign(targets):
             nodes = (node for target in targets for node in ast.walk(target))
             return [n.id for n in nodes if isinstance(n, ast.Name) and type(n.ctx) is ast.Store]

@@ -19,7 +19,7 @@ from .expressions import CONSTANTS, Symbol
 class TensorSyntax:
     """A tensor type whose names are not yet resolved."""
 
-    parsed: Parsed
+    parsed: Parsed[ast.expr]
     dtype: ast.expr
     dims: list[tuple[ast.expr, bool, bool]]  # size, variadic, broadcast
     binds: set[int] = field(default_factory=set)
@@ -74,7 +74,7 @@ def parse_tensor(declaration: Scalar, report: Report) -> TensorSyntax | None:
 
 
 def read_dtype(
-    parsed: Parsed, node: ast.expr, scope: Mapping[str, Symbol], report: Report
+    parsed: Parsed[ast.expr], node: ast.expr, scope: Mapping[str, Symbol], report: Report
 ) -> DType | None:
     """Resolve `float32`, a dtype symbol or attribute, or `acc()` of one of these."""
     match node:
@@ -83,13 +83,13 @@ def read_dtype(
         case ast.Name() as name:
             accumulator = False
         case _:
-            message = f"expected a dtype, a symbol or `acc(T)`, found `{brief(parsed.text(node))}`"
+            message = f"expected a dtype, a symbol or `acc(T)`, found `{parsed.text(node)}`"
             report.error(parsed.span(node), "unknown-dtype", message)
             return None
     is_symbol = name.id in scope and scope[name.id].kind == "dtype"
     if is_symbol or name.id in DTYPE_NAMES:
         return DType(name.id, not is_symbol, accumulator)
-    symbols = [each for each, symbol in scope.items() if symbol.kind == "dtype"]
+    symbols = [known for known, symbol in scope.items() if symbol.kind == "dtype"]
     message = f"`{brief(name.id)}` is not a dtype, nor a symbol declared earlier under `dtypes`"
     hint = report.suggest(name.id, [*symbols, *DTYPE_NAMES])
     report.error(parsed.span(name), "unknown-dtype", message, hint)

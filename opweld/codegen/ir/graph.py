@@ -61,8 +61,10 @@ class Graph:
         return self._node("tensor", (), name, varies, is_condition)
 
     def apply(self, op: str, *operands: Node | float, value: Any = None) -> Node:
-        args = tuple(each if isinstance(each, Node) else self.number(each) for each in operands)
-        varies = max(each.varies for each in args)
+        args = tuple(
+            operand if isinstance(operand, Node) else self.number(operand) for operand in operands
+        )
+        varies = max(arg.varies for arg in args)
         varies = (
             Varies.BY_ROW if op in REDUCTIONS else Varies.BY_ELEMENT if op == "dropout" else varies
         )
@@ -71,9 +73,9 @@ class Graph:
     def _node(
         self, op: str, args: tuple[Node, ...], value: Any, varies: Varies, is_condition: bool
     ) -> Node:
-        key = (op, args, repr(value))  # By spelling, which tells 0.0 from -0.0.
+        key = (op, args, repr(value))  # Its text tells 0.0 from -0.0.
         if key not in self._nodes:
-            depth = max((each.depth for each in args), default=0) + (op in REDUCTIONS)
+            depth = max((arg.depth for arg in args), default=0) + (op in REDUCTIONS)
             self._nodes[key] = Node(len(self._nodes), op, args, value, varies, is_condition, depth)
         return self._nodes[key]
 

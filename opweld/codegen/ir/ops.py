@@ -1,6 +1,6 @@
 """The frozen form of a checked library. Every emitter reads this and nothing else.
 
-`str()` of a type, a dimension or an expression is its spelling in the op language.
+`str()` of a type, a dimension or an expression is its text in the op language.
 """
 
 from __future__ import annotations
@@ -56,7 +56,7 @@ class Dim:
     """A bare symbol that takes its value from this tensor, if nothing has bound it before."""
 
     def __str__(self) -> str:
-        return f"{'~' * self.broadcast}{'*' * self.variadic}{self.size}"
+        return f"{'~' if self.broadcast else ''}{'*' if self.variadic else ''}{self.size}"
 
 
 @dataclass(frozen=True)
@@ -98,20 +98,20 @@ class Tensor:
 
     @property
     def shape_text(self) -> str:
-        return self._spell("")
+        return self._format("")
 
     @property
     def type_text(self) -> str:
-        return self._spell(str(self.dtype))
+        return self._format(str(self.dtype))
 
-    def _spell(self, dtype: str) -> str:
+    def _format(self, dtype: str) -> str:
         if not self.dims and self.dtype.name in get_args(AttributeKind):
             return f"{dtype}[()]"  # `bool[]` is a list of flags.
         match self.dims:
             case [Dim(Expr(tree=ast.IfExp(test, ast.Tuple(a), ast.Tuple(b))), True, False)] if (
                 a and b and not isinstance(test, ast.IfExp)
             ):
-                first, second = (f"{dtype}{ast.unparse(ast.List(each))}" for each in (a, b))
+                first, second = (f"{dtype}{ast.unparse(ast.List(dims))}" for dims in (a, b))
                 return f"{first} if {ast.unparse(test)} else {second}"
         return f"{dtype}[{', '.join(map(str, self.dims))}]"
 
@@ -139,12 +139,12 @@ class Attribute:
     @property
     def type_text(self) -> str:
         kind = f"enum({', '.join(self.choices)})" if self.kind == "enum" else self.kind
-        default = f" = {self._spell(self.default)}" if self.has_default else ""
-        return f"{kind}{'[]' * self.is_list}{default}"
+        default = f" = {self._format(self.default)}" if self.has_default else ""
+        return f"{kind}{'[]' if self.is_list else ''}{default}"
 
-    def _spell(self, value: Value) -> str:
+    def _format(self, value: Value) -> str:
         if isinstance(value, tuple):
-            return f"[{', '.join(map(self._spell, value))}]"
+            return f"[{', '.join(map(self._format, value))}]"
         if value is None and "null" in self.choices:
             return "~"
         if value is None or isinstance(value, bool) or self.kind == "str":
@@ -202,7 +202,7 @@ class Op:
     @property
     def rules(self) -> tuple[Expr, ...]:
         """The conditions of `requirements`."""
-        return tuple(each.rule for each in self.requirements)
+        return tuple(requirement.rule for requirement in self.requirements)
 
     @property
     def public_outputs(self) -> tuple[Tensor, ...]:
@@ -219,5 +219,5 @@ class Library:
     def all_ops(self) -> tuple[Op, ...]:
         """Each forward op, followed by its gradient op."""
         return tuple(
-            each for op in self.ops for each in ((op, op.gradient.op) if op.gradient else (op,))
+            entry for op in self.ops for entry in ((op, op.gradient.op) if op.gradient else (op,))
         )

@@ -101,7 +101,7 @@ class Report:
         self._budget -= len(known)
         if self._budget < 0 or len(name) > _EXCERPT_WIDTH:
             return ""
-        nearest = [each for each in known if each != name and each.lower() == name.lower()]
+        nearest = [other for other in known if other != name and other.lower() == name.lower()]
         if nearest := nearest or difflib.get_close_matches(name, sorted(known), n=1):
             return f"did you mean `{nearest[0]}`?"
         return f"expected one of {quoted(known)}" if 0 < len(known) <= 24 else ""

@@ -14,14 +14,14 @@ _IN_PROPERTY = {**_IN_MESSAGE, ord(":"): "%3A", ord(","): "%2C"}
 def as_json(diagnostics: Sequence[Diagnostic], entries: int) -> str:
     records = [
         {
-            "file": each.span.source.path,
-            "line": each.span.line,
-            "column": each.span.column,
-            "severity": each.severity,
-            "code": each.code,
-            "message": _with_hint(each),
+            "file": diagnostic.span.source.path,
+            "line": diagnostic.span.line,
+            "column": diagnostic.span.column,
+            "severity": diagnostic.severity,
+            "code": diagnostic.code,
+            "message": _with_hint(diagnostic),
         }
-        for each in diagnostics
+        for diagnostic in diagnostics
     ]
     return json.dumps({"ops": entries, "diagnostics": records}, indent=2)
 

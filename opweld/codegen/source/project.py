@@ -59,7 +59,7 @@ def library_files(path: Path) -> list[Path]:
         if path.stem.endswith(half):
             prefix = path.stem.removesuffix(half)
             halves = [path.with_stem(prefix + "ops"), path.with_stem(prefix + "backward")]
-    return [each for each in halves if each.exists()]
+    return [half for half in halves if half.exists()]
 
 
 def is_yaml(path: Path) -> bool:

@@ -1,88 +1,123 @@
-"""Turn a scalar's text into a syntax tree. Nothing here or downstream evaluates it."""
+"""Turn a scalar's text into a syntax tree. Nothing here or downstream evaluates it.
+
+Dimensions, conditions and formulas all have Python's grammar, and all come through here.
+"""
 
 from __future__ import annotations
 
 import ast
 import re
 import warnings
+from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any, Generic, NoReturn, TypeVar
 
-from .diagnostics import Report, Span, brief
+from .diagnostics import FaultCode, Report, Span, brief
 from .nodes import Scalar
 
 MAX_EXPRESSION_LENGTH = 1000
 MAX_EXPRESSION_DEPTH = 32
+MAX_FORMULA_LENGTH = 10_000
 
-_STRING_OR_SPELLING = re.compile(r"""("[^"]*"|'[^']*')|~\*|\[ *\]""")
+_STRING_OR_EXTENSION = re.compile(r"""("[^"]*"|'[^']*')|~\*|\[ *\]""")
+_Tree = TypeVar("_Tree", ast.expr, ast.Module)
 
 
+class RejectedError(Exception):
+    """It ends the reading of a tree, whose fault has been reported."""
+
+
+@dataclass
 class _MalformedError(Exception):
-    """Arguments: the diagnostic's code, its reason, and the offset of the fault."""
+    code: FaultCode
+    reason: str
+    line: int = 1
+    column: int = 0
 
 
-class Parsed:
+@dataclass(frozen=True)
+class Parsed(Generic[_Tree]):
     """A tree, and the means to find any part of it in the file."""
 
-    def __init__(self, scalar: Scalar, tree: ast.expr, text: str) -> None:
-        self.scalar = scalar
-        self.tree = tree
-        self._text = text
+    scalar: Scalar
+    tree: _Tree
+    source: str
+    report: Report
 
-    def span(self, node: ast.expr) -> Span:
-        start, end = self._range(node)
+    def span(self, node: ast.expr | ast.stmt) -> Span:
+        """Where the node is, or its first line if it has several."""
+        lines = self.source.split("\n")
+        line = lines[min(node.lineno, len(lines)) - 1].encode()  # `ast` counts bytes.
+        end = node.end_col_offset if node.end_lineno == node.lineno else None
+        before, part = line[: node.col_offset], line[node.col_offset : end]
+        column, length = len(before.decode(errors="replace")), len(part.decode(errors="replace"))
+        if isinstance(self.tree, ast.Module):
+            return _in_block(self.scalar, node.lineno, column, length)
         margin = len(self.scalar.text) - len(self.scalar.text.lstrip())
-        return self.scalar.at(margin + start, end - start)
+        return self.scalar.at(margin + column, length)
 
     def text(self, node: ast.expr) -> str:
-        start, end = self._range(node)
-        return self._text[start:end]
+        """The node as it was written, on one line, and cut to a length that suits a message."""
+        return brief(" ".join((ast.get_source_segment(self.source, node) or "").split()))
 
-    def _range(self, node: ast.expr) -> tuple[int, int]:
-        start, end = node.col_offset, node.end_col_offset or node.col_offset
-        if self._text.isascii():
-            return start, end
-        data = self._text.encode()  # `ast` counts bytes.
-        return len(data[:start].decode()), len(data[:end].decode())
+    def reject(self, node: ast.expr, code: FaultCode, message: str, hint: str = "") -> NoReturn:
+        self.report.error(self.span(node), code, message, hint)
+        raise RejectedError
 
 
-def parse(scalar: Scalar, expected: str, report: Report) -> Parsed | None:
+def parse(scalar: Scalar, expected: str, report: Report) -> Parsed[ast.expr] | None:
     """Parse an expression or a tensor type. `expected` describes it for an error."""
     try:
-        return Parsed(scalar, *_parse(scalar.text))
+        return Parsed(scalar, *_expression(scalar.text), report)
     except _MalformedError as error:
-        code, reason, offset = error.args
-        message = f"cannot read `{brief(scalar.text.strip())}`: {reason}; expected {expected}"
-        report.error(scalar.at(offset, 1), code, message)
+        message = f"cannot read `{brief(scalar.text.strip())}`: {error.reason}; expected {expected}"
+        report.error(scalar.at(error.column, 1), error.code, message)
+        return None
+
+
+def parse_formula(scalar: Scalar, report: Report) -> Parsed[ast.Module] | None:
+    if len(scalar.text) > MAX_FORMULA_LENGTH:
+        message = f"the formula is longer than the limit of {MAX_FORMULA_LENGTH} characters"
+        report.error(scalar.span, "limit", message)
+        return None
+    try:
+        return Parsed(scalar, _tree(scalar.text, "exec"), scalar.text, report)
+    except _MalformedError as error:
+        span = _in_block(scalar, error.line, error.column, 1)
+        hint = "write `compute: |`, and one `name = value` to a line"
+        report.error(span, error.code, f"cannot read the formula: {error.reason}", hint)
         return None
 
 
 @lru_cache(maxsize=4096)
-def _parse(text: str) -> tuple[ast.expr, str]:
+def _expression(text: str) -> tuple[ast.expr, str]:
     if len(text) > MAX_EXPRESSION_LENGTH:
-        raise _MalformedError(
-            "limit", f"it is over the limit of {MAX_EXPRESSION_LENGTH} characters", 0
-        )
-    text = re.sub(r"\s", " ", text).strip()
-    source = _STRING_OR_SPELLING.sub(_as_python, text)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(source, mode="eval").body
-    except SyntaxError as error:
-        reason = error.msg.split(" (")[0].split(". ")[0]
-        raise _MalformedError("syntax", reason, max(0, (error.offset or len(text)) - 1)) from None
-    except ValueError as error:
-        raise _MalformedError("syntax", str(error), 0) from None
-    except (MemoryError, RecursionError):
-        raise _too_deep() from None
-    level: list[ast.AST] = [tree]
+        reason = f"it is over the limit of {MAX_EXPRESSION_LENGTH} characters"
+        raise _MalformedError("limit", reason)
+    source = _STRING_OR_EXTENSION.sub(_as_python, re.sub(r"\s", " ", text).strip())
+    level = [tree := _tree(source, "eval").body]
     for _ in range(MAX_EXPRESSION_DEPTH):
         if not (level := [child for node in level for child in ast.iter_child_nodes(node)]):
             return tree, source
     raise _too_deep()
 
 
+def _tree(source: str, mode: str) -> Any:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(source, mode=mode)
+    except SyntaxError as error:
+        reason = error.msg.split(" (")[0].split(". ")[0]
+        column = max(0, (error.offset or len(source)) - 1)
+        raise _MalformedError("syntax", reason, error.lineno or 1, column) from None
+    except ValueError as error:
+        raise _MalformedError("syntax", str(error)) from None
+    except (MemoryError, RecursionError):
+        raise _too_deep() from None
+
+
 def _as_python(match: re.Match[str]) -> str:
-    """Respell the two forms that Python's grammar lacks: `~*B`, and the empty shape `T[]`."""
+    """Rewrite the two forms that Python's grammar lacks: `~*B`, and the empty shape `T[]`."""
     if match[1]:
         return match[1]
     if match[0] == "~*":
@@ -92,4 +127,16 @@ def _as_python(match: re.Match[str]) -> str:
 
 
 def _too_deep() -> _MalformedError:
-    return _MalformedError("limit", f"it nests past the limit of {MAX_EXPRESSION_DEPTH} levels", 0)
+    return _MalformedError("limit", f"it nests past the limit of {MAX_EXPRESSION_DEPTH} levels")
+
+
+def _in_block(scalar: Scalar, line: int, column: int, length: int) -> Span:
+    """From a place in a scalar of several lines to one in the file."""
+    (source, first, start, _), lines = scalar.span, scalar.text.split("\n")
+    line = min(line, len(lines))
+    if source.lines[first - 1][start - 1 : start] != "|":
+        return scalar.at(column, length) if line == 1 else scalar.span
+    if first + line > len(source.lines):
+        return scalar.span
+    indent = max(0, source.lines[first + line - 1].find(lines[line - 1]))
+    return Span(source, first + line, indent + column + 1, length)

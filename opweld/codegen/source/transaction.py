@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-_SIGNALS = [each for each in signal.Signals if each.name in ("SIGHUP", "SIGINT", "SIGTERM")]
+_SIGNALS = [number for number in signal.Signals if number.name in ("SIGHUP", "SIGINT", "SIGTERM")]
 
 
 @contextmanager
@@ -56,13 +56,13 @@ def _signals_deferred() -> Iterator[None]:
     received: list[int] = []
     is_main = threading.current_thread() is threading.main_thread()
     handlers = {
-        each: signal.signal(each, lambda number, _: received.append(number))
-        for each in (_SIGNALS if is_main else ())
+        kind: signal.signal(kind, lambda number, _: received.append(number))
+        for kind in (_SIGNALS if is_main else ())
     }
     try:
         yield
     finally:
-        for each, handler in handlers.items():
-            signal.signal(each, handler)
+        for kind, handler in handlers.items():
+            signal.signal(kind, handler)
         for number in received:
             signal.raise_signal(number)

@@ -62,13 +62,13 @@ def evaluate(parameter: Parameter) -> Default | None:
         if parameter.repeat and text[:1] not in "[{":
             items = [_item(kind, text)] * parameter.repeat
         else:
-            items = [_item(kind, each) for each in _list_items(text)]
+            items = [_item(kind, item) for item in _list_items(text)]
     except (ValueError, ArithmeticError):
         return None
-    values = tuple(each.value for each in items if isinstance(each.value, Item))
+    values = tuple(item.value for item in items if isinstance(item.value, Item))
     if len(values) != len(items):
         return None
-    return Default(values, any(each.converted for each in items))
+    return Default(values, any(item.converted for item in items))
 
 
 def check_default(parameter: Parameter, report: Report) -> None:
@@ -76,7 +76,7 @@ def check_default(parameter: Parameter, report: Report) -> None:
     if parameter.default is None or parameter.type.kind in ("other", "dtype"):
         return
     text, span = brief(parameter.default.text), parameter.default.span
-    subject = f"the {parameter.spelling} `{brief(parameter.name)}` defaults to `{text}`"
+    subject = f"the {parameter.type_name} `{brief(parameter.name)}` defaults to `{text}`"
     if (default := evaluate(parameter)) is None:
         noun = _NOUNS.get(parameter.type.kind, "a constant")
         expected = f"a list, each item {noun}" if parameter.type.is_list else noun

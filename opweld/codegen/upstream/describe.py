@@ -24,7 +24,7 @@ def listing(catalog: Catalog) -> str:
 def declaration(entry: Entry, catalog: Catalog) -> str:
     """The entry in its own dialect, and its gradient's if that was given."""
     gradient = catalog.entries.get(entry.backward.text) if entry.backward else None
-    return dump_entries([plain_data(each.node) for each in (entry, gradient) if each])
+    return dump_entries([plain_data(part.node) for part in (entry, gradient) if part])
 
 
 def plain_data(node: Node) -> Any:

@@ -11,13 +11,13 @@ from ..frontend.keys import FORMAT
 from ..frontend.library import load_documents
 from ..ir.ops import Attribute, AttributeKind
 from ..source.diagnostics import Report, printable
-from ..source.marks import MARK
 from ..source.nodes import read_bytes
+from ..source.placeholders import PLACEHOLDER
 from ..source.printing import Inline, dump_entries
 from .defaults import evaluate
-from .model import Catalog, Entry, Parameter, Result, Signature
+from .model import Catalog, Entry, Output, Parameter, Signature
 
-_TENSOR = f"{MARK}[{MARK}]"
+_TENSOR = f"{PLACEHOLDER}[{PLACEHOLDER}]"
 _DROPPED_KEYS = {
     "inplace": "the in-place form",
     "view": "sharing an input's storage",
@@ -41,12 +41,14 @@ class Imported:
 
 
 def import_op(entry: Entry, signature: Signature, catalog: Catalog) -> Imported:
-    imported = _Importer(entry, signature, catalog, trial=False).run()
-    # With its marks filled by stand-ins, the native reader has the last word on names and order.
-    trial = _Importer(entry, signature, catalog, trial=True).run()
+    imported = _Importer(entry, signature, catalog, filled=False).run()
+    # The native reader checks the names and their order, on a copy whose placeholders are filled.
+    filled = _Importer(entry, signature, catalog, filled=True).run()
     report = Report()
-    load_documents([read_bytes(as_file([trial], "trial").encode(), "", report)], report)
-    if errors := [each.message for each in report.diagnostics if each.severity == "error"]:
+    load_documents([read_bytes(as_file([filled], "filled").encode(), "", report)], report)
+    if errors := [
+        diagnostic.message for diagnostic in report.diagnostics if diagnostic.severity == "error"
+    ]:
         raise NoEquivalentError(*(re.sub(r" at :\d+:\d+", "", message) for message in errors))
     return imported
 
@@ -70,55 +72,59 @@ def _native_name(name: str) -> str:
 
 
 class _Importer:
-    def __init__(self, entry: Entry, signature: Signature, catalog: Catalog, trial: bool) -> None:
+    def __init__(self, entry: Entry, signature: Signature, catalog: Catalog, filled: bool) -> None:
         self.entry = entry
         self.signature = signature
         self.catalog = catalog
-        self.trial = trial
+        self.filled = filled
         self.notes: list[str] = []
-        self.obstacles: list[str] = []
+        self.unsupported: list[str] = []
 
-    def _mark(self, stand_in: Any, mark: str = MARK) -> Any:
-        return stand_in if self.trial else mark
+    def _placeholder(self, example: Any, placeholder: str = PLACEHOLDER) -> Any:
+        return example if self.filled else placeholder
 
     def run(self) -> Imported:
         entry, signature = self.entry, self.signature
         if entry.name.endswith("_"):
-            self.obstacles.append("its trailing `_` marks an op that works in place")
+            self.unsupported.append("its trailing `_` marks an op that works in place")
         if not signature.inputs:
-            self.obstacles.append("it has no tensor input")
-        parameters = [each for each in signature.parameters if each.type.kind != "generator"]
-        generators = [each for each in signature.parameters if each not in parameters]
-        for each in generators:
-            if each.name != "generator" or not each.keyword_only:
-                self.notes.append(f"`{each.name}` becomes the keyword-only `generator`")
-        tensors: list[Parameter | Result] = [*signature.inputs, *signature.results]
+            self.unsupported.append("it has no tensor input")
+        parameters = [
+            parameter for parameter in signature.parameters if parameter.type.kind != "generator"
+        ]
+        generators = [
+            parameter for parameter in signature.parameters if parameter not in parameters
+        ]
+        for generator in generators:
+            if generator.name != "generator" or not generator.keyword_only:
+                self.notes.append(f"`{generator.name}` becomes the keyword-only `generator`")
+        tensors: list[Parameter | Output] = [*signature.inputs, *signature.results]
         forward = {
             "op": entry.name,
-            "args": {self._name(each.name): self._type(each) for each in parameters},
+            "args": {self._name(parameter.name): self._type(parameter) for parameter in parameters},
             "output": self._outputs(),
-            "optional": Inline(_native_name(each.name) for each in tensors if each.optional),
+            "optional": Inline(_native_name(tensor.name) for tensor in tensors if tensor.optional),
             "intermediate": Inline(
                 _native_name(r.name) for r in signature.results if r.intermediate
             ),
             "keyword_only": Inline(_native_name(p.name) for p in parameters if p.keyword_only),
-            "random": generators and self._mark("true"),
+            "random": generators and self._placeholder("true"),
             **self._bodies(),
         }
-        if self.obstacles:
-            raise NoEquivalentError(*self.obstacles)
+        if self.unsupported:
+            raise NoEquivalentError(*self.unsupported)
         self._note_dropped_keys(entry)
         backward = self._gradient()
         if backward:
             forward["backward"] = backward["backward_op"]
         elif self.catalog.dialect == "OneFlow":
-            forward["backward"] = self._mark(None)
+            forward["backward"] = self._placeholder(None)
             if f"{entry.name}_grad" in self.catalog.named:
                 self.notes.append(f"the file has `{entry.name}_grad`, but links no gradients")
         return Imported(forward, backward, self.notes)
 
     def _bodies(self) -> dict[str, str]:
-        return dict.fromkeys(("kernel", "reference"), self._mark("module.function"))
+        return dict.fromkeys(("kernel", "reference"), self._placeholder("module.function"))
 
     def _note_dropped_keys(self, entry: Entry) -> None:
         for key, what in _DROPPED_KEYS.items():
@@ -135,16 +141,17 @@ class _Importer:
     def _type(self, parameter: Parameter) -> str:
         name, (kind, is_list, or_tensor) = parameter.name, parameter.type
         if kind == "other" or (kind == "tensor" and is_list):
-            self.obstacles.append(f"the argument `{name}` is a {parameter.spelling}")
+            self.unsupported.append(f"the argument `{name}` is a {parameter.type_name}")
             return ""
         if kind == "tensor":
-            return self._mark("float32[1]", _TENSOR)
+            return self._placeholder("float32[1]", _TENSOR)
         if or_tensor:
-            self.notes.append(f"`{name}` ({parameter.spelling}) can no longer be a tensor")
+            self.notes.append(f"`{name}` ({parameter.type_name}) can no longer be a tensor")
         if parameter.repeat:
-            self.notes.append(f"`{name}` ({parameter.spelling}) can no longer be a single number")
+            self.notes.append(f"`{name}` ({parameter.type_name}) can no longer be a single number")
         # A `Scalar` may be an integer, a float or a flag, and the file does not say which.
-        declared = f"{self._mark('float') if kind == 'number' else kind}{'[]' * is_list}"
+        declared = self._placeholder("float") if kind == "number" else kind
+        declared += "[]" if is_list else ""
         if parameter.default is None:
             return declared
         if (default := evaluate(parameter)) is None:
@@ -155,8 +162,8 @@ class _Importer:
             self.notes.append(
                 f"`{name}` defaults to `{parameter.default.text}`, which C++ converts"
             )
-        if default is None or (kind == "number" and self.trial):
-            return f"{declared} = {self._mark('null')}"
+        if default is None or (kind == "number" and self.filled):
+            return f"{declared} = {self._placeholder('null')}"
         spelt_as = cast(AttributeKind, "float" if kind == "number" else kind)
         attribute = Attribute(
             name, spelt_as, parameter.span, has_default=True, default=default.value
@@ -165,18 +172,20 @@ class _Importer:
 
     def _outputs(self) -> Any:
         results = self.signature.results
-        tensor = self._mark("float32[1]", _TENSOR)
-        taken = [each.name for each in self.signature.parameters]
+        tensor = self._placeholder("float32[1]", _TENSOR)
+        taken = [parameter.name for parameter in self.signature.parameters]
         unnamed = "result" if "out" in taken else "out"
-        if [each.spelling for each in results] == ["TensorTuple"]:
+        if [result.type_name for result in results] == ["TensorTuple"]:
             self.notes.append("it returns a TensorTuple, whose length the file does not give")
-            return self._mark({unnamed: tensor})
+            return self._placeholder({unnamed: tensor})
         if not results:
-            self.obstacles.append("it returns nothing")
-        for each in results:
-            if each.spelling != "Tensor":
-                self.obstacles.append(f"the output `{each.name or unnamed}` is a {each.spelling}")
-        return {self._name(each.name or unnamed): tensor for each in results}
+            self.unsupported.append("it returns nothing")
+        for result in results:
+            if result.type_name != "Tensor":
+                self.unsupported.append(
+                    f"the output `{result.name or unnamed}` is a {result.type_name}"
+                )
+        return {self._name(result.name or unnamed): tensor for result in results}
 
     def _gradient(self) -> dict[str, Any] | None:
         if not (link := self.entry.backward):
@@ -191,7 +200,12 @@ class _Importer:
         if entry is None:
             self.notes.append(f"the files given have no `{link.text}` that differentiates it")
         first = _native_name(self.signature.inputs[0].name)
-        return {**head, "saves": self._mark(None), "grads": self._mark(first), **self._bodies()}
+        return {
+            **head,
+            "saves": self._placeholder(None),
+            "grads": self._placeholder(first),
+            **self._bodies(),
+        }
 
     def _stated_gradient(self, entry: Entry) -> dict[str, Any] | None:
         assert entry.forward is not None
@@ -199,25 +213,25 @@ class _Importer:
         # Paddle matches the `forward` string to the op by position.
         inputs = {a.name: b.name for a, b in zip(stated.inputs, real.inputs, strict=False)}
         outputs = {a.name: b for a, b in zip(stated.results, real.results, strict=False)}
-        tensors = {**inputs, **{name: each.name for name, each in outputs.items()}}
-        differentiated = [each.name.removesuffix("_grad") for each in backward.results]
+        tensors = {**inputs, **{name: output.name for name, output in outputs.items()}}
+        differentiated = [result.name.removesuffix("_grad") for result in backward.results]
         if not differentiated or not inputs.keys() >= set(differentiated):
             self.notes.append(f"the outputs of `{entry.name}` are not gradients of the inputs")
             return None
-        for each in backward.inputs:
-            output = outputs.get(each.name.removesuffix("_grad"))
-            if each.name not in tensors and (output is None or output.intermediate):
-                self.notes.append(f"`{each.name}` of `{entry.name}` has no equivalent")
-        attributes = [each.name for each in stated.attributes]
-        for each in backward.attributes:
-            if each.name not in attributes:
+        for tensor in backward.inputs:
+            output = outputs.get(tensor.name.removesuffix("_grad"))
+            if tensor.name not in tensors and (output is None or output.intermediate):
+                self.notes.append(f"`{tensor.name}` of `{entry.name}` has no equivalent")
+        attributes = [attribute.name for attribute in stated.attributes]
+        for attribute in backward.attributes:
+            if attribute.name not in attributes:
                 self.notes.append(
-                    f"`{each.name}` of `{entry.name}` is not in the forward op: left out"
+                    f"`{attribute.name}` of `{entry.name}` is not in the forward op: left out"
                 )
         if entry.backward:
             self.notes.append(f"the second-order gradient `{entry.backward.text}` is left out")
         self._note_dropped_keys(entry)
-        read = [each.name for each in backward.inputs if each.name not in entry.unread]
+        read = [tensor.name for tensor in backward.inputs if tensor.name not in entry.unread]
         return {
             "saves": Inline(_native_name(tensors[name]) for name in read if name in tensors),
             "grads": Inline(_native_name(inputs[name]) for name in differentiated),

@@ -23,7 +23,7 @@ class Type(NamedTuple):
 @dataclass(frozen=True)
 class Parameter:
     name: str
-    spelling: str
+    type_name: str
     """The type as the file writes it."""
     type: Type
     span: Span
@@ -39,10 +39,10 @@ class Parameter:
 
 
 @dataclass(frozen=True)
-class Result:
+class Output:
     name: str
     """Empty if OneFlow does not name it."""
-    spelling: str
+    type_name: str
     span: Span
     optional: bool = False
     intermediate: bool = False
@@ -51,24 +51,25 @@ class Result:
 @dataclass(frozen=True)
 class Signature:
     parameters: tuple[Parameter, ...]
-    results: tuple[Result, ...]
+    results: tuple[Output, ...]
 
     @property
     def inputs(self) -> tuple[Parameter, ...]:
-        return tuple(each for each in self.parameters if each.is_tensor)
+        return tuple(parameter for parameter in self.parameters if parameter.is_tensor)
 
     @property
     def attributes(self) -> tuple[Parameter, ...]:
-        return tuple(each for each in self.parameters if not each.is_tensor)
+        return tuple(parameter for parameter in self.parameters if not parameter.is_tensor)
 
     def __str__(self) -> str:
         items = [
-            f"{each.spelling} {each.name}{f'={each.default.text}' if each.default else ''}"
-            for each in self.parameters
+            f"{parameter.type_name} {parameter.name}"
+            + (f"={parameter.default.text}" if parameter.default else "")
+            for parameter in self.parameters
         ]
-        if (star := sum(not each.keyword_only for each in self.parameters)) < len(items):
+        if (star := sum(not parameter.keyword_only for parameter in self.parameters)) < len(items):
             items.insert(star, "*")
-        results = ", ".join(f"{each.spelling} {each.name}".strip() for each in self.results)
+        results = ", ".join(f"{result.type_name} {result.name}".strip() for result in self.results)
         return f"({', '.join(items)}) -> {results or 'Void'}"
 
 

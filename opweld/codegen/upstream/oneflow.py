@@ -8,7 +8,7 @@ from ..source.diagnostics import Report, brief
 from ..source.fields import Fields, within_limits
 from ..source.nodes import Mapping, Node, Scalar
 from .defaults import check_default
-from .model import Entry, Parameter, Result, Signature, Type
+from .model import Entry, Output, Parameter, Signature, Type
 from .text import MalformedError, Piece, check_distinct, check_identifier
 
 KEYS = ("name", "signature", "bind_python")
@@ -100,7 +100,7 @@ def _parameter(item: Piece, keyword_only: bool, report: Report) -> Parameter:
     declared, default = item.partition("=")
     if not (match := _PARAMETER.fullmatch(declared.text)):
         item.reject("an argument such as `Tensor x` or `Int32List[2] stride=1`")
-    spelling = declared.group(match, "type").known_type(TYPES, report)
+    type_name = declared.group(match, "type").known_type(TYPES, report)
     name, size = declared.group(match, "name").scalar, declared.group(match, "size")
     check_identifier(name, "an argument", report)
     if match["size"] is not None and not re.fullmatch(r"[0-9]{1,9}", size.text):
@@ -114,8 +114,8 @@ def _parameter(item: Piece, keyword_only: bool, report: Report) -> Parameter:
         default.fail("syntax", "OneFlow cannot read a comma or a space in a default, or round `=`")
     parameter = Parameter(
         name.text,
-        f"{spelling}[{size.text}]" if size.text else spelling,
-        TYPES[spelling],
+        f"{type_name}[{size.text}]" if size.text else type_name,
+        TYPES[type_name],
         name.span,
         default.scalar if default else None,
         optional=default is not None and default.text == "None",
@@ -126,15 +126,15 @@ def _parameter(item: Piece, keyword_only: bool, report: Report) -> Parameter:
     return parameter
 
 
-def _results(returned: Piece, report: Report) -> tuple[Result, ...]:
+def _results(returned: Piece, report: Report) -> tuple[Output, ...]:
     if not (match := _TYPE.fullmatch(returned.text)):
         returned.reject("one return type")
-    spelling = returned.group(match, "type").known_type(TYPES, report)
-    if not (names := [each.scalar for each in returned.group(match, "size").split()]):
-        return () if spelling == "Void" else (Result("", spelling, returned.span),)
+    type_name = returned.group(match, "type").known_type(TYPES, report)
+    if not (names := [part.scalar for part in returned.group(match, "size").split()]):
+        return () if type_name == "Void" else (Output("", type_name, returned.span),)
     for name in names:
         check_identifier(name, "an output", report)
-    results = tuple(Result(name.text, "Tensor", name.span) for name in names)
+    results = tuple(Output(name.text, "Tensor", name.span) for name in names)
     check_distinct(results, "outputs", report)
     return results
 

@@ -44,10 +44,10 @@ def read_entry(node: Node, report: Report) -> Entry | None:
     if not within_limits(node, report):
         return Entry(name.text, name.span, node, ())
     fields = Fields(node, f"the entry `{brief(name.text)}`", KEYS, report)
-    return _Reader(fields, name).read(is_backward=key == "backward_op")
+    return _PaddleReader(fields, name).read(is_backward=key == "backward_op")
 
 
-class _Reader:
+class _PaddleReader:
     def __init__(self, fields: Fields, name: Scalar) -> None:
         self.fields = fields
         self.report = fields.report
@@ -81,7 +81,7 @@ class _Reader:
             return entry
         signature = self._apply_names(Signature(parameters, results))
         self._check_kernel(signature)
-        inputs = [each.name for each in signature.inputs]
+        inputs = [tensor.name for tensor in signature.inputs]
         unread = self._names(fields, "no_need_buffer", inputs, "an input")
         return replace(entry, signatures=(signature,), unread=frozenset(unread))
 
@@ -113,13 +113,13 @@ class _Reader:
 
     def _apply_names(self, signature: Signature) -> Signature:
         """Check the keys that list tensors, and mark the optional and the intermediate ones."""
-        inputs = [each.name for each in signature.inputs]
-        outputs = [each.name for each in signature.results]
+        inputs = [tensor.name for tensor in signature.inputs]
+        outputs = [result.name for result in signature.results]
         optional = self._names(
             self.fields, "optional", inputs + outputs, "a tensor input or output"
         )
         hidden = self._names(self.fields, "intermediate", outputs, "an output")
-        places = [(each.name, each.span) for each in signature.results]
+        places = [(result.name, result.span) for result in signature.results]
         ordering.check_intermediates(places, hidden, self.report)
         if transform := self.sections["data_transform"]:
             for key in _SUBKEYS["data_transform"]:
@@ -127,14 +127,16 @@ class _Reader:
         for key in ("inplace", "view"):
             for pair in self._pieces(self.fields, key):
                 self._check_pair(pair, key, inputs, outputs)
-        attributes = [each.name for each in signature.attributes]
+        attributes = [attribute.name for attribute in signature.attributes]
         for name in self.fields.scalars("support_tensor"):
             self.fields.knows(name, "support_tensor", attributes, f"an attribute of {self.owner}")
         return Signature(
             tuple(replace(p, optional=p.name in optional) for p in signature.parameters),
             tuple(
-                replace(each, optional=each.name in optional, intermediate=each.name in hidden)
-                for each in signature.results
+                replace(
+                    result, optional=result.name in optional, intermediate=result.name in hidden
+                )
+                for result in signature.results
             ),
         )
 
@@ -170,7 +172,7 @@ class _Reader:
             rest = rest.cut(match.end())
 
     def _check_kernel(self, signature: Signature) -> None:
-        names = [each.name for each in signature.parameters]
+        names = [parameter.name for parameter in signature.parameters]
         for section in filter(None, (self.sections["kernel"], self.sections["infer_meta"])):
             # Anything that is not an argument is pasted into C++ as a literal.
             for item in section.scalars("param"):
@@ -181,26 +183,30 @@ class _Reader:
                     self.report.warning(item.span, "unknown-name", message, hint)
         if not (kernel := self.sections["kernel"]):
             return
-        for spelling, key in _SELECTORS.items():
+        for type_name, key in _SELECTORS.items():
             for piece in self._pieces(kernel, key):
-                self._check_selector(piece, key, spelling, signature)
-            selector = next((p for p in signature.attributes if p.spelling == spelling), None)
+                self._check_selector(piece, key, type_name, signature)
+            selector = next((p for p in signature.attributes if p.type_name == type_name), None)
             if selector and not kernel.get(key):
-                message = f"`{brief(selector.name)}` is a {spelling}, so `kernel` needs `{key}`"
+                message = f"`{brief(selector.name)}` is a {type_name}, so `kernel` needs `{key}`"
                 self.report.warning(selector.span, "missing-key", message)
-        spellings = {each.spelling for each in signature.parameters}
-        if not signature.inputs and not {"Place", "DataType"} <= spellings:
+        type_names = {parameter.type_name for parameter in signature.parameters}
+        if not signature.inputs and not {"Place", "DataType"} <= type_names:
             message = f"{self.owner} has no tensor input, so it needs a Place and a DataType"
             self.report.warning(self.name.span, "signature", message)
 
-    def _check_selector(self, piece: Piece, key: str, spelling: str, signature: Signature) -> None:
+    def _check_selector(self, piece: Piece, key: str, type_name: str, signature: Signature) -> None:
         """`x`, `dtype > x`, `complex(x)`, or a constant such as `DataType::FLOAT32`."""
-        attributes = [each.name for each in signature.attributes if each.spelling == spelling]
+        attributes = [
+            attribute.name for attribute in signature.attributes if attribute.type_name == type_name
+        ]
         first, second = piece.partition(">")
         if second:
-            self._knows(first, key, attributes, f"a {spelling} attribute")
+            self._knows(first, key, attributes, f"a {type_name} attribute")
         name = second or first
         if name.text.startswith("complex(") and name.text.endswith(")"):
             name = name.cut(len("complex("), -1)
         if "::" not in name.text:
-            self._knows(name, key, [each.name for each in signature.parameters], "an argument")
+            self._knows(
+                name, key, [parameter.name for parameter in signature.parameters], "an argument"
+            )

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from ..source import ordering
 from ..source.diagnostics import Report, Severity, Span, brief, count
-from .model import Catalog, Entry, Parameter, Restated, Result, Signature
+from .model import Catalog, Entry, Output, Parameter, Restated, Signature
 
 _EXEMPT = "fused_attention_grad"
 """Paddle's own parser lets this one entry give gradients of things that are not inputs."""
@@ -15,7 +15,7 @@ _MOST_NAMESAKES = 8
 
 
 def check_links(catalog: Catalog, report: Report) -> None:
-    for entry in (each for entries in catalog.named.values() for each in entries):
+    for entry in (entry for entries in catalog.named.values() for entry in entries):
         if entry.backward:
             _check_backward_link(entry, catalog, report)
         if entry.forward:
@@ -36,7 +36,7 @@ def _check_backward_link(entry: Entry, catalog: Catalog, report: Report) -> None
     assert link is not None
     if not (targets := catalog.named.get(link.text, [])[-_MOST_NAMESAKES:]):
         _unresolved("backward op", link.text, link.span, report)
-    elif not any(each.is_backward for each in targets):
+    elif not any(target.is_backward for target in targets):
         message = f"`backward` names `{brief(link.text)}`, which is not a `backward_op`"
         report.error(link.span, "one-way-link", message)
     elif (forward := targets[-1].forward) and forward.name.text != entry.name:
@@ -56,7 +56,10 @@ def _forward_op(entry: Entry, restated: Restated, catalog: Catalog, report: Repo
     # Sparse ops reuse the dense ops' names, so take the namesake that fits.
     op = min(
         reversed(candidates),
-        key=lambda each: (_link(each) != entry.name, len(list(_mismatches(restated, each)))),
+        key=lambda candidate: (
+            _link(candidate) != entry.name,
+            len(list(_mismatches(restated, candidate))),
+        ),
     )
     if _link(op) != entry.name:
         names = f"names `{brief(_link(op))}`" if op.backward else "names no `backward`"
@@ -87,7 +90,7 @@ def _link(op: Entry) -> str:
 
 def _groups(
     restated: Restated, op: Entry
-) -> Iterator[tuple[str, Sequence[Parameter | Result], Sequence[Parameter | Result]]]:
+) -> Iterator[tuple[str, Sequence[Parameter | Output], Sequence[Parameter | Output]]]:
     stated = restated.signature
     for real in op.signatures:
         yield "input", stated.inputs, real.inputs
@@ -100,8 +103,10 @@ def _mismatches(restated: Restated, op: Entry) -> Iterator[tuple[Span, str]]:
     for what, stated, real in _groups(restated, op):
         if len(stated) > len(real) or (what == "output" and len(stated) < len(real)):
             longer, shorter = (stated, real) if len(stated) > len(real) else (real, stated)
-            shared = {each.name for each in shorter}
-            odd = next((each for each in longer if each.name not in shared), longer[-1])
+            shared = {parameter.name for parameter in shorter}
+            odd = next(
+                (parameter for parameter in longer if parameter.name not in shared), longer[-1]
+            )
             if longer is stated:
                 has = count(len(real), what)
                 yield odd.span, f"`forward` has the {what} `{brief(odd.name)}`; {owner} has {has}"
@@ -109,10 +114,10 @@ def _mismatches(restated: Restated, op: Entry) -> Iterator[tuple[Span, str]]:
                 yield restated.name.span, f"`forward` lacks the output `{odd.name}` of {owner}"
             continue
         for mine, theirs in zip(stated, real, strict=False):
-            if not same_type(mine.spelling, theirs.spelling):
+            if not same_type(mine.type_name, theirs.type_name):
                 message = (
-                    f"`forward` has `{mine.spelling} {brief(mine.name)}` where {owner} has "
-                    f"`{theirs.spelling} {brief(theirs.name)}`"
+                    f"`forward` has `{mine.type_name} {brief(mine.name)}` where {owner} has "
+                    f"`{theirs.type_name} {brief(theirs.name)}`"
                 )
                 yield mine.span, message
 
@@ -128,8 +133,8 @@ class _Gradient:
     def __init__(self, restated: Restated, severity: Severity, report: Report) -> None:
         self.forward = restated.signature
         self.owner = f"`{brief(restated.name.text)}`"
-        self.inputs = [each.name for each in self.forward.inputs]
-        self.outputs = [each.name for each in self.forward.results]
+        self.inputs = [tensor.name for tensor in self.forward.inputs]
+        self.outputs = [result.name for result in self.forward.results]
         self.severity = severity
         self.report = report
 
@@ -141,42 +146,45 @@ class _Gradient:
     def _check_inputs(self, inputs: Sequence[Parameter]) -> None:
         saved = [*self.inputs, *self.outputs]
         incoming = [f"{name}_grad" for name in self.outputs]
-        for each in inputs:
-            if each.name not in saved and each.name not in incoming:
+        for tensor in inputs:
+            if tensor.name not in saved and tensor.name not in incoming:
                 message = (
-                    f"`{brief(each.name)}` is not an input of {self.owner}, "
+                    f"`{brief(tensor.name)}` is not an input of {self.owner}, "
                     "an output, or an output's gradient"
                 )
-                hint = self.report.suggest(each.name, saved + incoming)
-                self.report.add(self.severity, each.span, "unknown-name", message, hint)
-        for before, each in pairwise(inputs):
-            if each.name in saved and before.name in incoming and before.name not in saved:
-                message = f"the saved `{brief(each.name)}` follows the gradient `{before.name}`"
-                self.report.warning(each.span, "gradient-order", message, "put saved tensors first")
+                hint = self.report.suggest(tensor.name, saved + incoming)
+                self.report.add(self.severity, tensor.span, "unknown-name", message, hint)
+        for before, parameter in pairwise(inputs):
+            if parameter.name in saved and before.name in incoming and before.name not in saved:
+                message = (
+                    f"the saved `{brief(parameter.name)}` follows the gradient `{before.name}`"
+                )
+                self.report.warning(
+                    parameter.span, "gradient-order", message, "put saved tensors first"
+                )
 
     def _check_attributes(self, attributes: Sequence[Parameter]) -> None:
-        known = {each.name: each.spelling for each in self.forward.attributes}
-        for each in attributes:
-            if each.default:
+        known = {attribute.name: attribute.type_name for attribute in self.forward.attributes}
+        for attribute in attributes:
+            if attribute.default:
                 continue
-            name = brief(each.name)
-            if each.name not in known:
+            name = brief(attribute.name)
+            if attribute.name not in known:
                 message = f"`{name}` is not an attribute of {self.owner}, and has no default"
-                hint = self.report.suggest(each.name, known)
-                self.report.add(self.severity, each.span, "unknown-name", message, hint)
-            elif not same_type(each.spelling, known[each.name]):
-                message = (
-                    f"`{name}` is {each.spelling} here, and {known[each.name]} in {self.owner}"
-                )
-                self.report.add(self.severity, each.span, "forward-mismatch", message)
+                hint = self.report.suggest(attribute.name, known)
+                self.report.add(self.severity, attribute.span, "unknown-name", message, hint)
+            elif not same_type(attribute.type_name, known[attribute.name]):
+                here, there = attribute.type_name, known[attribute.name]
+                message = f"`{name}` is {here} here, and {there} in {self.owner}"
+                self.report.add(self.severity, attribute.span, "forward-mismatch", message)
 
-    def _check_outputs(self, results: Sequence[Result]) -> None:
+    def _check_outputs(self, results: Sequence[Output]) -> None:
         gradients = [f"{name}_grad" for name in self.inputs]
-        for each in results:
-            if each.name in gradients:
+        for result in results:
+            if result.name in gradients:
                 continue
-            name, tensor = brief(each.name), each.name.removesuffix("_grad")
-            if tensor == each.name:
+            name, tensor = brief(result.name), result.name.removesuffix("_grad")
+            if tensor == result.name:
                 message = f"`{name}` is not the `_grad` of an input of {self.owner}"
             else:
                 what = (
@@ -186,7 +194,7 @@ class _Gradient:
                     f"`{name}` is the gradient of `{brief(tensor)}`, "
                     f"which is {what} of {self.owner}"
                 )
-            hint = self.report.suggest(each.name, gradients)
-            self.report.add(self.severity, each.span, "not-differentiable", message, hint)
-        places = [(each.name.removesuffix("_grad"), each.span) for each in results]
+            hint = self.report.suggest(result.name, gradients)
+            self.report.add(self.severity, result.span, "not-differentiable", message, hint)
+        places = [(result.name.removesuffix("_grad"), result.span) for result in results]
         ordering.check_gradients(places, self.inputs, self.report)

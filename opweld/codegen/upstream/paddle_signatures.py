@@ -9,10 +9,10 @@ from typing import TypeVar
 from ..source.diagnostics import Report, brief
 from ..source.nodes import Scalar
 from .defaults import check_default
-from .model import Parameter, Restated, Result, Signature, Type
+from .model import Output, Parameter, Restated, Signature, Type
 from .text import MalformedError, Piece, check_distinct, check_identifier
 
-_Item = TypeVar("_Item", Parameter, Result)
+_Item = TypeVar("_Item", Parameter, Output)
 
 _SCALARS = {
     "bool": Type("bool"),
@@ -65,7 +65,7 @@ def read_args(text: Scalar, report: Report) -> tuple[Parameter, ...] | None:
     return parameters
 
 
-def read_output(text: Scalar, report: Report) -> tuple[Result, ...] | None:
+def read_output(text: Scalar, report: Report) -> tuple[Output, ...] | None:
     try:
         return _each(Piece.of(text), _result, "outputs", report)
     except MalformedError as error:
@@ -109,45 +109,45 @@ def _parameter(item: Piece, report: Report) -> Parameter:
     declared, default = item.partition("=")
     if not (match := _PARAMETER.fullmatch(declared.text)):
         item.reject("an argument such as `Tensor x` or `int[] axes = {}`")
-    spelling = declared.group(match, "type").known_type(TYPES, report)
+    type_name = declared.group(match, "type").known_type(TYPES, report)
     name = declared.group(match, "name").scalar
     check_identifier(name, "an argument", report)
     if default:
         if not default.text or "=" in default.text:
             default.reject("one `=`, and a default after it")
-        if TYPES[spelling].kind == "tensor":
+        if TYPES[type_name].kind == "tensor":
             message = f"the tensor `{brief(name.text)}` cannot have a default"
             default.fail("invalid-default", message, "list it under `optional`")
-        if spelling in ("DataType", "DataLayout") and spelling not in default.text:
-            message = f"the default of `{brief(name.text)}` must start with `{spelling}::`"
+        if type_name in ("DataType", "DataLayout") and type_name not in default.text:
+            message = f"the default of `{brief(name.text)}` must start with `{type_name}::`"
             default.fail("invalid-default", message)
     return Parameter(
-        name.text, spelling, TYPES[spelling], name.span, default.scalar if default else None
+        name.text, type_name, TYPES[type_name], name.span, default.scalar if default else None
     )
 
 
-def _result(item: Piece, report: Report) -> Result:
+def _result(item: Piece, report: Report) -> Output:
     if not (match := _RESULT.fullmatch(item.text)):
         item.reject("an output such as `Tensor(out)` or `Tensor[](out){x.size()}`")
-    spelling = item.group(match, "type").known_type(OUTPUT_TYPES, report)
-    if match["size"] is not None and spelling != "Tensor[]":
+    type_name = item.group(match, "type").known_type(OUTPUT_TYPES, report)
+    if match["size"] is not None and type_name != "Tensor[]":
         item.group(match, "size").fail("syntax", "only a `Tensor[]` output can have a size")
     if match["name"] is None:
-        return Result("out", spelling, item.span)
+        return Output("out", type_name, item.span)
     name = item.group(match, "name").scalar
     check_identifier(name, "an output", report)
-    return Result(name.text, spelling, name.span)
+    return Output(name.text, type_name, name.span)
 
 
 def _check_order(parameters: tuple[Parameter, ...], report: Report) -> None:
     attribute = defaulted = ""
-    for each in parameters:
-        name = brief(each.name)
-        if each.is_tensor and attribute:
+    for parameter in parameters:
+        name = brief(parameter.name)
+        if parameter.is_tensor and attribute:
             message = f"the tensor `{name}` follows the attribute `{attribute}`"
-            report.error(each.span, "signature", message, "put every tensor first")
-        elif defaulted and not each.default:
+            report.error(parameter.span, "signature", message, "put every tensor first")
+        elif defaulted and not parameter.default:
             message = f"`{name}` has no default, but follows `{defaulted}`, which has"
-            report.error(each.span, "signature", message, "move it, or give it a default")
-        attribute = attribute if each.is_tensor else name
-        defaulted = name if each.default else defaulted
+            report.error(parameter.span, "signature", message, "move it, or give it a default")
+        attribute = attribute if parameter.is_tensor else name
+        defaulted = name if parameter.default else defaulted

@@ -10,7 +10,7 @@ from typing import NoReturn
 from ..source.diagnostics import FaultCode, Report, Span, brief
 from ..source.names import usable_name
 from ..source.nodes import Scalar
-from .model import Parameter, Result
+from .model import Output, Parameter
 
 MAX_SIGNATURE_LENGTH = 10_000
 
@@ -123,7 +123,7 @@ def check_identifier(name: Scalar, what: str, report: Report) -> None:
         report.error(name.span, "invalid-name", message, f"use `{usable_name(name.text)}`")
 
 
-def check_distinct(items: Iterable[Parameter | Result], what: str, report: Report) -> None:
+def check_distinct(items: Iterable[Parameter | Output], what: str, report: Report) -> None:
     first: dict[str, Span] = {}
     for item in items:
         if item.name in first:

@@ -117,7 +117,7 @@ def attention(
         qkv_bias = None if qkv_bias is None else reshape(qkv_bias, (3 * inner,))
     qkv = _enter(x, before, group, qkv_weight, qkv_bias, parts=3)
     by_head = (batch, length, num_heads, inner // num_heads)
-    qkv = [permute(reshape(each, by_head), _SWAP_HEADS_AND_ROWS) for each in qkv]
+    qkv = [permute(reshape(part, by_head), _SWAP_HEADS_AND_ROWS) for part in qkv]
     if cache_kv is not None:
         cache_kv, qkv[1], qkv[2] = _append(cache_kv, qkv[1], qkv[2])
     if group is not None and attn_mask is not None:
@@ -161,7 +161,7 @@ def _layer_norm(x: Any, norm: _Norm) -> Any:
     """A float32 stream needs float32 weights, where the block's own may be narrower."""
     *weights, epsilon = norm
     if as_dtype(x.dtype) == "float32":
-        weights = [None if each is None else cast(each, x.dtype) for each in weights]
+        weights = [None if weight is None else cast(weight, x.dtype) for weight in weights]
     return ops.skip_layernorm(x, None, weights[0], weights[1], epsilon)
 
 
@@ -203,7 +203,7 @@ def _summed_if_shared(mask: Any, heads: int, shared: bool | None, group: Any) ->
 
 def _append(cache: Any, key: Any, value: Any) -> tuple[Any, Any, Any]:
     """The longer cache, and its keys and values. The old cache is copied once."""
-    new = concatenate([reshape(each, (1, *each.shape)) for each in (key, value)], 0)
+    new = concatenate([reshape(tensor, (1, *tensor.shape)) for tensor in (key, value)], 0)
     cache = concatenate([cache, new], 3)
-    key, value = (reshape(each, cache.shape[1:]) for each in split(cache, 2, 0))
+    key, value = (reshape(part, cache.shape[1:]) for part in split(cache, 2, 0))
     return cache, key, value

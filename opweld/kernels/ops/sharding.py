@@ -85,7 +85,7 @@ def _may_be_ambiguous(share: Mapping[str, Any]) -> bool:
 def _share(name: str, x: Any, cut: _Cut, rank: int, size: int) -> Any:
     shape = list(x.shape)
     if x.ndim != cut.rank:
-        hint = "; pass `transpose_qkv_wb` if it is transposed" * name.startswith("qkv")
+        hint = "; pass `transpose_qkv_wb` if it is transposed" if name.startswith("qkv") else ""
         raise ValueError(f"shard: `{name}` must have rank {cut.rank}, got shape {shape}{hint}")
     if shape[cut.axis] % (cut.stacked * size):
         raise ValueError(

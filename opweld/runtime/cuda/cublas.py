@@ -89,7 +89,7 @@ def _handle(device: int) -> int:
     return _nvmath().bindings.cublasLt.create()
 
 
-class Plan:
+class Matmul:
     """cuBLASLt counts by columns, so it is asked for out^T = b^T @ a^T.
 
     The bias then runs along its rows, as its epilogue requires.
@@ -108,7 +108,9 @@ class Plan:
         compute = cublas.ComputeType[f"COMPUTE_{8 * wide.itemsize}F"]
         description = lt.matmul_desc_create(compute, nvmath.CudaDataType[_DATA_TYPES[wide.name]])
         self._description = self._own(description, lt.matmul_desc_destroy)
-        epilogue = "_".join([*_ACTIVATIONS[product.activation], *["BIAS"] * product.bias])
+        epilogue = "_".join(
+            [*_ACTIVATIONS[product.activation], *(["BIAS"] if product.bias else [])]
+        )
         for name, value in {
             "TRANSA": cublas.Operation["N" if product.b.by_rows else "T"],
             "TRANSB": cublas.Operation["N" if product.a.by_rows else "T"],
@@ -120,10 +122,10 @@ class Plan:
         element = nvmath.CudaDataType[_DATA_TYPES[product.dtype.name]]
         self._layouts = [
             self._own(
-                lt.matrix_layout_create(element, *_stored(each), each.leading),
+                lt.matrix_layout_create(element, *_extents(matrix), matrix.leading),
                 lt.matrix_layout_destroy,
             )
-            for each in (product.b, product.a, product.out)
+            for matrix in (product.b, product.a, product.out)
         ]
         self._choice = np.zeros(1, lt.matmul_heuristic_result_dtype)
         self.exists = self._choose(product)
@@ -142,8 +144,8 @@ class Plan:
         _set(setter, preference, names.MAX_WORKSPACE_BYTES, MAX_WORKSPACE_BYTES, np.uint64)
         # Partial sums over a split K stay in float32.
         _set(setter, preference, names.REDUCTION_SCHEME_MASK, lt.ReductionScheme.COMPUTE_TYPE)
-        for letter, each in zip("ABCD", (product.b, product.a, *[product.out] * 2), strict=True):
-            _set(setter, preference, names[f"MIN_ALIGNMENT_{letter}_BYTES"], each.alignment)
+        for letter, matrix in zip("ABCD", (product.b, product.a, *[product.out] * 2), strict=True):
+            _set(setter, preference, names[f"MIN_ALIGNMENT_{letter}_BYTES"], matrix.alignment)
         try:
             lt.matmul_algo_get_heuristic(
                 self._handle,
@@ -190,13 +192,13 @@ class Plan:
             )
 
 
-plan = lru_cache(maxsize=MAX_PLANS)(Plan)
+plan = lru_cache(maxsize=MAX_PLANS)(Matmul)
 """The plan of a `Product`, whose device must be the current one."""
 
 
-def _stored(each: Matrix) -> tuple[int, int]:
+def _extents(stored: Matrix) -> tuple[int, int]:
     """Its rows and columns as cuBLASLt sees its memory."""
-    return (each.columns, each.rows) if each.by_rows else (each.rows, each.columns)
+    return (stored.columns, stored.rows) if stored.by_rows else (stored.rows, stored.columns)
 
 
 def _set(

@@ -88,12 +88,12 @@ class CudaGpu:
                 module.load(disk_cache.cubin(unit))
                 self._modules[unit] = module
             functions = [self._modules[unit].get_function(name).ptr for name in entry_points]
-            for each in functions:
+            for function in functions:
                 static = cuda.driver.funcGetAttribute(
-                    cuda.driver.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, each
+                    cuda.driver.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function
                 )
                 dynamic = cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                cuda.driver.funcSetAttribute(each, dynamic, self.device.shared_bytes - static)
+                cuda.driver.funcSetAttribute(function, dynamic, self.device.shared_bytes - static)
         buffers, launch_kernel = _Buffers(functions, sizes), library().cuLaunchKernelEx
         configure = _CONFIG.pack_into
 
@@ -121,7 +121,7 @@ class CudaGpu:
             rank,
             c_void_p(address),
             struct.pack(f"{rank}Q", *sizes),
-            struct.pack(f"{rank - 1}Q", *[each * itemsize for each in strides]),
+            struct.pack(f"{rank - 1}Q", *[stride * itemsize for stride in strides]),
             struct.pack(f"{rank}I", *box),
             struct.pack(f"{rank}I", *[1] * rank),
             0,  # No interleaving.
@@ -154,5 +154,5 @@ class _Buffers(threading.local):
         starts = accumulate(sizes[:-1], initial=ctypes.addressof(parameters))
         pointers = (c_void_p * len(sizes))(*starts)
         config = ctypes.create_string_buffer(_CONFIG.size)
-        calls = [(config, c_void_p(each), pointers, None) for each in functions]
+        calls = [(config, c_void_p(function), pointers, None) for function in functions]
         self.of_thread = memoryview(parameters).cast("B"), config, calls

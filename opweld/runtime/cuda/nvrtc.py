@@ -30,7 +30,7 @@ def headers(unit: Unit) -> dict[Path, bytes]:
     while pending:
         text, folders = pending.pop()
         for name in _INCLUDE.findall(text):
-            path = next((each / name for each in folders if (each / name).is_file()), None)
+            path = next((folder / name for folder in folders if (folder / name).is_file()), None)
             if path and (path := path.resolve()) not in found:
                 found[path] = path.read_bytes()
                 included = found[path].decode("utf-8-sig", "replace")

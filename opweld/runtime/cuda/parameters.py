@@ -98,7 +98,7 @@ def _packed(value: int | float | Divisor | Axes | Arguments) -> Iterator[bytes]:
         case Axes():
             yield from _row_layout(value.axes)
         case Mapping():
-            yield from (field for each in value.values() for field in _packed(each))
+            yield from (field for item in value.values() for field in _packed(item))
         case _:
             yield lift(struct.pack, "<d" if isinstance(value, float) else "<q", value)
 
@@ -117,14 +117,15 @@ def _row_layout(
 
 def _size(fields: Iterable[bytes | _Open]) -> int:
     return sum(
-        struct.calcsize(each) if isinstance(each, _Open) else len(concrete(each)) for each in fields
+        struct.calcsize(field) if isinstance(field, _Open) else len(concrete(field))
+        for field in fields
     )
 
 
 def _joined(fields: list[bytes]) -> bytes:
     """Neighbours that do not depend on the sizes are joined now, and the rest for each size."""
     parts: list[bytes] = []
-    for is_symbolic, group in groupby(fields, lambda each: concrete(each) is not each):
+    for is_symbolic, group in groupby(fields, lambda field: concrete(field) is not field):
         run = [*group]
         parts += run if is_symbolic else [b"".join(run)]
     return parts[0] if len(parts) == 1 else lift(b"".join, tuple(parts))

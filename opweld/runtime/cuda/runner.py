@@ -53,10 +53,10 @@ class _Call(NamedTuple):
 def launches_of(planned: Planned, framework: Framework, device: int) -> Launches:
     """This compiles the plan's variant, unless it is loaded or in the cache on disk."""
     op, call, plan, copies = planned
-    written = {name: each for name, each in call.outputs.items() if name not in plan.omit}
+    written = {name: operand for name, operand in call.outputs.items() if name not in plan.omit}
     found = [written.get(name) for name in op.output_names]
-    outputs = tuple((each.shape, each.strides) if each else None for each in found)
-    dtypes = tuple(each.dtype if each else None for each in found)
+    outputs = tuple((output.shape, output.strides) if output else None for output in found)
+    dtypes = tuple(output.dtype if output else None for output in found)
     if not plan.launches:
         return Launches(_zeros(framework, device, dtypes), outputs)
     operands, maps = {**call.inputs, **written}, plan.tensor_maps.values()
@@ -66,15 +66,22 @@ def launches_of(planned: Planned, framework: Framework, device: int) -> Launches
         tuple(op.positions(lambda name, _: name not in call.attributes)),
         call.random,
         bool(plan.scratch_bytes),
-        tuple(([*operands].index(each.tensor), operands[each.tensor].dtype.name) for each in maps),
+        tuple(
+            ([*operands].index(tensor_map.tensor), operands[tensor_map.tensor].dtype.name)
+            for tensor_map in maps
+        ),
         bool(copies),
     )
     format, fixed, sizes = packing_of(planned)
-    kernels = unit_of(planned), tuple(entry_point(each.function) for each in plan.launches), sizes
+    kernels = (
+        unit_of(planned),
+        tuple(entry_point(launch.function) for launch in plan.launches),
+        sizes,
+    )
     return Launches(
         _variant(framework, framework.gpu(device), device, kernels, format, changing),
         outputs,
-        tuple((each.blocks, each.threads, each.shared_bytes) for each in plan.launches),
+        tuple((launch.blocks, launch.threads, launch.shared_bytes) for launch in plan.launches),
         fixed,
         plan.scratch_bytes,
         tuple(TensorMap(name, (*a,), (*b,), (*box,), swizzle) for name, a, b, box, swizzle in maps),
@@ -136,9 +143,9 @@ def _variant(
             for name in ("address", "current_device", "empty", "stream")
         },
         **{
-            f"dtype{i}": framework.dtype(each)
-            for i, each in enumerate(call.outputs)
-            if each is not None
+            f"dtype{i}": framework.dtype(output)
+            for i, output in enumerate(call.outputs)
+            if output is not None
         },
         byte=framework.dtype(np.dtype(np.uint8)),
         copied=partial(_copied, framework),
@@ -166,10 +173,10 @@ def _zeros(framework: Framework, device: int, dtypes: _DTypes) -> Callable[..., 
         def run(tensors: Tensors, _: object, attributes: Attributes, state: State) -> list[Tensor]:
             with framework.on_device(device):
                 return [
-                    framework.zeros(*each, framework.dtype(dtype))
-                    if each and dtype is not None
+                    framework.zeros(*output, framework.dtype(dtype))
+                    if output and dtype is not None
                     else None
-                    for each, dtype in zip(outputs, dtypes, strict=True)
+                    for output, dtype in zip(outputs, dtypes, strict=True)
                 ]
 
         return run

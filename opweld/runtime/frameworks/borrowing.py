@@ -23,8 +23,8 @@ class BorrowingFramework(Framework):
         raise NotImplementedError
 
     def handler(self, tensors: Tensors) -> Handler | None:
-        for each in tensors:
-            if type(each) is not self.array_type and each is not None:
+        for tensor in tensors:
+            if type(tensor) is not self.array_type and tensor is not None:
                 return self.run_in_scope
         return None
 
@@ -37,8 +37,8 @@ class BorrowingFramework(Framework):
     @contextmanager
     def scope(self, op: OpSpec, names: Iterable[str], tensors: Tensors) -> Iterator[Tensors]:
         yield [
-            self._view(f"{op.name}: `{name}`", each) if is_other(each) else each
-            for name, each in zip(names, tensors, strict=True)
+            self._view(f"{op.name}: `{name}`", tensor) if is_other(tensor) else tensor
+            for name, tensor in zip(names, tensors, strict=True)
         ]
 
     def _view(self, where: str, array: Any) -> Tensor:

@@ -54,9 +54,9 @@ class Topology(NamedTuple):
 
     def needed(self, needs: int) -> list[bool]:
         """Whether each slot needs a gradient, given a bit for each input that does."""
-        return [each & needs != 0 for each in self.sources]
+        return [source & needs != 0 for source in self.sources]
 
 
 @cache
 def as_bits(mask: Mask) -> int:
-    return sum(1 << i for i, each in enumerate(mask) if each)
+    return sum(1 << i for i, flag in enumerate(mask) if flag)

@@ -12,7 +12,7 @@ from ..plan import VECTOR_BYTES, Operand, contiguous_strides, dense
 from ..protocol import Tensors
 from ..spec import Attributes
 from .graph import Step
-from .tracer import Graph
+from .tracer import TracedCall
 
 
 class InnerCall(NamedTuple):
@@ -24,7 +24,7 @@ class InnerCall(NamedTuple):
 
 
 def inner_work(
-    graph: Graph, operands: Sequence[Operand | None], product: str = "the framework's product"
+    graph: TracedCall, operands: Sequence[Operand | None], product: str = "the framework's product"
 ) -> list[InnerCall | str]:
     """Each inner op's call, and in words each primitive that moves data."""
     steps, _, arguments, sources, _ = graph.program.topology
@@ -32,7 +32,7 @@ def inner_work(
     walk = _Walk(sources, product)
     for step, parameters in zip(steps, graph.parameters, strict=True):
         results = walk.apply(step, [*map(values.get, step.inputs)] or [None], parameters)
-        values |= {slot: each for slot, each in zip(step.outputs, results, strict=True) if slot}
+        values |= {slot: result for slot, result in zip(step.outputs, results, strict=True) if slot}
     return walk.work
 
 
@@ -63,7 +63,9 @@ class _Walk:
                     first, x.dtype, f"reshape {list(x.shape)} to {list(first)}: a copy"
                 )
             case "permute":
-                shape, strides = (tuple(each[i] for i in first) for each in (x.shape, x.strides))
+                shape, strides = (
+                    tuple(values[i] for i in first) for values in (x.shape, x.strides)
+                )
                 return [x._replace(shape=shape, strides=strides)]
             case "split":
                 return _split(x, len(step.outputs), first)
@@ -88,7 +90,7 @@ class _Walk:
         for slot in step.inputs:
             sources |= self._sources[slot]
         self.work.append(InnerCall(op, operands, attributes, sources))
-        metas = [each and Meta(each.shape, each.dtype) for each in operands]
+        metas = [operand and Meta(operand.shape, operand.dtype) for operand in operands]
         outputs = infer(op, metas, attributes, op.public).outputs
         return [
             dense(outputs[name], op.layouts.get(name, ())) if name in outputs else None

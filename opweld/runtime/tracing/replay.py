@@ -108,8 +108,8 @@ def _saving(i: int, step: Step, needed: Sequence[bool]) -> Iterator[str]:
 
 def _check_outputs(op: OpSpec, slots: tuple[int, ...], outputs: Tensors) -> None:
     """The trace took every output that InferMeta gives to exist."""
-    for name, slot, each in zip(op.output_names, slots, outputs, strict=True):
-        if slot != ABSENT and each is None:
+    for name, slot, output in zip(op.output_names, slots, outputs, strict=True):
+        if slot != ABSENT and output is None:
             raise ValueError(
                 f"{op.name}: its body left out the optional output `{name}`, but a composite must "
                 "know a call's outputs before it runs. Declare when it exists, under `when`"

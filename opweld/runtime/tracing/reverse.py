@@ -46,7 +46,7 @@ class SavedReplay:
         needs: Mask,
         exclusive: bool = False,
     ) -> Tensors:
-        given = tuple([each is not None for each in cotangents])
+        given = tuple([cotangent is not None for cotangent in cotangents])
         reverse = _reverse_pass(self.program, self.needs, needs, given, exclusive)
         return reverse(framework, self.parameters, self.notes, saved, cotangents)
 
@@ -74,7 +74,7 @@ def _reverse_pass(
         )
     ]
     body = ["arrays = framework.primitives", *writer.lines, f"return {listed(gradients)}"]
-    helpers = {each.__name__: each for each in (_product_gradients, _joined, _parts)}
+    helpers = {helper.__name__: helper for helper in (_product_gradients, _joined, _parts)}
     return define("reverse", "framework, parameters, notes, saved, cotangents", body, **helpers)
 
 
@@ -95,14 +95,14 @@ class _Writer:
     def pull_back(self, i: int, step: Step) -> None:
         """Each step takes its saved tensors off the end of the list, which frees them after it."""
         arriving = [f"g{slot}" if slot in self.owned else "None" for slot in step.outputs]
-        given = [each for each in arriving if each != "None"]
+        given = [cotangent for cotangent in arriving if cotangent != "None"]
         count = {"op": f"len(notes[{i}].saving.saved)", "fan_out": "2"}.get(step.kind)
         if count:
             self.lines.append(f"start = len(saved) - {count}")
         if given:
             self._gradients(i, step, arriving)
         self.lines += ["del saved[start:]"] if count else []
-        self.lines += [f"del {each}" for each in given]
+        self.lines += [f"del {name}" for name in given]
 
     def _gradients(self, i: int, step: Step, arriving: list[str]) -> None:
         first, owned = step.inputs[0], self.owned.get(step.outputs[0], False)
@@ -155,8 +155,8 @@ def _own_gradients(step: Step, arriving: Sequence[str]) -> dict[int, bool]:
 
 
 def _joined(arrays: EagerPrimitives, parts: Tensors, axis: int) -> Tensor:
-    like = next(each for each in parts if each is not None)
-    filled = [arrays.zeros(like.shape, like) if each is None else each for each in parts]
+    like = next(part for part in parts if part is not None)
+    filled = [arrays.zeros(like.shape, like) if part is None else part for part in parts]
     return arrays.concatenate(filled, axis)
 
 
@@ -178,7 +178,11 @@ def _product_gradients(
     The parts' cotangents are never joined: each adds to the first, and fills a slice of the others.
     """
     (x, weight), is_whole = saved, len(cotangents) == 1
-    parts = [(i, arrays.rows(each)) for i, each in enumerate(cotangents) if each is not None]
+    parts = [
+        (i, arrays.rows(cotangent))
+        for i, cotangent in enumerate(cotangents)
+        if cotangent is not None
+    ]
     like = parts[0][1]
     depth, width = shape[-1], like.shape[1]
     total = width * len(cotangents)

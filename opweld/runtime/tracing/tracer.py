@@ -29,7 +29,7 @@ _NO_TRUTH = (
 )
 
 
-class Graph(NamedTuple):
+class TracedCall(NamedTuple):
     program: Program
     parameters: tuple[tuple[Any, ...], ...]
     """For each step, an op's attributes or a primitive's other arguments."""
@@ -96,14 +96,14 @@ def trace(
     primitives: Primitives | None = None,
     epilogues: frozenset[tuple[str, int]] = frozenset(),
     needs: int = 0,
-) -> Graph:
+) -> TracedCall:
     """The graph of a call, with inner composites inlined. It raises what the call would.
 
     `needs` has a bit for each input that needs a gradient. With no `primitives`, any group has one
     rank.
     """
     tracing = _Trace(primitives, epilogues, needs)
-    slots = [tracing.new_slot(1 << i if _is_float(each) else 0) for i, each in enumerate(metas)]
+    slots = [tracing.new_slot(1 << i if _is_float(meta) else 0) for i, meta in enumerate(metas)]
     inputs = [
         Tracer(tracing, slot, meta.shape, meta.dtype, ((slot, 0),)) if meta else None
         for slot, meta in zip(slots, metas, strict=True)
@@ -113,15 +113,15 @@ def trace(
         attributes[i] = tracing.group(attributes[i], tracing.new_slot())
     state = _Value(tracing, tracing.new_slot())
     first = len(tracing.sources)
-    held = [each for each in inputs if each is not None]
+    held = [tensor for tensor in inputs if tensor is not None]
     results = []
-    for each in tracing.inline(op, inputs, attributes, state):
-        if each is not None:
-            if any(_may_overlap(each, other) for other in held):
-                each = tracing.record("copy", [each], [Meta(each.shape, each.dtype)])[0]
-            held.append(each)
-        results.append(tracing.slot_of(each))
-    return tracing.graph(results, first, {each.memory[0] for each in held})
+    for output in tracing.inline(op, inputs, attributes, state):
+        if output is not None:
+            if any(_may_overlap(output, other) for other in held):
+                output = tracing.record("copy", [output], [Meta(output.shape, output.dtype)])[0]
+            held.append(output)
+        results.append(tracing.slot_of(output))
+    return tracing.graph(results, first, {tracer.memory[0] for tracer in held})
 
 
 def _is_float(meta: Meta | None) -> bool:
@@ -233,7 +233,7 @@ class _Trace:
         _check_results(op, results, declared)
         return [*map(results.get, op.output_names)]
 
-    def graph(self, results: list[int], first: int, exposed: set[tuple[int, int]]) -> Graph:
+    def graph(self, results: list[int], first: int, exposed: set[tuple[int, int]]) -> TracedCall:
         steps, live = [], {ABSENT, *results}
         for step in reversed(self._steps):
             touched = {*step.inputs, *step.outputs}
@@ -244,7 +244,7 @@ class _Trace:
         topology = Topology(
             (*reversed(steps),), (*results,), range(1, first), (*self.sources,), shared
         )
-        return Graph(program(topology), tuple(self._parameters))
+        return TracedCall(program(topology), tuple(self._parameters))
 
 
 def _check_results(op: OpSpec, results: Mapping[str, Any], declared: Mapping[str, Meta]) -> None:
@@ -293,7 +293,7 @@ class _TracerPrimitives(Primitives):
         return x.trace.record("split", [x], [part] * parts, axis)
 
     def concatenate(self, arrays: Tensors, axis: int) -> Tracer:
-        first, sizes = arrays[0], tuple(each.shape[axis] for each in arrays)
+        first, sizes = arrays[0], tuple(array.shape[axis] for array in arrays)
         meta = Meta((*first.shape[:axis], sum(sizes), *first.shape[axis + 1 :]), first.dtype)
         return first.trace.record("concatenate", arrays, [meta], axis, sizes)[0]
 
@@ -329,15 +329,15 @@ class _TracerFramework(Framework):
         """The real arrays have been checked."""
 
     def handler(self, tensors: Tensors) -> Handler:
-        return next(each for each in tensors if isinstance(each, Tracer)).trace.inline
+        return next(tensor for tensor in tensors if isinstance(tensor, Tracer)).trace.inline
 
     def scope(self, op: OpSpec, names: object, tensors: Tensors) -> Any:
         raise TypeError("a composite's body must call an op's public function, not `raw` or `vjp`")
 
     def needs_gradient(self, tensors: Tensors) -> tuple[bool, ...]:
         return tuple(
-            each is not None and bool(each.trace.sources[each.slot] & each.trace.needs)
-            for each in tensors
+            tensor is not None and bool(tensor.trace.sources[tensor.slot] & tensor.trace.needs)
+            for tensor in tensors
         )
 
 

@@ -75,7 +75,7 @@ def test_a_change_that_passes_keeps_every_old_call():
     while passed < ROUNDS:
         old = {key: rng.choice(options) for key, options in CHOICES.items()}
         new = old | {key: rng.choice(CHOICES[key]) for key in rng.sample(list(CHOICES), 2)}
-        before, after = (read(HEADER + TEMPLATE.format(**each))[0] for each in (old, new))
+        before, after = (read(HEADER + TEMPLATE.format(**fields))[0] for fields in (old, new))
         if not before or not after or before == after:
             continue
         if not any(change.breaks for change in compare_ops(before.ops[0], after.ops[0])):

@@ -277,7 +277,7 @@ def test_generated_headers_compile_to_the_size_that_python_packs(lib, folder):
     except ImportError:
         pytest.skip("NVRTC is not installed")
     lines = []
-    for op in (each for each in vars(lib.ops).values() if isinstance(each, lib.ops.Op)):
+    for op in (value for value in vars(lib.ops).values() if isinstance(value, lib.ops.Op)):
         struct = op.struct
         types = {"input": "opweld::NoInput", "output": "opweld::NoOutput"}
         packed = sum(SLOT_BYTES[member.slot] for member in struct.members)
@@ -286,7 +286,7 @@ def test_generated_headers_compile_to_the_size_that_python_packs(lib, folder):
             f'#include "{struct.header}"',
             f"struct {struct.name}Variant {{ static constexpr bool kRandom = true;",
             *(f"using {m.cpp_name} = {types[m.slot]};" for m in struct.members if m.slot in types),
-            *(f"static constexpr int {each.cpp_name} = 0;" for each in struct.constants),
+            *(f"static constexpr int {constant.cpp_name} = 0;" for constant in struct.constants),
             "};",
             f"static_assert(sizeof({instance}) == {instance}::kBytes);",
             f"static_assert(sizeof({instance}) == {packed});",

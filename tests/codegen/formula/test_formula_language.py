@@ -247,14 +247,14 @@ def test_many_reductions_share_one_small_buffer(ops):
 )
 def test_formulas_that_strain_shared_memory_and_registers(ops, gpu, name, inputs, dtype, width):
     rng = np.random.default_rng(0)
-    arguments = {each: rng.standard_normal((150, width)).astype(dtype) for each in inputs}
+    arguments = {tensor: rng.standard_normal((150, width)).astype(dtype) for tensor in inputs}
     weights = "wb" if name == "moments" else "w"
-    arguments |= {each: rng.standard_normal(width).astype(dtype) for each in weights}
+    arguments |= {weight: rng.standard_normal(width).astype(dtype) for weight in weights}
     dy = [rng.standard_normal((150, width)).astype(dtype)]
     (y,), grads = differentiate(gpu, getattr(ops, name), dy, **arguments)
     (want,), want_grads = differentiate(backends.get("numpy"), getattr(ops, name), dy, **arguments)
-    for got, each in [(y, want), *((grads[key], value) for key, value in want_grads.items())]:
-        assert np.linalg.norm(got - each) <= 64 * np.finfo(dtype).eps * np.linalg.norm(each)
+    for got, expected in [(y, want), *((grads[key], value) for key, value in want_grads.items())]:
+        assert np.linalg.norm(got - expected) <= 64 * np.finfo(dtype).eps * np.linalg.norm(expected)
 
 
 def test_an_attribute_divides_by_zero_as_a_tensor_does(ops, backend):
@@ -271,13 +271,13 @@ def read(text):
 def faults(text):
     """Each fault's code, the text that it points at, and what it says."""
     found = []
-    for each in read(text)[1]:
-        source, line, column, length = each.span
+    for fault in read(text)[1]:
+        source, line, column, length = fault.span
         found.append(
             (
-                each.code,
+                fault.code,
                 source.lines[line - 1][column - 1 :][:length],
-                f"{each.message} {each.hint}",
+                f"{fault.message} {fault.hint}",
             )
         )
     return found

@@ -18,7 +18,7 @@ def faults(run, make_library):
         for name, source in modules.items():
             (folder / f"{name}.py").write_text(source)
         found = json.loads(run("check", "--format", "json").out)["diagnostics"]
-        return [f"{each['code']}: {each['message']}" for each in found]
+        return [f"{fault['code']}: {fault['message']}" for fault in found]
 
     return check
 
@@ -31,7 +31,9 @@ def test_every_key_that_names_a_function_has_a_convention():
 
 def test_a_missing_composite_function(faults):
     forward = edit(FORWARD, "kernel: bodies.plan", "composite: bodies.block")
-    assert any(each.startswith("missing-function: `composite`") for each in faults(BODIES, forward))
+    assert any(
+        fault.startswith("missing-function: `composite`") for fault in faults(BODIES, forward)
+    )
 
 
 @pytest.mark.parametrize(
@@ -53,7 +55,7 @@ def test_a_missing_composite_function(faults):
 def test_a_function_that_would_fail_is_reported(faults, change, words):
     found = faults(edit(BODIES, *change))
     assert found
-    assert all(words in each for each in found), found
+    assert all(words in fault for fault in found), found
 
 
 @pytest.mark.parametrize(
@@ -91,7 +93,7 @@ def test_a_circle_of_imports_ends(faults):
 
 def test_a_missing_module_is_reported_beside_other_faults(faults):
     found = faults(BODIES, edit(FORWARD, "bodies.scale", "bodys.scale", "[weight]", "[w]"))
-    assert [each.partition(":")[0] for each in found] == ["unknown-name", "missing-function"]
+    assert [fault.partition(":")[0] for fault in found] == ["unknown-name", "missing-function"]
     assert found[1].endswith("did you mean `bodies`?")
 
 

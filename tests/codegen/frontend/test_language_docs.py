@@ -21,7 +21,7 @@ from support.declarations import FEATURES, NATIVE, ROOT, edit, imported
 DIAGNOSTICS = (ROOT / "docs" / "diagnostics.md").read_text()
 LANGUAGE = (ROOT / "docs" / "op-language.md").read_text()
 SECTIONS = dict(
-    each.partition("\n## ")[0].split("\n", 1) for each in DIAGNOSTICS.split("\n### ")[1:]
+    part.partition("\n## ")[0].split("\n", 1) for part in DIAGNOSTICS.split("\n### ")[1:]
 )
 COMPOSITE = DIAGNOSTICS.partition("\n## Composites")[2].partition("\n### ")[0]
 
@@ -45,7 +45,7 @@ def test_each_example_gives_its_code_and_its_fix_removes_it(run, tmp_path, code)
 
     def found():
         report = run("check", "--run", "--format", "json", ".", "paddle.yaml", "oneflow.yaml").out
-        return {(each["severity"], each["code"]) for each in json.loads(report)["diagnostics"]}
+        return {(fault["severity"], fault["code"]) for fault in json.loads(report)["diagnostics"]}
 
     assert found() == set()
     ((kind, example),) = blocks(SECTIONS[code])
@@ -53,7 +53,7 @@ def test_each_example_gives_its_code_and_its_fix_removes_it(run, tmp_path, code)
         subprocess.run(["sh", "-c", example], cwd=tmp_path, check=True)
     else:
         lines = example.splitlines(keepends=True)
-        broken, fixed = ("".join(each[1:] for each in lines if each[0] != sign) for sign in "+-")
+        broken, fixed = ("".join(line[1:] for line in lines if line[0] != sign) for sign in "+-")
         name = next(name for name, text in files.items() if fixed in text)
         (tmp_path / name).write_text(edit(files[name], fixed, broken))
     assert ("warning" if "A warning:" in SECTIONS[code] else "error", code) in found()
@@ -88,7 +88,7 @@ def validator():
 
 
 def test_the_schema_accepts_valid_files(validator):
-    for text in (FEATURES, *(each.read_text() for each in project.library_files(project.BUILT_IN))):
+    for text in (FEATURES, *(path.read_text() for path in project.library_files(project.BUILT_IN))):
         validator.validate(yaml.safe_load(text))
 
 

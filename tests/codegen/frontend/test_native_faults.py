@@ -82,7 +82,7 @@ def test_a_fault_is_named_where_it_is(change, code, text, words):
         diagnostics
     )
     if text:
-        assert [pointed_at(each) for each in diagnostics] == [text]
+        assert [pointed_at(diagnostic) for diagnostic in diagnostics] == [text]
 
 
 def test_the_form_of_an_error():
@@ -100,7 +100,7 @@ def test_every_fault_is_reported_in_one_run_in_order():
         *("float32]", "flaot32]", "= 1.0", "= one", "y: T[*B, H]", "y: T[*B, N]"),
         *("optional:", "optinal:", "saves: [x,", "saves: [z,", "grads: [x,", "grads: [y,"),
     )
-    found = [pointed_at(each) for each in read(text)[1]]
+    found = [pointed_at(fault) for fault in read(text)[1]]
     assert found == ["flaot32", "one", "N", "optinal", "z", "y"]
 
 
@@ -113,7 +113,7 @@ def test_every_fault_is_reported_in_one_run_in_order():
     ],
 )
 def test_a_duplicate_gives_both_places(change, code, first, again):
-    fault = next(each for each in read(edit(NATIVE, *change))[1] if each.code == code)
+    fault = next(fault for fault in read(edit(NATIVE, *change))[1] if fault.code == code)
     assert (fault.severity, str(fault.span)) == ("error", f"ops.yaml:{again}")
     assert f"ops.yaml:{first}" in fault.message
 
@@ -181,7 +181,7 @@ def test_each_mark_is_reported_and_nothing_else(change):
     text = edit(NATIVE, *change)
     library, diagnostics = read(text)
     assert library is None
-    found = [(each.code, pointed_at(each)) for each in diagnostics]
+    found = [(diagnostic.code, pointed_at(diagnostic)) for diagnostic in diagnostics]
     assert found == [("unfilled", "TODO")] * text.count("TODO")
 
 

@@ -154,4 +154,4 @@ def test_a_fault_in_folded_text_is_found_on_its_own_line():
 
 def test_a_column_counts_characters_not_bytes():
     text = edit(NATIVE, "    kernel:", '    require: [\'"é" == "é" and alpah > 0\']\n    kernel:')
-    assert [pointed_at(each) for each in read(text)[1]] == ["alpah"]
+    assert [pointed_at(fault) for fault in read(text)[1]] == ["alpah"]

@@ -75,7 +75,7 @@ def test_a_oneflow_function(run):
 def test_what_is_not_said_is_marked_and_check_finds_each_mark(run, folder, name, key, value):
     out = run("import", SAMPLES / folder, "--op", name).out
     assert entries(out)[-1][key] == value
-    found = [(each.code, pointed_at(each)) for each in read(out)[1]]
+    found = [(fault.code, pointed_at(fault)) for fault in read(out)[1]]
     assert found == [("unfilled", "TODO")] * out.count("TODO")
 
 
@@ -138,7 +138,7 @@ def test_defaults_follow_cpp_or_are_marked(run, tmp_path, declared, native):
 def test_what_has_no_equivalent_is_named_and_nothing_is_written(run, tmp_path, folder, name, words):
     status, out, err = run("import", SAMPLES / folder, "--op", name, "--out", "new")
     assert (status, out) == (1, "")
-    assert all(each in err for each in words), err
+    assert all(word in err for word in words), err
     assert not (tmp_path / "new").exists()
 
 
@@ -215,7 +215,9 @@ def test_the_real_files_import_and_lack_only_their_marks(
     assert (status, err.splitlines()[-1]) == (0, f"{share} ops imported")
     found = json.loads(run("check", "--format", "json", "new").out)["diagnostics"]
     marks = sum(path.read_text().count("TODO") for path in (tmp_path / "new").glob("*.yaml"))
-    assert [each["code"] for each in found if each["severity"] == "error"] == ["unfilled"] * marks
+    assert [fault["code"] for fault in found if fault["severity"] == "error"] == [
+        "unfilled"
+    ] * marks
     fill(tmp_path / "new")
     status, _, err = run("check", "new")
     assert status == 0, err

@@ -95,7 +95,7 @@ WARNINGS = [
 @pytest.mark.parametrize("case", ERRORS, ids=lambda case: str(case[1]))
 def test_what_upstream_rejects_is_an_error(case):
     text, change, code, place, words = case
-    (fault,) = [each for each in read(edit(text, *change))[1] if each.severity == "error"]
+    (fault,) = [fault for fault in read(edit(text, *change))[1] if fault.severity == "error"]
     assert (fault.code, pointed_at(fault)) == (code, place)
     assert words in f"{fault.message} {fault.hint}"
 
@@ -109,12 +109,12 @@ def test_what_upstream_accepts_is_at_most_a_warning(case):
 
 def test_every_fault_of_a_signature_is_reported():
     text = edit(PADDLE, "Scalar step", "Scaler step", "IntArray", "IntAray")
-    assert [pointed_at(each) for each in read(text)[1]] == ["Scaler", "IntAray"]
+    assert [pointed_at(fault) for fault in read(text)[1]] == ["Scaler", "IntAray"]
 
 
 def test_a_wrong_gradient_is_a_warning_when_the_forward_op_was_not_given():
     text = edit((SAMPLES / "paddle" / "backward.yaml").read_text(), "(y_grad)", "(z_grad)")
-    found = [(each.severity, each.code) for each in read(text)[1]]
+    found = [(fault.severity, fault.code) for fault in read(text)[1]]
     assert found == [("warning", "unresolved-link"), ("warning", "not-differentiable")]
 
 
@@ -125,8 +125,8 @@ def test_a_backward_entry_is_held_to_the_namesake_that_fits():
 
 def test_oneflow_signatures():
     entries = valid(ONEFLOW).entries
-    assert [each.in_python for each in entries.values()] == [True, False, True, True]
-    assert [str(each) for each in entries["peak"].signatures] == [
+    assert [entry.in_python for entry in entries.values()] == [True, False, True, True]
+    assert [str(signature) for signature in entries["peak"].signatures] == [
         "(Tensor x, Int32 dim, Bool keep=False) -> Tensor values, Tensor places",
         "(Tensor x, Scalar floor) -> Tensor",
     ]
@@ -189,12 +189,12 @@ def test_the_real_files_pass_with_their_oddities(run, upstream_files, folder, en
     status, out, _ = run("check", "--format", "json", upstream_files / folder)
     report = json.loads(out)
     assert (status, report["ops"]) == (0, entries)
-    assert Counter(each["code"] for each in report["diagnostics"]) == oddities
+    assert Counter(fault["code"] for fault in report["diagnostics"]) == oddities
 
 
 def test_each_real_file_passes_alone(run, upstream_files):
     files = sorted(upstream_files.glob("*/*.yaml"))
-    assert [run("check", each).status for each in files] == [0] * 5
+    assert [run("check", path).status for path in files] == [0] * 5
 
 
 def test_every_real_oneflow_signature_is_read(upstream_files):

@@ -70,7 +70,7 @@ def _barrier(site: Site) -> Step:
         reduction = site.take("popc", "and", "or")
         target, vote = site.write(operands[0], site.type), site.predicate(operands[-1])
         operands = operands[1:-1]
-    number, *count = (site.read(each, "u32") for each in operands)
+    number, *count = (site.read(operand, "u32") for operand in operands)
 
     def ready(mask: Mask) -> Mask:
         barriers = block.unit(_Barriers)

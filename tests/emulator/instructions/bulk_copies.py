@@ -58,12 +58,12 @@ def _span(site: Site, operand: Address) -> _Locator:
 def _tile(site: Site, operand: Address) -> _Locator:
     site.ignore("tile", f"{len(operand.coordinates)}d")
     addresses = site.address(operand, "generic")
-    coordinates = [site.read(each, "s32") for each in operand.coordinates]
+    coordinates = [site.read(coordinate, "s32") for coordinate in operand.coordinates]
 
     def locate(thread: np.ndarray, start: int, writing: bool) -> _Transfer:
         described = _descriptor(site.block, thread, addresses(thread))
         dtype, swizzle, address, sizes, strides, box = described
-        corner = [each[thread].item() for each in coordinates]
+        corner = [coordinate[thread].item() for coordinate in coordinates]
         if len(corner) != len(sizes):
             raise Fault(f"{len(corner)} coordinates for a tensor map of {len(sizes)} axes")
         if corner[0] * dtype.itemsize % CHUNK_BYTES:

@@ -43,7 +43,7 @@ _CLASSES = {
 def _comparison(site: Site) -> tuple[Callable[[], Mask], Callable[[Mask], Mask]]:
     """The relation between the sources, and what joins it to a last predicate if there is one."""
     relation = _RELATIONS[site.take(*_RELATIONS)]
-    a, b = (site.read(each, site.type) for each in site.operands[1:3])
+    a, b = (site.read(operand, site.type) for operand in site.operands[1:3])
     compare = (lambda: relation(flush(a), flush(b))) if site.take("ftz") else lambda: relation(a, b)
     if connective := _CONNECTIVES.get(site.take(*_CONNECTIVES)):
         other = site.predicate(site.operands[3])
@@ -57,7 +57,7 @@ def _set_predicate(site: Site) -> Step:
     if not isinstance(site.operands[0], Pair):
         target = site.write(site.operands[0], "pred")
         return lambda mask: np.copyto(target, join(compare()), where=mask)
-    targets = [site.write(each, "pred") for each in site.operands[0]]
+    targets = [site.write(register, "pred") for register in site.operands[0]]
 
     def run(mask: Mask) -> None:
         truth = compare()

@@ -57,7 +57,7 @@ def _call(site: Site) -> Step:
     if "vprintf" not in site.operands:
         raise Unmodelled("a call that is indirect, conditional or external")
     block = site.block
-    slots = [block.address_of(each) for each in site.operands[-1]]
+    slots = [block.address_of(argument) for argument in site.operands[-1]]
 
     def fetch(thread: int, space: str, address: int, dtype: str) -> int | float:
         width = np.dtype(dtype).itemsize

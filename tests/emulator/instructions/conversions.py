@@ -14,7 +14,9 @@ _TO_INTEGER = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
 @decodes("mov")
 def _move(site: Site) -> Step:
     target, source = site.operands
-    parts = next((each for each in site.operands if isinstance(each, list) and each[1:]), None)
+    parts = next(
+        (operand for operand in site.operands if isinstance(operand, list) and operand[1:]), None
+    )
     if parts is None:
         into, value = site.write(target, site.type), site.read(source, site.type)
         return lambda mask: np.copyto(into, value, "unsafe", mask)

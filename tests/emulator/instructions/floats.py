@@ -103,7 +103,7 @@ def _arithmetic(site: Site) -> Step:
         exact, wide = (_NATIVE | _WIDENED)[site.name], np.longdouble if double else np.float64
 
         def function(*values):
-            return round_to(exact(*[each.astype(wide) for each in values]), dtype, rounding)
+            return round_to(exact(*[value.astype(wide) for value in values]), dtype, rounding)
 
     flushes, finishes = site.take("ftz"), clamps(site)
 

@@ -79,10 +79,10 @@ def _with_carry(site: Site) -> Step:
     sets_carry = site.take("cc") or "cc" in modifiers
     carry = site.block.register(_CARRY)
     target = site.write(site.operands[0], f"u{bits}")
-    sources = [site.read(each, site.type) for each in site.operands[1:]]
+    sources = [site.read(operand, site.type) for operand in site.operands[1:]]
 
     def run(mask: Mask) -> None:
-        *factors, b = (each.astype(object) for each in sources)
+        *factors, b = (source.astype(object) for source in sources)
         a = np.prod(factors, axis=0) >> (bits if "hi" in modifiers else 0)
         a, b = a % 2**bits, b % 2**bits + (carry if operation.endswith("c") else 0)
         total = a - b if operation.startswith("sub") else a + b

@@ -56,9 +56,9 @@ def _assign(targets: list[np.ndarray], values: np.ndarray, mask: Mask) -> None:
 def _multiply(site: Site) -> Step:
     site.ignore("m16n8k16", "m16n8k8", "row", "col")
     dtype = element_type(site, site.types[:3])
-    d = [site.write(each, "f32") for each in site.operands[0]]
+    d = [site.write(register, "f32") for register in site.operands[0]]
     a, b, c = (
-        [site.read(each, kind) for each in operand]
+        [site.read(register, kind) for register in operand]
         for operand, kind in zip(site.operands[1:], ("b32", "b32", "f32"), strict=True)
     )
 
@@ -87,7 +87,7 @@ def _tile_rows(site: Site, address, count: int):
 
 @decodes("ldmatrix", types={"b16"})
 def _load(site: Site) -> Step:
-    targets = [site.write(each, "b32") for each in site.operands[0]]
+    targets = [site.write(register, "b32") for register in site.operands[0]]
     space, rows = _tile_rows(site, site.operands[1], len(targets))
     axes = (1, 0, 3, 2) if site.take("trans") else (1, 0, 2, 3)
 
@@ -103,12 +103,12 @@ def _load(site: Site) -> Step:
 
 @decodes("stmatrix", types={"b16"})
 def _store(site: Site) -> Step:
-    sources = [site.read(each, "b32") for each in site.operands[1]]
+    sources = [site.read(register, "b32") for register in site.operands[1]]
     space, rows = _tile_rows(site, site.operands[0], len(sources))
     axes = (1, 0, 3, 2) if site.take("trans") else (1, 0, 2, 3)
 
     def run(mask: Mask) -> None:
-        tiles = tiles_of([each[mask] for each in sources], np.uint16).transpose(axes)
+        tiles = tiles_of([source[mask] for source in sources], np.uint16).transpose(axes)
         site.block.store(site.pc, space, *rows(mask), tiles.ravel().view(f"V{_ROW_BYTES}"))
 
     return site.aligned(run)

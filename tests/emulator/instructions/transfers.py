@@ -49,7 +49,7 @@ def _load(site: Site) -> Step:
     block, pc, kind = site.block, site.pc, _as_bits(site.type)
     space = _access(site, site.operands[1])
     addresses = site.address(site.operands[1], space)
-    targets = [site.write(each, kind) for each in _elements(site.operands[0])]
+    targets = [site.write(element, kind) for element in _elements(site.operands[0])]
     dtype, count = DTYPES[kind], len(targets)
 
     def run(mask: Mask) -> None:
@@ -67,7 +67,7 @@ def _store(site: Site) -> Step:
     block, pc, kind = site.block, site.pc, _as_bits(site.type)
     space = _access(site, site.operands[0])
     addresses = site.address(site.operands[0], space)
-    sources = [site.read(each, kind) for each in _elements(site.operands[1])]
+    sources = [site.read(element, kind) for element in _elements(site.operands[1])]
     item = f"V{len(sources) * DTYPES[kind].itemsize}"
 
     def run(mask: Mask) -> None:
@@ -87,16 +87,16 @@ def _atomic(site: Site) -> Step:
     operation = site.take(*COMBINERS)
     combine, bits = COMBINERS[operation], _as_bits(site.type)
     addresses = site.address(operands[1], space)
-    targets = [site.write(each, bits) for each in _elements(operands[0])]
+    targets = [site.write(element, bits) for element in _elements(operands[0])]
     sources = [
-        [site.read(each, bits) for each in _elements(operand)]
+        [site.read(element, bits) for element in _elements(operand)]
         for operand in operands[2 : 4 if operation == "cas" else 3]
     ]
     width = len(sources[0]) * DTYPES[bits].itemsize
 
     def run(mask: Mask) -> None:
         threads = mask.nonzero()[0]
-        values = [np.stack(each, axis=1)[threads].view(dtype) for each in sources]
+        values = [np.stack(source, axis=1)[threads].view(dtype) for source in sources]
         previous = np.empty_like(values[0])
         for region, offsets, part in block.locate(space, threads, addresses(threads), width, True):
             if region is block.shared:  # As a read, since atomics do not race with each other.
@@ -107,7 +107,7 @@ def _atomic(site: Site) -> Step:
             for turn in _turns(offsets):
                 rows = offsets[turn] // width
                 old = previous[accesses[turn]] = memory[rows]
-                given = [old, *(each[accesses[turn]] for each in values)]
+                given = [old, *(value[accesses[turn]] for value in values)]
                 memory[rows] = flush(combine(*map(flush, given))) if flushes else combine(*given)
         for target, column in zip(targets, previous.view(DTYPES[bits]).T, strict=False):
             target[threads] = column

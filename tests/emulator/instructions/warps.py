@@ -66,7 +66,7 @@ def _shuffle(site: Site) -> Step:
     mode = site.take("up", "down", "bfly", "idx")
     target, in_range = _value_and_predicate(site)
     value = site.read(site.operands[1], "b32")
-    selector, bounds = (site.read(each, "s32") for each in site.operands[2:4])
+    selector, bounds = (site.read(operand, "s32") for operand in site.operands[2:4])
     thread = np.arange(site.block.lanes)
     lane = thread % WARP
 

@@ -93,8 +93,8 @@ def _multiply(site: Site) -> Step:
         return fetch
 
     def from_registers(operand):
-        registers = [site.read(each, "b32") for each in operand]
-        return lambda threads, _: left_operand([each[threads] for each in registers], dtype)
+        registers = [site.read(register, "b32") for register in operand]
+        return lambda threads, _: left_operand([register[threads] for register in registers], dtype)
 
     left = from_registers(a) if isinstance(a, list) else from_shared(a, _M, transposes[0])
     right = from_shared(b, n, transposes[-1])

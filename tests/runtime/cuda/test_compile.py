@@ -41,7 +41,7 @@ def test_the_table_of_cases_has_every_row_op():
         for i, variant in enumerate(VARIANTS)
         for j, device in enumerate([planning.H100, planning.A100])
     ],
-    ids=lambda each: f"sm_{each.capability}" if isinstance(each, tuple) else None,
+    ids=lambda value: f"sm_{value.capability}" if isinstance(value, tuple) else None,
 )
 @pytest.mark.parametrize("case", CASES, ids=name_of)
 def test_every_kernel_compiles_with_no_warning(case, dtype, width, device):

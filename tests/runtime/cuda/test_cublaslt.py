@@ -44,7 +44,7 @@ class Model:
     MatmulDescAttribute = _names("TRANSA TRANSB EPILOGUE BIAS_POINTER")
     MatmulPreferenceAttribute = _names(
         "MAX_WORKSPACE_BYTES REDUCTION_SCHEME_MASK "
-        + " ".join(f"MIN_ALIGNMENT_{each}_BYTES" for each in "ABCD")
+        + " ".join(f"MIN_ALIGNMENT_{letter}_BYTES" for letter in "ABCD")
     )
     matmul_heuristic_result_dtype = np.dtype([("algo", "u8", 8), ("workspace_size", "u8")])
     cuBLASLtError = RuntimeError
@@ -68,16 +68,16 @@ class Model:
     def matmul_algo_get_heuristic(self, _, description, a, b, c, d, preference, n, choice, found):
         self.planned += 1
         _memory(found, 1, np.int32)[0] = self.has_epilogues or description["EPILOGUE"] == 1
-        alignments = [preference[f"MIN_ALIGNMENT_{each}_BYTES"] for each in "ABCD"]
+        alignments = [preference[f"MIN_ALIGNMENT_{letter}_BYTES"] for letter in "ABCD"]
         _memory(choice, 9, np.uint64)[[0, 1, 2, 3, 8]] = *alignments, 64
 
     def matmul(self, _, description, alpha, a, la, b, lb, beta, c, lc, d, ld, algorithm, *rest):
         workspace, workspace_bytes, stream = rest
         assert (bool(workspace), workspace_bytes, stream) == (True, 64, STREAM)
         assert not (np.array([a, b, c, d], np.uint64) % _memory(algorithm, 4, np.uint64)).any()
-        a, b, c, d = (self._matrix(*each) for each in ((a, la), (b, lb), (c, lc), (d, ld)))
+        a, b, c, d = (self._matrix(*pair) for pair in ((a, la), (b, lb), (c, lc), (d, ld)))
         wide, epilogue = description["scale"], description["EPILOGUE"]
-        alpha, beta = (_memory(each, 1, wide)[0] for each in (alpha, beta))
+        alpha, beta = (_memory(pointer, 1, wide)[0] for pointer in (alpha, beta))
         a, b = (a.T if description["TRANSA"] else a), (b.T if description["TRANSB"] else b)
         z = alpha * a.astype(wide) @ b.astype(wide) + (beta * c.astype(wide) if beta else 0)
         assert z.shape == d.shape
@@ -165,12 +165,12 @@ def check_linear(device, shape, dtype, layouts, activation="none", bias=True, ro
     rows, depth, width = shape
     shapes = [(rows, depth), (depth, width), (width,)]
     host = [
-        tensor(each, dtype, seed=i, layout=layout)
-        for i, (each, layout) in enumerate(zip(shapes, layouts, strict=True))
+        tensor(shape, dtype, seed=i, layout=layout)
+        for i, (shape, layout) in enumerate(zip(shapes, layouts, strict=True))
     ][: 2 + bias]
     operands = [*map(device.upload, host), None][:3]
     exact = FRAMEWORK.primitives.linear(
-        *[*(each.astype(np.float64) for each in host), None][:3], "none"
+        *[*(array.astype(np.float64) for array in host), None][:3], "none"
     )
     got = device.download(device.arrays.linear(*operands, activation))
     assert_close(got, activated(exact, activation), dtype, roundings)
@@ -220,7 +220,7 @@ def test_products_accumulate_and_fill_slices(device, dtype, layout, rows):
         arrays.sum_rows_into(sums, move(grad))
         return out, sums
 
-    exact = gradients(FRAMEWORK.primitives, lambda each: each.astype(np.float64))
+    exact = gradients(FRAMEWORK.primitives, lambda array: array.astype(np.float64))
     for got, want in zip(gradients(device.arrays, device.upload), exact, strict=True):
         assert_close(device.download(got), want, dtype, roundings=2)
 
@@ -258,6 +258,6 @@ def test_a_block_and_its_gradient_in_a_graph_on_a_side_stream(name):
         graph = stream.end_capture()
         arguments["x"] *= 2
         graph.launch(stream)
-        replayed = [each.get() for each in captured]
+        replayed = [array.get() for array in captured]
         for got, want in zip(replayed, step(), strict=True):
             np.testing.assert_array_equal(got, want.get())

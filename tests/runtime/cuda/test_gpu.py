@@ -155,7 +155,7 @@ def test_a_cupy_graph_keeps_its_memory_for_as_long_as_it_lives(cupy, name):
         later += [cupy.full(1 << 16, 7, "uint8") for _ in range(1 + (free >> 16) + 512)]
         graphs[0].launch(stream)
         np.testing.assert_array_equal(got.get(), want)
-        assert all(bool((each == 7).all()) for each in later)
+        assert all(bool((array == 7).all()) for array in later)
         del later, got, graphs
         for _ in range(200):  # The driver tells of a graph's end on another thread.
             stream.synchronize()

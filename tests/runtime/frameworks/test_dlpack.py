@@ -50,8 +50,8 @@ def test_outputs_and_gradients(torch_backend, native, kind, dtype):
         case = cases.BY_NAME[name]
         given, grads = case.arguments((2, 3, 19), dtype), case.output_grads((2, 3, 19), dtype)
         others = {
-            name: kind(each) if isinstance(each, torch.Tensor) else each
-            for name, each in torch_backend.arrays(given).items()
+            name: kind(array) if isinstance(array, torch.Tensor) else array
+            for name, array in torch_backend.arrays(given).items()
         }
         assert type(case.op(**others)) is type(native.array(0))
         got = native.differentiate(case.op, others, [kind(torch_backend.array(grads[0]))])
@@ -72,13 +72,13 @@ def test_a_result_can_be_passed_on_beside_other_arrays(torch_backend, native):
 def test_composites(torch_backend, native, dtype):
     op = opweld.fused_attention
     given = blocks.attention_arguments(dtype, cached=True) | {"generator": blocks.STATE}
-    grads = [np.sin(each) for each in op(**given)]
+    grads = [np.sin(output) for output in op(**given)]
     want = blocks.differentiate(native, op, given, grads)
     others = {
-        name: Other(each) if isinstance(each, torch.Tensor) else each
-        for name, each in torch_backend.arrays(given).items()
+        name: Other(array) if isinstance(array, torch.Tensor) else array
+        for name, array in torch_backend.arrays(given).items()
     }
-    got = native.differentiate(op, others, [Other(torch_backend.array(each)) for each in grads])
+    got = native.differentiate(op, others, [Other(torch_backend.array(grad)) for grad in grads])
     cases.assert_identical(got, want)
     for function in (op, opweld.raw.fused_attention):
         outputs = function(**others | {"x": native.array(given["x"])})

@@ -130,9 +130,9 @@ def test_check_locates_each_fault_and_ignores_the_generated_folder(run, tmp_path
     assert len(found) == len(FAULTY)
     for name, (_, code, words) in FAULTY.items():
         (fault,) = (
-            each
-            for each in found
-            if f"`{name}`" in each["message"] or f"{name}:" in each["message"]
+            fault
+            for fault in found
+            if f"`{name}`" in fault["message"] or f"{name}:" in fault["message"]
         )
         assert (fault["code"], words in fault["message"]) == (code, True), fault
         with open(fault["file"]) as file:
@@ -268,8 +268,8 @@ def test_the_tape_and_autograd_agree_on_nested_composites(library, backend):
     out, pullback = opweld.vjp(library.outer, **arguments)
     (got,), grads = blocks.differentiate(backend, library.outer, arguments, [np.cos(out)])
     np.testing.assert_allclose(got, out, rtol=1e-10)
-    for name, each in pullback(np.cos(out)).items():
-        np.testing.assert_allclose(grads[name], each, rtol=1e-9)
+    for name, grad in pullback(np.cos(out)).items():
+        np.testing.assert_allclose(grads[name], grad, rtol=1e-9)
 
 
 @pytest.mark.parametrize("name", ALIASING)
@@ -280,7 +280,7 @@ def test_a_body_neither_returns_nor_writes_to_the_callers_memory(library, backen
     _, grads = backend.differentiate(getattr(library, name), arguments, [dy])
     opweld.vjp(getattr(library, name), **arguments)[1](dy)["x"][...] = 9
     assert (grads["x"] == (3 if "skip" in name else 1)).all()
-    assert all((backend.host(each) == 1).all() for each in (x, weight, dy))
+    assert all((backend.host(array) == 1).all() for array in (x, weight, dy))
 
 
 def test_a_body_is_traced_once_and_is_one_node_of_autograd(library):
@@ -304,8 +304,8 @@ def test_build_plans_the_inner_kernels_with_their_strides(library):
     arguments = {"x": opweld.Meta((3, 6), "float32"), "weight": opweld.Meta((6, 6), "float32")}
     plans = list(planning.plans(library.outer, arguments, planning.ARCHITECTURES["sm_90"]))
     inner = ["fused_dropout_act_bias", "double", "fused_bias_dropout_residual_layer_norm"]
-    assert [each.op.name for each in plans[::2]] == [*inner, *inner, "fused_dropout_add"]
-    assert all(each.op.name.endswith("_grad") for each in plans[1::2])
+    assert [plan.op.name for plan in plans[::2]] == [*inner, *inner, "fused_dropout_add"]
+    assert all(plan.op.name.endswith("_grad") for plan in plans[1::2])
     assert plans[10].call.inputs["residual"][2:] == ((12, 1), 8)
 
 
@@ -314,7 +314,7 @@ def test_the_gpu_check_of_a_composite_passes_right_results_and_fails_wrong_ones(
     case = case_of(opweld.fused_feedforward, arguments)
     case.hold_results(torch.tensor, np.asarray)
     with pytest.raises(Fault, match="on the GPU, `out` of `fused_feedforward` is off by"):
-        case.hold_results(torch.tensor, lambda each: np.asarray(each * 1.1))
+        case.hold_results(torch.tensor, lambda array: np.asarray(array * 1.1))
 
 
 def test_a_wrong_result_is_refused_when_it_is_called(tmp_path, monkeypatch):
@@ -368,7 +368,7 @@ def test_fan_out_has_first_and_second_derivatives_with_parts_unused():
 
     torch.manual_seed(0)
     shapes = (2, 3), (3, 6), (6,)
-    operands = [torch.randn(each, dtype=torch.float64, requires_grad=True) for each in shapes]
+    operands = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
     assert torch.autograd.gradcheck(two_of_three, operands, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(two_of_three, operands)
 

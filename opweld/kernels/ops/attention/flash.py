@@ -181,13 +181,13 @@ def _forward_tiling(problem: Problem, packs_gqa: bool) -> tuple[Tiling, int]:
 
     candidates = [tiling, tiling._replace(stages=1), Tiling(64, 64, 4, 1)]
     device = problem.call.device
-    best = max(candidates, key=lambda each: _resident(each, shared_bytes(each), device))
+    best = max(candidates, key=lambda tiling: _resident(tiling, shared_bytes(tiling), device))
     return best, shared_bytes(best)
 
 
 def _backward_tiling(problem: Problem, depth: int) -> tuple[Tiling, int]:
     """The largest tiles whose sums fit in registers, and whose operands in shared memory."""
-    shapes = [(128, 128, 8)] * (depth <= 64) + [(64, 128, 8)] * (depth <= 128)
+    shapes = [(rows, 128, 8) for rows, deepest in ((128, 64), (64, 128)) if depth <= deepest]
     for queries, keys, warps in [*shapes, (64, 64, 8), (32, 32, 4)]:
         for stages in (2, 1):
             stage = 2 * tile_bytes(queries, depth) + tensor_cores.facts_bytes(queries)
@@ -203,4 +203,4 @@ def _packable_heads(problem: Problem, rows: int) -> int:
     if not problem.heads.sizes or any(problem.head_strides[name][-1] for name in shared):
         return 1
     group = problem.heads.sizes[-1]
-    return max(each for each in range(1, rows // problem.queries + 1) if group % each == 0)
+    return max(count for count in range(1, rows // problem.queries + 1) if group % count == 0)

@@ -105,7 +105,7 @@ def backward(call: Call) -> Plan | NeedsCopy | Unsupported:
         staged = tile_bytes(queries, depth)
         launches.append(Launch("round_query_sums", tiles, 2 * _GROUP_THREADS, staged))
     boxes = {"query": queries, "out_grad": queries, "key": _KEYS, "value": _KEYS}
-    stored = ["key_grad", "value_grad"] + ["query_grad"] * whole
+    stored = ["key_grad", "value_grad"] + (["query_grad"] if whole else [])
     boxes |= {name: _BAND_ROWS for name in stored if name in call.outputs}
     constants = {
         "kQueries": queries,
@@ -224,7 +224,7 @@ def _plan(
     constants: dict[str, int],
 ) -> Plan:
     maps = {name: _tensor_map(problem, arguments, name, rows) for name, rows in boxes.items()}
-    main = next(each for each in launches if each.takes_maps)
+    main = next(launch for launch in launches if launch.takes_maps)
     few = problem.queries <= flash.FEW_QUERIES
     notes = [f"tiles of {constants['kQueries']} queries and {_KEYS} keys"]
     if constants.get("kWholeHeads"):

@@ -42,10 +42,10 @@ class Problem:
         )
         self.seen_keys = max(min(self.queries + self.diagonal, self.keys), 0)
         tensors = {**call.inputs, **call.outputs}
-        self.operands = {name: _as_matrices(name, each) for name, each in tensors.items()}
+        self.operands = {name: _as_matrices(name, tensor) for name, tensor in tensors.items()}
         self.head_strides = {
-            name: self.heads.strides(each.shape[:-2], each.strides[:-2])
-            for name, each in self.operands.items()
+            name: self.heads.strides(operand.shape[:-2], operand.strides[:-2])
+            for name, operand in self.operands.items()
         }
         self.mask = self.operands.get("attn_mask")
         self.scratch_bytes = 0

@@ -69,8 +69,8 @@ class _Attention:
         return np.where(piece.keep, values * (1 / (1 - self._rate) if self._rate < 1 else 0), 0)
 
     def pieces(self) -> Iterator[_Piece]:
-        matrices = [(_flat(each), self.owners(each.shape)) for each in self.inputs]
-        width = max(each.shape[-1] for each in self.inputs)
+        matrices = [(_flat(tensor), self.owners(tensor.shape)) for tensor in self.inputs]
+        width = max(tensor.shape[-1] for tensor in self.inputs)
         blocks = max(1, _PIECE_ELEMENTS // (max(self.keys, 1) * dropout.BLOCK))
         row_step = blocks * dropout.BLOCK
         head_step = max(
@@ -158,7 +158,7 @@ def backward(
             sums["key"].add(heads, keys, grad.mT @ piece.query * attention.scale)
         if "attn_mask" in sums:
             sums["attn_mask"].add(heads, rows, grad)
-    return {f"{name}_grad": each.total for name, each in sums.items()}
+    return {f"{name}_grad": total.total for name, total in sums.items()}
 
 
 class _Sum:

@@ -128,7 +128,7 @@ def key_jobs(
     matrices = problem.heads.count // members
     enough = cdiv(_JOBS_PER_MULTIPROCESSOR * problem.call.device.multiprocessors, matrices * tiles)
     most = min(enough, members * problem.queries // _MIN_QUERIES_IN_PART)
-    count = max(each for each in range(1, max(most, 1) + 1) if members % each == 0)
+    count = max(divisor for divisor in range(1, max(most, 1) + 1) if members % divisor == 0)
     rows = matrices * problem.keys
     arguments["key_readers"] = readers
     arguments["parts"] = {
@@ -141,7 +141,7 @@ def key_jobs(
     reread = 2 * members // count * problem.queries
     arguments["schedule"] = problem.schedule(matrices * count, tiles, reread)
     add = Launch("add_partials", cdiv(rows * depth // CHUNK, _HELPER_THREADS), _HELPER_THREADS)
-    return matrices * count * tiles, [add] * (count > 1)
+    return matrices * count * tiles, [add] if count > 1 else []
 
 
 def facts_bytes(queries: int) -> int:

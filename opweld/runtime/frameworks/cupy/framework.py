@@ -41,7 +41,7 @@ class CupyFramework(BorrowingFramework):
         return cupy.from_dlpack(array)
 
     def device(self, tensor: Tensor) -> int:
-        if any(each % tensor.itemsize for each in (tensor.data.ptr, *tensor.strides)):
+        if any(offset % tensor.itemsize for offset in (tensor.data.ptr, *tensor.strides)):
             raise TypeError(_PART_ELEMENTS)
         # An empty array's memory is on no device.
         index: int = tensor.data.device_id if tensor.data.device_id >= 0 else self.current_device()
@@ -54,15 +54,21 @@ class CupyFramework(BorrowingFramework):
 
     def describe(self, tensors: Tensors, key: list[Any]) -> list[int]:
         addresses = []
-        for each in tensors:
-            if isinstance(each, cupy.ndarray):
-                data = each.data
+        for tensor in tensors:
+            if isinstance(tensor, cupy.ndarray):
+                data = tensor.data
                 addresses.append(address := data.ptr)
                 key.append(
-                    (each.shape, each.strides, each.dtype, address % VECTOR_BYTES, data.device_id)
+                    (
+                        tensor.shape,
+                        tensor.strides,
+                        tensor.dtype,
+                        address % VECTOR_BYTES,
+                        data.device_id,
+                    )
                 )
             else:
-                key.append(foreign_layout(each))
+                key.append(foreign_layout(tensor))
         return addresses
 
     @contextmanager
@@ -70,7 +76,7 @@ class CupyFramework(BorrowingFramework):
         with super().scope(op, names, tensors) as views, capture.graph_memory():
             yield views
         # DLPack cannot make the owner's stream wait for this work, so the host waits.
-        for view in (view for view, each in zip(views, tensors, strict=True) if is_other(each)):
+        for view in (view for view, tensor in zip(views, tensors, strict=True) if is_other(tensor)):
             cupy.cuda.get_current_stream(self.device(view)).synchronize()
 
     def copy(self, tensor: Tensor, order: Literal["C", "K"] = "K") -> Tensor:

@@ -49,12 +49,12 @@ class CupyPrimitives(EagerPrimitives):
     def concatenate(self, arrays: Sequence[Any], axis: int) -> Any:
         # `cupy.concatenate` may upload a table of addresses, which a graph cannot capture.
         shape = list(arrays[0].shape)
-        shape[axis] = sum(each.shape[axis] for each in arrays)
+        shape[axis] = sum(array.shape[axis] for array in arrays)
         out, start = self.empty(tuple(shape), arrays[0]), 0
         with near(arrays[0]):
-            for each in arrays:
-                section(out, axis, start, start + each.shape[axis])[...] = each
-                start += each.shape[axis]
+            for array in arrays:
+                section(out, axis, start, start + array.shape[axis])[...] = array
+                start += array.shape[axis]
         return out
 
     def empty(self, shape: tuple[int, ...], like: Any) -> Any:
@@ -131,7 +131,7 @@ def _no_kernel(a: Any, b: Any) -> RuntimeError:
 
 
 def _layout(x: Any) -> cublas.Matrix | None:
-    return cublas.matrix(x.shape, tuple(each // x.itemsize for each in x.strides), x.data.ptr)
+    return cublas.matrix(x.shape, tuple(stride // x.itemsize for stride in x.strides), x.data.ptr)
 
 
 def _addressable(x: Any) -> tuple[Any, cublas.Matrix]:

@@ -34,17 +34,19 @@ class JaxFramework(Framework):
         return self._differentiate if any(self.needs_gradient(tensors)) else None
 
     def describe(self, tensors: Tensors, key: list[Any]) -> list[int]:
-        for each in tensors:
-            is_array = self.owns(each)
+        for tensor in tensors:
+            is_array = self.owns(tensor)
             key.append(
-                (each.shape, (), each.dtype, 0, jax.typeof(each).sharding)
+                (tensor.shape, (), tensor.dtype, 0, jax.typeof(tensor).sharding)
                 if is_array
-                else foreign_layout(each)
+                else foreign_layout(tensor)
             )
         return []
 
     def is_symbolic(self, tensors: Tensors) -> bool:
-        return any(type(n) is not int for each in tensors if self.owns(each) for n in each.shape)
+        return any(
+            type(n) is not int for tensor in tensors if self.owns(tensor) for n in tensor.shape
+        )
 
     def runner(self, op: OpSpec, tensors: Tensors, wanted: Mask) -> Runner:
         assert isinstance(op, Op)
@@ -59,16 +61,18 @@ class JaxFramework(Framework):
     def _check(self, op: OpSpec, tensors: Tensors) -> None:
         """All that InferMeta does not check."""
         check_inputs(op, self, tensors)
-        for name, each in zip(op.inputs, tensors, strict=True):
-            if self.owns(each) and any(axes is not None for axes in jax.typeof(each).sharding.spec):
+        for name, tensor in zip(op.inputs, tensors, strict=True):
+            if self.owns(tensor) and any(
+                axes is not None for axes in jax.typeof(tensor).sharding.spec
+            ):
                 raise ValueError(
                     f"{op.name}: `{name}` is sharded over an explicit mesh axis "
-                    f"({jax.typeof(each)}). Call the op inside `jax.shard_map`"
+                    f"({jax.typeof(tensor)}). Call the op inside `jax.shard_map`"
                 )
 
     def needs_gradient(self, tensors: Tensors) -> Mask:
         """Any trace may be differentiated later."""
-        return tuple(isinstance(each, jax.core.Tracer) for each in tensors)
+        return tuple(isinstance(tensor, jax.core.Tracer) for tensor in tensors)
 
     def _differentiate(
         self, op: Op, tensors: Tensors, attributes: Attributes, generator: Any

@@ -34,15 +34,15 @@ def _forward(
     op: Op, primals: Sequence[Any], attributes: Sequence[Any], state: Any
 ) -> tuple[list[Any], _Saved]:
     assert op.wiring is not None
-    tensors = [each and each.value for each in primals]
+    tensors = [primal and primal.value for primal in primals]
     state = state and state.value
     outputs = stage(op, tensors, attributes, state, op.kept)
     values = (*tensors, *outputs)
     saving = op.wiring.saving(values)
     # Not just the `perturbed` inputs: JAX 0.10 keeps one trace of this rule for each set of them,
     # but only the last one's static fields. Gradients that nothing reads are dropped later.
-    needs = tuple(each is not None and each.dtype.name in FLOAT_NAMES for each in tensors)
-    shown = [each if public else None for each, public in zip(outputs, op.public, strict=True)]
+    needs = tuple(tensor is not None and tensor.dtype.name in FLOAT_NAMES for tensor in tensors)
+    shown = [output if public else None for output, public in zip(outputs, op.public, strict=True)]
     return shown, _Saved(saving.select(values), state, saving, needs)
 
 
@@ -51,10 +51,10 @@ def _backward(
 ) -> tuple[tuple[Any, ...], None]:
     assert op.gradient is not None and op.wiring is not None
     cotangents = [
-        None if isinstance(each, SymbolicZero | None) or each.dtype == jax.dtypes.float0 else each
-        for each in grads
+        None if isinstance(grad, SymbolicZero | None) or grad.dtype == jax.dtypes.float0 else grad
+        for grad in grads
     ]
-    if all(each is None for each in cotangents):
+    if all(cotangent is None for cotangent in cotangents):
         return (None,) * len(op.inputs), None
     # An output goes back in the order it was written in, so that XLA cancels the transposes.
     layouts = {

@@ -67,7 +67,7 @@ def multiply_add(state: Any, multiplier: int, step: Any) -> Any:
 
 def _high_half(a: Any, b: Any) -> Any:
     """Of the product of two 32-bit numbers."""
-    (a_high, a_low), (b_high, b_low) = ((each >> 16, each & 0xFFFF) for each in (a, b))
+    (a_high, a_low), (b_high, b_low) = ((factor >> 16, factor & 0xFFFF) for factor in (a, b))
     first = a_high * b_low + (a_low * b_low >> 16)
     second = a_low * b_high + (first & 0xFFFF)
     return a_high * b_high + (first >> 16) + (second >> 16)

@@ -34,7 +34,7 @@ class JaxPrimitives(Primitives):
         return jnp.concatenate(arrays, axis)
 
     def check_group(self, op: str, name: str, group: object) -> None:
-        if not (_names(group) and all(isinstance(each, str) for each in _names(group))):
+        if not (_names(group) and all(isinstance(name, str) for name in _names(group))):
             raise TypeError(
                 f"{op}: with JAX arrays, `{name}` must be the name of a mesh axis, a tuple of "
                 f"them, or None; got {type(group).__name__}"

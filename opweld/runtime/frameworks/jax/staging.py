@@ -38,16 +38,17 @@ def stage(
     An input in `layouts` is handed over in that memory order.
     """
     metas = tuple(
-        each if isinstance(each, Meta | None) else _meta(each.shape, each.dtype) for each in tensors
+        tensor if isinstance(tensor, Meta | None) else _meta(tensor.shape, tensor.dtype)
+        for tensor in tensors
     )
     arrays = {
-        name: each
-        for name, each in zip(op.inputs, tensors, strict=True)
-        if not isinstance(each, Meta | None)
+        name: tensor
+        for name, tensor in zip(op.inputs, tensors, strict=True)
+        if not isinstance(tensor, Meta | None)
     }
     orders = tuple(
-        (name, memory_order(each.ndim, (layouts or {}).get(name, ())))
-        for name, each in arrays.items()
+        (name, memory_order(array.ndim, (layouts or {}).get(name, ())))
+        for name, array in arrays.items()
     )
     attributes = tuple(attributes)
     staged = _shared(
@@ -68,11 +69,11 @@ def varying_alike(values: Sequence[Any]) -> list[Any]:
     """Under `shard_map`, mark each array as differing over every axis that any of them does."""
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return list(values)
-    varying = [None if isinstance(each, Meta | None) else varying_axes(each) for each in values]
+    varying = [None if isinstance(value, Meta | None) else varying_axes(value) for value in values]
     union = frozenset().union(*filter(None, varying))
     return [
-        each if axes in (None, union) else jax.lax.pcast(each, tuple(union - axes), to="varying")
-        for each, axes in zip(values, varying, strict=True)
+        value if axes in (None, union) else jax.lax.pcast(value, tuple(union - axes), to="varying")
+        for value, axes in zip(values, varying, strict=True)
     ]
 
 
@@ -96,7 +97,7 @@ def _types(*operands: Any, call: Staged) -> list[Any]:
                 f"{call.op.name}: `{name}` has dtype {meta.dtype}, which needs `jax_enable_x64`"
             )
     # The results lie on the operands' mesh, and vary over the same axes of it.
-    like = next((each for each in operands if not each.sharding.mesh.empty), operands[0])
+    like = next((operand for operand in operands if not operand.sharding.mesh.empty), operands[0])
     whole = like.sharding.update(spec=jax.sharding.PartitionSpec())
     return [
         like.update(shape=meta.shape, dtype=meta.dtype, weak_type=False, sharding=whole)
@@ -122,13 +123,13 @@ def _lower(context: mlir.LoweringRuleContext, *operands: Any, call: Staged) -> A
 def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, call: Staged) -> Any:
     """A loop. A declaration does not say that rows are independent, and a mask follows its key."""
     mapped = {
-        i: jnp.moveaxis(each, axis, 0)
-        for i, (each, axis) in enumerate(zip(operands, axes, strict=True))
+        i: jnp.moveaxis(operand, axis, 0)
+        for i, (operand, axis) in enumerate(zip(operands, axes, strict=True))
         if axis is not None
     }
     results = jax.lax.map(
         lambda one: _primitive.bind(
-            *(one.get(i, each) for i, each in enumerate(operands)), call=call
+            *(one.get(i, operand) for i, operand in enumerate(operands)), call=call
         ),
         mapped,
     )

@@ -29,10 +29,12 @@ class NumpyFramework(BorrowingFramework):
             raise TypeError("a masked array's mask would be ignored; pass `array.filled(...)`")
 
     def describe(self, tensors: Tensors, key: list[Any]) -> list[int]:
-        for each in tensors:
-            is_array = isinstance(each, np.ndarray)
+        for tensor in tensors:
+            is_array = isinstance(tensor, np.ndarray)
             key.append(
-                (each.shape, (), each.dtype, 0, type(each)) if is_array else foreign_layout(each)
+                (tensor.shape, (), tensor.dtype, 0, type(tensor))
+                if is_array
+                else foreign_layout(tensor)
             )
         return []
 

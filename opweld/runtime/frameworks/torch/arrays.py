@@ -74,26 +74,26 @@ class TorchArrays(Framework):
             key.append(foreign_layout(self))  # No valid call has this key, so `device` is asked.
             return addresses
         try:
-            for each in tensors:
-                if each is None:
+            for tensor in tensors:
+                if tensor is None:
                     key.append(None)
-                elif isinstance(each, Tensor):
-                    addresses.append(address := each.data_ptr())
+                elif isinstance(tensor, Tensor):
+                    addresses.append(address := tensor.data_ptr())
                     # A missing address must not share a key with an aligned one.
                     misalignment = address % VECTOR_BYTES if address else None
                     key.append(
                         (
-                            each.shape,
-                            each.stride(),
-                            each.dtype,
+                            tensor.shape,
+                            tensor.stride(),
+                            tensor.dtype,
                             misalignment,
-                            each.get_device(),
-                            each.is_neg(),
-                            type(each) in PLAIN_TYPES or type(each),
+                            tensor.get_device(),
+                            tensor.is_neg(),
+                            type(tensor) in PLAIN_TYPES or type(tensor),
                         )
                     )
                 else:
-                    key.append(foreign_layout(each))
+                    key.append(foreign_layout(tensor))
         except RuntimeError:  # It has no address or no strides, and `device` will say why.
             key.append(foreign_layout(self))
         return addresses
@@ -108,7 +108,7 @@ class TorchArrays(Framework):
     def needs_gradient(self, tensors: Tensors) -> Mask:
         if not torch.is_grad_enabled():
             return (False,) * len(tensors)
-        return tuple([isinstance(each, Tensor) and each.requires_grad for each in tensors])
+        return tuple([isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors])
 
     def detach(self, tensor: Tensor) -> Tensor:
         return tensor.detach() if tensor.requires_grad else tensor
@@ -127,17 +127,15 @@ class TorchArrays(Framework):
     def random_state(self, op: OpSpec, generator: Any, tensors: Tensors) -> State:
         if generator is None and not op.gradient_of:
             return draw(None, tensors[op.anchor])
-        return (
-            generator
-            if type(generator) is RandomState
-            else super().random_state(op, generator, tensors)
-        )
+        if type(generator) is RandomState:
+            return generator
+        if type(generator) is TensorState:
+            return from_tensor(generator.words)
+        return super().random_state(op, generator, tensors)
 
     def advance(self, op: OpSpec, generator: Any, tensors: Tensors) -> State:
-        if isinstance(generator, TensorState):
-            return from_tensor(generator.words)
-        like = next(each for each in tensors if isinstance(each, Tensor))
-        if not op.gradient_of and internals.is_in_backward():  # A checkpoint is being recomputed.
+        like = next(tensor for tensor in tensors if isinstance(tensor, Tensor))
+        if internals.is_in_backward():  # A checkpoint is being recomputed.
             raise RuntimeError(
                 f"{op.name}: checkpointing does not rewind `generator`, so the mask would differ "
                 "from the first run's. Leave `generator` out, or pass an opweld.RandomState"

@@ -22,17 +22,17 @@ _ELIGIBLE = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32
 
 def cast(op: OpSpec, tensors: Sequence[Any]) -> Sequence[Any]:
     """The inputs as autocast wants them. Autograd casts their gradients back."""
-    first = next((each for each in tensors if isinstance(each, Tensor)), None)
+    first = next((tensor for tensor in tensors if isinstance(tensor, Tensor)), None)
     if first is None or first.is_meta:
         return tensors
     device = "cuda" if first.is_cuda else "cpu"
     if not torch.is_autocast_enabled(device):
         return tensors
-    given = tuple([each.dtype if isinstance(each, Tensor) else None for each in tensors])
+    given = tuple([tensor.dtype if isinstance(tensor, Tensor) else None for tensor in tensors])
     targets = _targets(op, torch.get_autocast_dtype(device), given)
     return [
-        each if dtype is None else each.to(dtype)
-        for each, dtype in zip(tensors, targets, strict=True)
+        tensor if dtype is None else tensor.to(dtype)
+        for tensor, dtype in zip(tensors, targets, strict=True)
     ]
 
 
@@ -56,10 +56,10 @@ def _targets(
         allowed = [_resolve(choice, bound) for choice in choices]
         kept = [*present] if len(present) == 1 and symbol != leading else []
         preferred = [active] if symbol == leading else [*kept, "float32", active]
-        if found := next((each for each in preferred if each in allowed), None):
+        if found := next((choice for choice in preferred if choice in allowed), None):
             bound[symbol] = found
     by_name = {name: dtype for dtype, name in _ELIGIBLE.items()}
-    wanted = (by_name.get(_resolve(each, bound)) for each in op.inputs.values())
+    wanted = (by_name.get(_resolve(tensor, bound)) for tensor in op.inputs.values())
     return tuple(
         target if dtype in _ELIGIBLE and target != dtype else None
         for dtype, target in zip(given, wanted, strict=True)

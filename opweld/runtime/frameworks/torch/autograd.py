@@ -57,7 +57,7 @@ def _composite_node(op: Composite) -> Node:
         outputs, saved, pullback = replay_saving(*call)
         ctx.call = call[1], pullback
         # Autograd forbids in-place work on an output that is a view, so each is detached.
-        outputs = [None if each is None else each.detach() for each in outputs]
+        outputs = [None if output is None else output.detach() for output in outputs]
         anchor = tensors[op.anchor].new_empty(0, dtype=torch.float32)
         ctx.save_for_backward(*saved, anchor)
         ctx.set_materialize_grads(False)
@@ -98,7 +98,7 @@ def _apply(op: Op, forward: Callable[..., Any], backward: Callable[..., Any]) ->
     internals.hide_from_dynamo(forward)
     internals.hide_from_dynamo(backward)
     functions: list[Any] = [forward, backward, jvp]
-    methods = {each.__name__: staticmethod(each) for each in functions}
+    methods = {function.__name__: staticmethod(function) for function in functions}
     return internals.direct_apply(type(op.name, (torch.autograd.Function,), methods))
 
 
@@ -106,8 +106,8 @@ def _gradients(
     op: Op, ctx: Any, saved: Tensors, cotangents: Tensors, *anchors: Tensor
 ) -> tuple[Any, ...]:
     needs = ctx.needs_input_grad[1:]
-    for each in cotangents:
-        if each is not None:
+    for cotangent in cotangents:
+        if cotangent is not None:
             break
     else:
         return None, *[None] * len(needs)

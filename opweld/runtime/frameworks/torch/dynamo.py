@@ -23,7 +23,7 @@ _CONSTANTS = (bool, int, float, str, torch.dtype, type(None))
 
 def record(op: Op, tensors: Sequence[Any], attributes: Sequence[Any], generator: Any) -> Any:
     """`op.call`, in the graph if a graph can hold it."""
-    named = [_by_name(each) for each in attributes]
+    named = [_by_name(attribute) for attribute in attributes]
     if not (_are_tensors(tensors) and _are_constants(named)):
         return _foreign(op, tensors, attributes, generator)
     if op.undecided:
@@ -74,13 +74,13 @@ def _pinned(value: Any) -> Any:
 
 
 def _are_tensors(values: Sequence[Any]) -> bool:
-    return all(each is None or isinstance(each, torch.Tensor) for each in values)
+    return all(value is None or isinstance(value, torch.Tensor) for value in values)
 
 
 def _are_constants(values: Sequence[Any]) -> bool:
     return all(
-        _are_constants(each) if isinstance(each, (tuple, list)) else isinstance(each, _CONSTANTS)
-        for each in values
+        _are_constants(value) if isinstance(value, (tuple, list)) else isinstance(value, _CONSTANTS)
+        for value in values
     )
 
 
@@ -89,7 +89,10 @@ def _outside(reason: str, method: str = "call") -> Any:
 
     def call(op: Op, tensors: Sequence[Any], attributes: Sequence[Any], *more: Any) -> Any:
         # A NumPy scalar comes out of a graph as an array.
-        scalars = (each[()] if isinstance(each, np.ndarray) else each for each in attributes)
+        scalars = (
+            attribute[()] if isinstance(attribute, np.ndarray) else attribute
+            for attribute in attributes
+        )
         return getattr(op, method)(tensors, tuple(scalars), *more)
 
     return torch.compiler.disable(call, reason=f"opweld: {reason}")

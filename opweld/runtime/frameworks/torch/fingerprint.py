@@ -22,13 +22,13 @@ def digest(op: Op, tensors: Tensors, attributes: Attributes, result: Any) -> str
     """Kernels and references are left out: a graph calls them by name, as they are then."""
     outputs = result if isinstance(result, tuple) else (result,)
     facts: list[object] = [_code(_RUNTIME), _code(op.generated_folder)]
-    facts += [(each.shape, each.stride(), each.dtype) for each in outputs]
+    facts += [(output.shape, output.stride(), output.dtype) for output in outputs]
     if op.body:
         metas = check_inputs(op, ARRAYS, autocast.cast(op, tensors))
         graph = trace(op, metas, op.check_attributes(*attributes)[0], ARRAYS.primitives)
         topology = graph.program.topology
         inner = [
-            (each.op.package, _code(each.op.generated_folder)) for each in topology.steps if each.op
+            (step.op.package, _code(step.op.generated_folder)) for step in topology.steps if step.op
         ]
         facts += [topology.steps, topology.results, graph.parameters, inner]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]

@@ -79,8 +79,8 @@ class TorchFramework(TorchArrays):
         self, op: Op, tensors: Tensors, attributes: Attributes, generator: Any
     ) -> Tensors:
         check_inputs(op, self, tensors)
-        for name, each in zip(op.inputs, tensors, strict=True):
-            if each is None and name not in op.optional:
+        for name, tensor in zip(op.inputs, tensors, strict=True):
+            if tensor is None and name not in op.optional:
                 raise TypeError(f"{op.name}: `{name}` must be {self.array_name}, got None")
         attributes, draws = op.check_attributes(*attributes)
         call = Operands(tensors, attributes)
@@ -118,7 +118,7 @@ class _Symbolic(TorchFramework):
     def is_symbolic(self, tensors: Tensors) -> bool:
         return True
 
-    def advance(self, op: OpSpec, generator: Any, tensors: Tensors) -> State:
+    def random_state(self, op: OpSpec, generator: Any, tensors: Tensors) -> State:
         return generator
 
 

@@ -10,11 +10,13 @@ from torch import Tensor
 
 from ...spec import OpSpec
 from . import internals
-from .entry import Entry
+from .overload import Overload
 from .schema import Operands
 
 
-def kernel(op: OpSpec, entry: Entry, saving: Entry, gradient: Entry | None) -> Callable[..., Any]:
+def kernel(
+    op: OpSpec, entry: Overload, saving: Overload, gradient: Overload | None
+) -> Callable[..., Any]:
     """Like a built-in op's, it records one level of autograd, so `torch.func` can nest it."""
     function = _function(op, saving, gradient)
 
@@ -28,7 +30,7 @@ def kernel(op: OpSpec, entry: Entry, saving: Entry, gradient: Entry | None) -> C
     return autograd
 
 
-def _function(op: OpSpec, saving: Entry, gradient: Entry | None) -> Any:
+def _function(op: OpSpec, saving: Overload, gradient: Overload | None) -> Any:
     """It returns the saved intermediates too, which ties a second derivative to the inputs."""
     schema, wiring = saving.schema, op.wiring
 
@@ -50,14 +52,14 @@ def _function(op: OpSpec, saving: Entry, gradient: Entry | None) -> Any:
         return tuple(outputs)
 
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Any, ...]:
-        if all(each is None for each in cotangents):
+        if all(cotangent is None for cotangent in cotangents):
             return (None,) * (1 + len(schema.names))
         if op.gradient_of:
             raise NotImplementedError(f"{op.name}: second derivatives are not supported")
         if wiring is None or gradient is None:
             raise NotImplementedError(f"{op.name}: its declaration has no `backward`")
-        for name, each in zip(op.output_names, cotangents, strict=True):
-            if each is not None and name in op.intermediate:
+        for name, cotangent in zip(op.output_names, cotangents, strict=True):
+            if cotangent is not None and name in op.intermediate:
                 raise NotImplementedError(
                     f"{op.name}: `{name}` has no gradient: it is an intermediate"
                 )

@@ -25,20 +25,24 @@ def guard_for(tensors: Tensors) -> Guard | None:
         "plain": PLAIN_TYPES,
     }
     tests, pointers, addresses = ["is_deterministic() is deterministic"], [], []
-    for i, each in enumerate(tensors):
-        if not isinstance(each, Tensor):
+    for i, tensor in enumerate(tensors):
+        if not isinstance(tensor, Tensor):
             tests.append(f"t{i} is c{i}")
-            scope[f"c{i}"] = each
+            scope[f"c{i}"] = tensor
             continue
-        if type(each) not in PLAIN_TYPES or each.is_meta or not each.data_ptr():
+        if type(tensor) not in PLAIN_TYPES or tensor.is_meta or not tensor.data_ptr():
             return None
-        scope |= {f"shape{i}": each.shape, f"strides{i}": each.stride(), f"dtype{i}": each.dtype}
+        scope |= {
+            f"shape{i}": tensor.shape,
+            f"strides{i}": tensor.stride(),
+            f"dtype{i}": tensor.dtype,
+        }
         tests += [
             f"type(t{i}) in plain and t{i}.shape == shape{i} and t{i}.dtype is dtype{i}",
-            f"t{i}.is_contiguous()" if each.is_contiguous() else f"t{i}.stride() == strides{i}",
-            f"t{i}.get_device() == {each.get_device()} and not t{i}.is_neg()",
+            f"t{i}.is_contiguous()" if tensor.is_contiguous() else f"t{i}.stride() == strides{i}",
+            f"t{i}.get_device() == {tensor.get_device()} and not t{i}.is_neg()",
         ]
-        misalignment = each.data_ptr() % VECTOR_BYTES
+        misalignment = tensor.data_ptr() % VECTOR_BYTES
         pointers.append(f"(a{i} := t{i}.data_ptr()) and a{i} % {VECTOR_BYTES} == {misalignment}")
         addresses.append(f"a{i}")
     tests += ["not (is_jit_tracing() or dispatch_mode_count())", *pointers]

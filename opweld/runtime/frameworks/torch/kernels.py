@@ -23,10 +23,10 @@ def real(op: Op, call: Operands, wanted: tuple[bool, ...]) -> list[Any]:
     if op.check_attributes(*call.attributes)[1]:
         state = random.from_tensor(random.check_tensor(op, call.state, device(op, call.tensors)))
     outputs = op.run(ARRAYS, call.tensors, call.attributes, state, wanted)
-    for name, each in zip(op.output_names, outputs, strict=True):
+    for name, output in zip(op.output_names, outputs, strict=True):
         # NumPy gives an empty array, or an axis of size 1, strides of its own choosing.
-        if each is not None and each.is_cpu:
-            each.as_strided_(each.shape, _strides(op, name, each.shape))
+        if output is not None and output.is_cpu:
+            output.as_strided_(output.shape, _strides(op, name, output.shape))
     return outputs
 
 
@@ -43,8 +43,10 @@ def decomposed(op: Op, call: Operands) -> Tensors:
 def with_groups(op: Op, attributes: Sequence[Any]) -> tuple[Any, ...]:
     """A graph holds a process group by its `group_name`. This looks each one up."""
     return tuple(
-        internals.process_group(each) if i in op.groups and each is not None else each
-        for i, each in enumerate(attributes)
+        internals.process_group(attribute)
+        if i in op.groups and attribute is not None
+        else attribute
+        for i, attribute in enumerate(attributes)
     )
 
 
@@ -81,8 +83,8 @@ def batched(overload: Any, info: Any, axes: Sequence[Any], *args: Any) -> tuple[
     samples = [
         overload(
             *(
-                each.select(axis, i) if isinstance(axis, int) else each
-                for each, axis in zip(args, axes, strict=True)
+                arg.select(axis, i) if isinstance(axis, int) else arg
+                for arg, axis in zip(args, axes, strict=True)
             )
         )
         for i in range(info.batch_size)
@@ -90,16 +92,17 @@ def batched(overload: Any, info: Any, axes: Sequence[Any], *args: Any) -> tuple[
     if not isinstance(samples[0], tuple):
         return (None, None) if samples[0] is None else (torch.stack(samples), 0)
     outputs = tuple(
-        None if each[0] is None else torch.stack(each) for each in zip(*samples, strict=True)
+        None if results[0] is None else torch.stack(results)
+        for results in zip(*samples, strict=True)
     )
-    return outputs, tuple(None if each is None else 0 for each in outputs)
+    return outputs, tuple(None if output is None else 0 for output in outputs)
 
 
 def device(op: Op, tensors: Tensors) -> torch.device:
     """That of the first input. Others on another device are refused when the call is checked."""
-    for each in tensors:
-        if isinstance(each, Tensor):
-            return each.device
+    for tensor in tensors:
+        if isinstance(tensor, Tensor):
+            return tensor.device
     raise TypeError(f"{op.name}: at least one input must be a tensor")
 
 

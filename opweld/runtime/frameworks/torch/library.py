@@ -11,7 +11,7 @@ import torch
 
 from ...op import Op
 from . import autocast, flops, gradient, internals, kernels
-from .entry import Entry
+from .overload import Overload
 from .schema import Schema
 
 _AUTOCAST = ("AutocastCPU", "AutocastCUDA")
@@ -45,21 +45,21 @@ class Registered:
         self.schema = Schema(op)
         self.gradient = register(op.gradient.op) if op.gradient else None
         self.library = torch.library.Library(op.library, "FRAGMENT")
-        self.public = self.saving = Entry(op, self.schema, self.library, op.name, op.public)
+        self.public = self.saving = Overload(op, self.schema, self.library, op.name, op.public)
         if op.body:
             decompose = internals.disable_dynamo(lambda *args: self._decompose(*args))
             for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
                 self.library.impl(self.public.overload, decompose, key)
             return
         if op.kept != op.public:
-            self.saving = Entry(op, self.schema, self.library, f"_{op.name}_saving", op.kept)
+            self.saving = Overload(op, self.schema, self.library, f"_{op.name}_saving", op.kept)
             self._implement(self.saving)
         self._implement(self.public)
 
     def _decompose(self, *args: Any) -> Any:
         return self.public.returns(kernels.decomposed(self.op, self.schema.unpack(args)))
 
-    def _implement(self, entry: Entry) -> None:
+    def _implement(self, entry: Overload) -> None:
         op, library, overload = self.op, self.library, entry.overload
 
         def kernel(body: Callable[..., list[Any]]) -> Callable[..., Any]:

@@ -22,13 +22,13 @@ def is_abstract(tensors: Tensors) -> bool:
         internals.is_functorch_active()
         or internals.is_recording()
         or internals.is_faking()
-        or any(type(each) not in PLAIN_TYPES and internals.is_fake(each) for each in tensors)
+        or any(type(tensor) not in PLAIN_TYPES and internals.is_fake(tensor) for tensor in tensors)
     )
 
 
 def has_no_data(tensors: Tensors) -> bool:
     return any(
-        isinstance(each, Tensor)
-        and (each.is_meta or type(each).__torch_dispatch__ is not Tensor.__torch_dispatch__)
-        for each in tensors
+        isinstance(tensor, Tensor)
+        and (tensor.is_meta or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__)
+        for tensor in tensors
     )

@@ -40,11 +40,11 @@ class TorchPrimitives(EagerPrimitives):
         ):
             return frozenset()
         on_gpu = False
-        for each in tensors:
-            if each is not None:
-                if type(each) not in modes.PLAIN_TYPES:
+        for tensor in tensors:
+            if tensor is not None:
+                if type(tensor) not in modes.PLAIN_TYPES:
                     return frozenset()
-                on_gpu = on_gpu or each.is_cuda
+                on_gpu = on_gpu or tensor.is_cuda
         return _GPU_EPILOGUES if on_gpu else _CPU_EPILOGUES
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:

@@ -50,7 +50,7 @@ class Schema:
     def __init__(self, op: OpSpec) -> None:
         self._op = op
         parameters = inspect.signature(op.infer_meta).parameters
-        self._defaults = {name: each.default for name, each in parameters.items()}
+        self._defaults = {name: parameter.default for name, parameter in parameters.items()}
         self._arguments: dict[str, _Argument] = {}
         self._lent: dict[str, tuple[str, str]] = {}
         for name, default in self._defaults.items():
@@ -83,23 +83,25 @@ class Schema:
     def text(self, name: str, outputs: Sequence[str]) -> str:
         arguments: list[str] = []
         trailing = True  # Only the last arguments may have defaults.
-        for each, (kind, default) in reversed(self._arguments.items()):
+        for argument, (kind, default) in reversed(self._arguments.items()):
             trailing = trailing and default is not _REQUIRED
-            arguments.insert(0, f"{kind} {each}={default!r}" if trailing else f"{kind} {each}")
+            arguments.insert(
+                0, f"{kind} {argument}={default!r}" if trailing else f"{kind} {argument}"
+            )
         maybe = (*self._op.optional, *self._op.conditional)
-        returns = ["Tensor?" if each in maybe else "Tensor" for each in outputs]
+        returns = ["Tensor?" if output in maybe else "Tensor" for output in outputs]
         return f"{name}({', '.join(arguments)}) -> ({', '.join(returns)})"
 
     def pack(self, call: Operands) -> list[Any]:
         op = self._op
         values: dict[str | None, Any] = {self._state: call.state, self._mask: call.wanted}
         values.update(zip(op.attributes, map(_to_torch, call.attributes), strict=True))
-        for name, each in zip(op.inputs, call.tensors, strict=True):
-            if isinstance(each, Meta):
+        for name, tensor in zip(op.inputs, call.tensors, strict=True):
+            if isinstance(tensor, Meta):
                 shape, dtype = self._lent[name]
-                values |= {shape: each.shape, dtype: _to_torch(each.dtype)}
+                values |= {shape: tensor.shape, dtype: _to_torch(tensor.dtype)}
             else:
-                values[name] = each
+                values[name] = tensor
         return [values.get(name) for name in self.names]
 
     def complete(self, args: Sequence[Any]) -> list[Any]:

@@ -116,7 +116,7 @@ def test_causal_with_unequal_lengths(target, align, want):
 
 
 def test_everything_dropped(target):
-    assert not any(each.any() for each in target.run(arguments(dropout_p=1.0)).values())
+    assert not any(array.any() for array in target.run(arguments(dropout_p=1.0)).values())
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.5, 0.9])
@@ -154,7 +154,7 @@ def test_a_rate_that_is_no_probability(rate):
 
 @pytest.mark.parametrize("empty", [{"heads": (0, 2)}, {"L": 0}, {"S": 0}], ids=str)
 def test_empty_inputs(target, empty):
-    assert not any(each.any() for each in target.check(arguments(**empty)).values())
+    assert not any(array.any() for array in target.check(arguments(**empty)).values())
 
 
 def test_views_of_a_packed_projection(target):
@@ -183,7 +183,7 @@ def test_an_input_that_is_misaligned_strided_or_expanded(target, name):
         backend.broadcast(backend.array(host[:1, :1]), host.shape),
     ):
         got = target.run(given, dy, lambda arrays, view=view: arrays | {name: view})
-        assert all(np.array_equal(got[each], want[each]) for each in want)
+        assert all(np.array_equal(got[key], want[key]) for key in want)
 
 
 @pytest.mark.parametrize("where", parameters(["numpy:auto", "emulated:hopper", "cupy:auto"]))
@@ -218,7 +218,7 @@ def test_more_heads_than_a_grid_axis_holds(where, heads):
     dy = attention.output_grad(given)
     whole, axis = target.run(given, dy), heads.index(65536)
     for half in range(2):
-        part = {name: np.split(each, 2, axis)[half] for name, each in given.items()}
+        part = {name: np.split(array, 2, axis)[half] for name, array in given.items()}
         for name, got in target.run(part, np.split(dy, 2, axis)[half]).items():
             np.testing.assert_array_equal(got, np.split(whole[name], 2, axis)[half])
 
@@ -229,7 +229,7 @@ def test_a_deterministic_gradient_repeats(where):
     given = arguments((2, 8), 1500, 1500, 64, deterministic=True, dropout_p=0.1)
     first = target.run(given)
     for _ in range(3):
-        assert all(np.array_equal(each, first[name]) for name, each in target.run(given).items())
+        assert all(np.array_equal(array, first[name]) for name, array in target.run(given).items())
 
 
 @on_cuda

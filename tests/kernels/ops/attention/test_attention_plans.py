@@ -31,7 +31,11 @@ def explained(device=H100, **options):
 
 def test_signature():
     parameters = inspect.signature(OP).parameters.values()
-    assert str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters])) == (
+    assert str(
+        inspect.Signature(
+            [parameter.replace(annotation=parameter.empty) for parameter in parameters]
+        )
+    ) == (
         "(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, "
         "enable_gqa=False, causal_align='top_left', backend='auto', deterministic=False, "
         "generator=None)"
@@ -84,7 +88,7 @@ def test_a_gradient_with_too_many_axes_to_index_is_refused():
 @pytest.mark.parametrize("backend", ["hopper", "flash"])
 def test_one_key_head_still_fills_the_gpu_in_the_backward(backend):
     _, backward = plans(heads=(1, 32), key_heads=(1, 1), L=2048, D=128, backend=backend)
-    (main,) = (each for each in backward.plan.launches if each.function == "key_gradients")
+    (main,) = (launch for launch in backward.plan.launches if launch.function == "key_gradients")
     assert main.blocks >= H100.multiprocessors
 
 
@@ -145,14 +149,14 @@ def test_sizes_stay_out_of_what_is_compiled(backend):
     def units(B, L, S):
         mask = Meta((B, 1, 1, S), "bool")
         found = plans(heads=(B, 64), L=L, S=S, D=128, attn_mask=mask, backend=backend)
-        return [unit_of(each) for each in found]
+        return [unit_of(planned) for planned in found]
 
     assert units(1, 1000, 333) == units(7, 4096, 8191)
 
 
 def test_auto_compiles_what_naming_its_choice_would():
-    assert [unit_of(each) for each in plans()] == [
-        unit_of(each) for each in plans(backend="hopper")
+    assert [unit_of(plan) for plan in plans()] == [
+        unit_of(plan) for plan in plans(backend="hopper")
     ]
 
 
@@ -160,16 +164,16 @@ def test_auto_compiles_what_naming_its_choice_would():
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_scratch_memory_is_small_beside_the_scores(backend, deterministic):
     options = {"attn_mask": Meta((16384, 16384), "bool"), "deterministic": deterministic}
-    for each in plans(heads=(1,), L=16384, backend=backend, **options):
-        assert each.plan.scratch_bytes < 3 * 16384 * 64 * 4
+    for plan in plans(heads=(1,), L=16384, backend=backend, **options):
+        assert plan.plan.scratch_bytes < 3 * 16384 * 64 * 4
 
 
 @pytest.mark.parametrize("device", planning.ARCHITECTURES.values(), ids=planning.ARCHITECTURES)
 def test_every_head_size_fits_in_shared_memory(device):
     for D in range(8, 257, 8):
-        for each in [*plans(device, D=D), *plans(device, D=D, L=1, S=999)]:
-            assert each.call.attributes["backend"] != "math"
-            assert max(launch.shared_bytes for launch in each.plan.launches) <= device.shared_bytes
+        for plan in [*plans(device, D=D), *plans(device, D=D, L=1, S=999)]:
+            assert plan.call.attributes["backend"] != "math"
+            assert max(launch.shared_bytes for launch in plan.plan.launches) <= device.shared_bytes
 
 
 @needs_nvrtc
@@ -186,12 +190,12 @@ def test_every_head_size_fits_in_shared_memory(device):
 )
 def test_the_assembler_has_no_complaint(device, options):
     """It would warn of wgmma that it has serialised, or of a register limit that it ignores."""
-    for each in plans(device, **options):
-        assert nvrtc.compile_unit(unit_of(each))[1] == ""
+    for plan in plans(device, **options):
+        assert nvrtc.compile_unit(unit_of(plan))[1] == ""
 
 
 @needs_nvrtc
 def test_every_function_is_inlined():
     """From sm_100 on, one passed by its address is called, and its arrays leave the registers."""
-    for each in plans(planning.ARCHITECTURES["sm_120"], D=16):
-        assert ".func" not in nvrtc.compile_to_ptx(unit_of(each))
+    for plan in plans(planning.ARCHITECTURES["sm_120"], D=16):
+        assert ".func" not in nvrtc.compile_to_ptx(unit_of(plan))

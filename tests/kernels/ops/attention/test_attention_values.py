@@ -65,7 +65,9 @@ CALLS = {
 def _calls():
     for name, (emulated, options) in CALLS.items():
         on_cpu = itertools.product(["numpy:auto"], DTYPES)
-        on_emulator = [(each, "float32" if "math" in each else "bfloat16") for each in EMULATED]
+        on_emulator = [
+            (target, "float32" if "math" in target else "bfloat16") for target in EMULATED
+        ]
         on_gpu = [
             (target, dtype)
             for target in REAL
@@ -178,12 +180,14 @@ def test_tiles_that_the_mask_hides_or_leaves_alone(kernel):
     kernel.check(given)
 
 
-@pytest.mark.parametrize("where", parameters([each for each in KERNELS if "math" not in each]))
+@pytest.mark.parametrize(
+    "where", parameters([kernel for kernel in KERNELS if "math" not in kernel])
+)
 def test_tiles_that_are_wholly_hidden_are_not_read(where):
     target, visible = target_of(where), np.tile(np.arange(384) // 128 != 1, (40, 1))
     given = attention.arguments((1,), 40, 384, attn_mask=visible)
     given["value"][:, 128:256] = np.nan  # A weight of zero would not keep this out.
-    assert all(np.isfinite(each).all() for each in target.run(given).values())
+    assert all(np.isfinite(array).all() for array in target.run(given).values())
 
 
 @needs_nvrtc

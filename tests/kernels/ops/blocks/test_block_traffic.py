@@ -21,9 +21,9 @@ PRODUCTS_AND_SUMS = {"addmm", "addmm_", "mm", "sum"}
 def passes(op, arguments):
     """What torch itself runs over memory in a training step, down to each leaf's `grad`."""
     arguments = TORCH.arrays(arguments) | {"generator": blocks.STATE}
-    for name, each in arguments.items():
-        if isinstance(each, torch.Tensor) and name != "attn_mask":
-            each.requires_grad_()
+    for name, argument in arguments.items():
+        if isinstance(argument, torch.Tensor) and name != "attn_mask":
+            argument.requires_grad_()
     dy = torch.randn_like(arguments["x"])
     # A dispatch mode would send the ops and their gradients down another path.
     with profile(activities=[ProfilerActivity.CPU]) as recorded:
@@ -33,7 +33,9 @@ def passes(op, arguments):
         parent = event.cpu_parent
         return parent and (parent.name[6:] in PRODUCTS_AND_SUMS or is_inner(parent))
 
-    names = (each.name.removeprefix("aten::") for each in recorded.events() if not is_inner(each))
+    names = (
+        event.name.removeprefix("aten::") for event in recorded.events() if not is_inner(event)
+    )
     return Counter(name for name in names if name in MOVES)
 
 
@@ -66,7 +68,7 @@ def test_the_tape_copies_joins_and_adds_nothing(monkeypatch):
         monkeypatch.setattr(NumpyPrimitives, name, None)
     arguments = blocks.attention_arguments()
     out, pullback = opweld.vjp(opweld.fused_attention, **arguments)
-    assert all(each.flags.c_contiguous for each in pullback(out).values())
+    assert all(grad.flags.c_contiguous for grad in pullback(out).values())
 
 
 @pytest.mark.parametrize("op", [opweld.fused_attention, opweld.fused_feedforward])
@@ -86,13 +88,13 @@ def test_no_input_or_output_gradient_is_written_to(backend, op, options):
         _, pullback = opweld.vjp(op, **_without(arguments, "dy"))
         first, again = (backend.host(pullback(arguments["dy"])["x"]).copy() for _ in range(2))
         np.testing.assert_allclose(first, again, rtol=1e-12)
-    for name, each in host.items():
-        if isinstance(each, np.ndarray):
-            np.testing.assert_array_equal(backend.host(arguments[name]), each)
+    for name, value in host.items():
+        if isinstance(value, np.ndarray):
+            np.testing.assert_array_equal(backend.host(arguments[name]), value)
 
 
 def _without(arguments, name):
-    return {key: each for key, each in arguments.items() if key != name}
+    return {key: argument for key, argument in arguments.items() if key != name}
 
 
 def test_the_tape_keeps_only_what_a_gradient_reads_and_needs_no_collector(monkeypatch):
@@ -107,9 +109,9 @@ def test_the_tape_keeps_only_what_a_gradient_reads_and_needs_no_collector(monkey
     gc.disable()
     try:
         _, pullback = opweld.vjp(opweld.fused_feedforward, **blocks.feedforward_arguments())
-        assert [each() is not None for each in products] == [True, False]
+        assert [product() is not None for product in products] == [True, False]
         del pullback
-        assert [each() is not None for each in products] == [False, False]
+        assert [product() is not None for product in products] == [False, False]
     finally:
         gc.enable()
 
@@ -139,7 +141,7 @@ def test_needs_on_a_plain_op(needs):
 def test_explain_lists_the_inner_steps():
     arguments = blocks.attention_arguments(cached=True)
     steps = opweld.explain(opweld.fused_attention, **arguments).steps
-    assert [getattr(each, "op", each) for each in steps] == [
+    assert [getattr(step, "op", step) for step in steps] == [
         "[2, 5, 12] @ [12, 72]: numpy.matmul, with the bias",
         "concatenate to [2, 2, 4, 5, 6]: a copy",
         "concatenate to [2, 2, 4, 8, 6]: a copy",

@@ -28,7 +28,7 @@ def check(backend, op, arguments, tolerance=1e-11):
     outputs, grads = blocks.differentiate(backend, op, arguments | random, dys)
     want, want_grads = blocks.expected(op, arguments, dys)
     assert grads.keys() == want_grads.keys()
-    assert all(each.dtype == arguments[name].dtype for name, each in grads.items())
+    assert all(grad.dtype == arguments[name].dtype for name, grad in grads.items())
     pairs = [
         *zip(["output"] * 2 * len(want), (*inferred, *outputs), want * 2, strict=True),
         *((name, grads[name], want_grads[name]) for name in grads),
@@ -42,8 +42,8 @@ def check(backend, op, arguments, tolerance=1e-11):
 
 def changes(op, base, *others):
     return [
-        pytest.param(op, base, each, id=f"{op.__name__}-{base}-{[*each]}-{i}")
-        for i, each in enumerate(others)
+        pytest.param(op, base, other, id=f"{op.__name__}-{base}-{[*other]}-{i}")
+        for i, other in enumerate(others)
     ]
 
 
@@ -112,7 +112,7 @@ def _one_head(arguments):
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32])
 def test_each_dtype_with_float32_norms(backend, op, dtype):
     arguments = arguments_of(op, dtype) | ({"activation": "gelu"} if op is FEEDFORWARD else {})
-    for name in [name for name, each in arguments.items() if "ln" in name and each.ndim]:
+    for name in [name for name, argument in arguments.items() if "ln" in name and argument.ndim]:
         arguments[name] = arguments[name].astype(np.float32)
     # A value is rounded about eight times on its way there and back, each by up to half an eps.
     check(backend, op, arguments, tolerance=4 * float(ml_dtypes.finfo(dtype).eps))
@@ -157,7 +157,7 @@ def test_an_empty_batch_gives_zero_gradients(backend, op):
     arguments.pop("attn_mask", None)
     (out,), grads = blocks.differentiate(backend, op, arguments, [arguments["x"]])
     assert out.shape == (0, LENGTH, WIDTH)
-    assert all(each.shape == arguments[k].shape and not each.any() for k, each in grads.items())
+    assert all(grad.shape == arguments[k].shape and not grad.any() for k, grad in grads.items())
 
 
 @pytest.mark.parametrize("norm_first", [False, True])
@@ -167,8 +167,8 @@ def test_the_two_blocks_are_an_encoder_layer(torch_backend, norm_first):
     layer = torch.nn.TransformerEncoderLayer(
         WIDTH, HEADS, 20, 0.0, "gelu", batch_first=True, norm_first=norm_first, **place
     )
-    for each in layer.parameters():
-        torch.nn.init.normal_(each, std=0.5)
+    for parameter in layer.parameters():
+        torch.nn.init.normal_(parameter, std=0.5)
     x = torch.randn(BATCH, LENGTH, WIDTH, requires_grad=True, **place)
     keep = torch_backend.array(np.arange(LENGTH) < np.array([[3], [LENGTH]]))
     attention, norm1, norm2 = layer.self_attn, layer.norm1, layer.norm2

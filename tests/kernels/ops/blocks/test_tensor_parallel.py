@@ -26,15 +26,15 @@ def run_together(*commands, on_gpu):
     environment = ENVIRONMENT if on_gpu else ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ""}
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     started = [
-        subprocess.Popen([sys.executable, *map(str, each)], env=environment, **options)
-        for each in commands
+        subprocess.Popen([sys.executable, *map(str, command)], env=environment, **options)
+        for command in commands
     ]
     try:
-        outputs = [each.communicate(timeout=300)[0] for each in started]
+        outputs = [process.communicate(timeout=300)[0] for process in started]
     finally:
-        for each in started:
-            each.terminate()
-    assert not any(each.returncode for each in started), "\n".join(outputs)
+        for process in started:
+            process.terminate()
+    assert not any(process.returncode for process in started), "\n".join(outputs)
     return outputs
 
 
@@ -44,7 +44,7 @@ def test_two_ranks_under_gloo_match_one_process(name, subject, tmp_path):
     script, store = Path(__file__).with_name("two_ranks.py"), (tmp_path / "store").as_uri()
     commands = ([script, rank, store, name, subject] for rank in (0, 1))
     outputs = run_together(*commands, on_gpu="cuda" in name)
-    assert all("passed" in each for each in outputs)
+    assert all("passed" in output for output in outputs)
 
 
 @pytest.mark.parametrize("transport", ["gloo", pytest.param("nccl", marks=backends.GPU_MARKS)])

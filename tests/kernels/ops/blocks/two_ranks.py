@@ -35,7 +35,7 @@ def differ(tensor):
 def matches_one_process(op, whole, group, all_reduces=2):
     """With the dropout on the replicated tensor, whose mask does not depend on the group."""
     whole = whole | {"generator": blocks.STATE}
-    dys = [np.cos(each) for each in backends.as_tuple(op(**whole))]
+    dys = [np.cos(output) for output in backends.as_tuple(op(**whole))]
     outputs, grads = blocks.differentiate(TORCH, op, whole, dys[:1] + [0 * y for y in dys[1:]])
     layout = {name: whole[name] for name in ("transpose_qkv_wb", "num_heads") if name in whole}
     want = opweld.shard(op, grads | layout, RANK, SIZE)

@@ -158,9 +158,9 @@ def test_inputs_are_not_written_and_outputs_are_their_own(backend, case):
     )
     tensors = backend.arrays(arguments)
     first, *rest = as_tuple(case.op(**tensors))
-    before = [backend.host(each).copy() for each in rest]
+    before = [backend.host(array).copy() for array in rest]
     first[...] = 7
-    for each, want in zip(rest, before, strict=True):
-        np.testing.assert_array_equal(backend.host(each), want)
+    for array, want in zip(rest, before, strict=True):
+        np.testing.assert_array_equal(backend.host(array), want)
     for name in case.full[:1]:
         np.testing.assert_array_equal(backend.host(tensors[name]), arguments[name])

@@ -90,7 +90,7 @@ def test_a_constant_row_normalises_to_zero(backend, width):
 def test_a_row_of_one_element_gets_no_gradient_through_its_norm(backend, name):
     case = BY_NAME[name]
     _, grads = check(backend, case, case.arguments((50, 1), "float32"))
-    assert not any(grads[each].any() for each in case.full)
+    assert not any(grads[name].any() for name in case.full)
 
 
 @pytest.mark.parametrize("case", RANDOM_CASES, ids=name_of)

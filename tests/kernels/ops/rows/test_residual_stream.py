@@ -29,11 +29,11 @@ def test_the_residual_has_a_dtype_of_its_own(backend, name, dtype, width):
     arguments = case.arguments((3, 5, width), dtype)
     arguments[RESIDUALS[name]] = case.arguments((3, 5, width), seed=2)[RESIDUALS[name]]
     dtypes = [dtype, "float32"][-case.outputs :]
-    dys = [case.output_grads((3, 5, width), each)[i] for i, each in enumerate(dtypes)]
+    dys = [case.output_grads((3, 5, width), dtype)[i] for i, dtype in enumerate(dtypes)]
     outputs, grads = run(backend, case, arguments, dys)
     want_outputs, want_grads = expected(case, arguments, dys)
-    for got, want, each in zip(outputs, want_outputs, dtypes, strict=True):
-        assert_output(got, want, each)
+    for got, want, expected_dtype in zip(outputs, want_outputs, dtypes, strict=True):
+        assert_output(got, want, expected_dtype)
     for key, got in grads.items():
         assert got.dtype == arguments[key].dtype
         assert_gradient(got, want_grads[key], got.dtype, key)
@@ -43,7 +43,7 @@ def test_a_call_in_one_dtype_writes_one_gradient_for_both_terms():
     x = np.ones((2, 8), "bfloat16")
     for residual, written in ((x, 1), (x.astype("float32"), 2)):
         grads = opweld.raw.fused_rms_norm_grad(x=x, weight=x[0], residual=residual, y_grad=x)
-        assert sum(each is not None for each in (grads.x_grad, grads.residual_grad)) == written
+        assert sum(grad is not None for grad in (grads.x_grad, grads.residual_grad)) == written
 
 
 @pytest.mark.parametrize("autocast", [False, True])

@@ -83,7 +83,7 @@ def test_an_eager_call_compiles_once(on_cpu, caplog):
             y = opweld.fused_dropout_add(x, x, generator=key)
             jax.vjp(lambda x: opweld.fused_dropout_add(x, x, generator=key), x)[1](y)
         assert isinstance(y, jax.Array)
-        return sum("Compiling" in each for each in caplog.messages)
+        return sum("Compiling" in message for message in caplog.messages)
 
     assert compilations(keys[0]) > 0
     assert compilations(keys[1]) == 0
@@ -178,7 +178,7 @@ def test_explain(jax_backend):
     found = [opweld.explain(opweld.skip_layernorm, x, x)]
     jax.eval_shape(lambda x: found.append(opweld.explain(opweld.skip_layernorm, x, x)), x)
     want = "cuda" if x.device.platform == "gpu" else "numpy"
-    assert [each.backend for each in found] == [want, want]
+    assert [report.backend for report in found] == [want, want]
 
 
 def test_a_call_imports_no_other_framework():

@@ -72,7 +72,7 @@ def test_outputs_and_gradients(jax_backend, name):
     """The oracle draws NumPy's masks."""
     op, given = CALLS[name]
     given = given | ({"generator": blocks.STATE} if "x" in given and "y" not in given else {})
-    grads = [np.sin(each) for each in backends.as_tuple(op(**given))]
+    grads = [np.sin(output) for output in backends.as_tuple(op(**given))]
     got = blocks.differentiate(jax_backend, op, given, grads)
     assert_close(got, jax.tree.map(np.float32, blocks.expected(op, given, grads)))
 
@@ -93,10 +93,12 @@ def test_the_precision_of_products(on_cpu):
         assert len(found) == 6
         return found
 
-    assert all("[HIGHEST, HIGHEST]" in each for each in products("float32"))
+    assert all("[HIGHEST, HIGHEST]" in product for product in products("float32"))
     with jax.default_matmul_precision("tensorfloat32"):
-        assert all("[HIGH, HIGH]" in each for each in products("float32"))
-    assert all("(tensor<4x4xbf16>, tensor<4x4xbf16>)" in each for each in products("bfloat16"))
+        assert all("[HIGH, HIGH]" in product for product in products("float32"))
+    assert all(
+        "(tensor<4x4xbf16>, tensor<4x4xbf16>)" in product for product in products("bfloat16")
+    )
 
 
 def test_folding_a_state_wraps_as_on_the_host(on_cpu):
@@ -124,7 +126,7 @@ def test_vmap_scan_and_checkpoint(jax_backend):
         return jax.vmap(partial(block, arrays))(keys, weights(arrays))
 
     def scanned(arrays):
-        body = jax.checkpoint(lambda _, each: (None, block(arrays, *each)))
+        body = jax.checkpoint(lambda _, sample: (None, block(arrays, *sample)))
         return jax.lax.scan(body, None, (keys, weights(arrays)))[1]
 
     want = jax.jit(with_gradients(loop))(arrays)

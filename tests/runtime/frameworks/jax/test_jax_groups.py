@@ -37,7 +37,7 @@ def arrays_of(arguments):
 
 def stacked(op, arguments):
     shares = [arrays_of(opweld.shard(op, arguments, rank, 2)) for rank in (0, 1)]
-    return jax.tree.map(lambda *each: jnp.stack(each), *shares)
+    return jax.tree.map(lambda *parts: jnp.stack(parts), *shares)
 
 
 def loss_of(op, arguments, **more):

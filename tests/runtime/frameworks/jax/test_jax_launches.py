@@ -79,9 +79,9 @@ def emulated(card, monkeypatch):
 
     def through_the_emulator(callback, metas, **options):
         def on_cpu(context, results, *operands):
-            inputs = [card.array(np.asarray(each)) for each in operands]
-            for each in inputs:
-                each.allocation.read_only = True
+            inputs = [card.array(np.asarray(operand)) for operand in operands]
+            for tensor in inputs:
+                tensor.allocation.read_only = True
             outputs = [Array.empty(card.index, meta) for meta in metas]
             callback(SimpleNamespace(stream=STREAM), [*map(Buffer, outputs)], *map(Buffer, inputs))
             for result, output in zip(results, outputs, strict=True):
@@ -125,8 +125,8 @@ def test_the_addresses_of_xlas_own_buffers():
     pairs = []
 
     def callback(context, result, *operands):
-        for each in (result, *operands):
-            pairs.append((dlpack.address(each), np.asarray(each).ctypes.data))
+        for array in (result, *operands):
+            pairs.append((dlpack.address(array), np.asarray(array).ctypes.data))
 
     with running_on("cpu"):
         arrays = [jnp.ones(5, dtype) for dtype in ("bool", "bfloat16", "uint32")]
@@ -179,8 +179,8 @@ def test_launches_keep_their_place_among_xlas_own(monkeypatch, setting):
     """Each product is slow enough that a launch on another stream would overtake it."""
 
     def chain(x, w, key, drop):
-        for each in jax.random.split(key, 6):
-            x = drop(x @ w, each)
+        for part in jax.random.split(key, 6):
+            x = drop(x @ w, part)
         return x
 
     def ours(x, key):

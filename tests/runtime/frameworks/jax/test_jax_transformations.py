@@ -57,12 +57,14 @@ def with_gradients(function):
 )
 def test_vmap_is_a_loop(platform, axes):
     whole = normal(4, 3, 16), normal(3, 16), keys(3)
-    arguments = [each[0] if axis is None else each for each, axis in zip(whole, axes, strict=True)]
+    arguments = [
+        array[0] if axis is None else array for array, axis in zip(whole, axes, strict=True)
+    ]
 
     def loop(*arguments):
         def example(i):
-            for each, axis in zip(arguments, axes, strict=True):
-                yield each if axis is None else each[(slice(None),) * axis + (i,)]
+            for argument, axis in zip(arguments, axes, strict=True):
+                yield argument if axis is None else argument[(slice(None),) * axis + (i,)]
 
         return jnp.stack([layer(*example(i)) for i in range(3)])
 
@@ -73,7 +75,7 @@ def test_vmap_is_a_loop(platform, axes):
 def test_gradients_of_each_example(platform):
     x, scale, step = normal(2, 3, 4, 16), normal(16), with_gradients(layer)
     got = jax.vmap(jax.vmap(step, (0, None, 0)), (0, None, None))(x, scale, keys(3))
-    assert_close(jax.tree.map(lambda each: each[1, 2], got), step(x[1, 2], scale, keys(3)[2]))
+    assert_close(jax.tree.map(lambda array: array[1, 2], got), step(x[1, 2], scale, keys(3)[2]))
 
 
 def test_vmap_over_nothing(platform):
@@ -230,7 +232,7 @@ def test_symbolic_shapes(on_cpu):
     scope = jax.export.SymbolicScope()
     q, k, mask = like("b, h, l, 16"), like("b, h, s, 16"), like("b, 1, 1, s", bool)
     y, grads = jax.eval_shape(with_gradients(attend), q, k, mask)
-    assert [each.shape for each in (y, *grads)] == [q.shape, q.shape, k.shape]
+    assert [array.shape for array in (y, *grads)] == [q.shape, q.shape, k.shape]
     with pytest.raises(ValueError, match=r"`attn_mask` must broadcast .* got \[b, 1, 1, l\]"):
         jax.eval_shape(attend, q, k, like("b, 1, 1, l", bool))
     with pytest.raises(NotImplementedError, match=r"attention: `jax.export` cannot serialise"):

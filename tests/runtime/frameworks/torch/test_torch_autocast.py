@@ -49,7 +49,7 @@ def test_mixed_inputs_and_an_infinite_gradient(device, route):
         norm = torch.compile(norm, backend="aot_eager", fullgraph=True)
     x, residual = torch.randn(4, 8, device=device).half(), torch.randn(4, 8, device=device)
     weight = torch.full((8,), 1.0004, device=device)  # 1 in float16.
-    inputs = [each.requires_grad_() for each in (x, residual, weight)]
+    inputs = [tensor.requires_grad_() for tensor in (x, residual, weight)]
     y = norm(*inputs)
     assert_same(y, opweld.skip_layernorm(x, residual, weight))
     assert not torch.equal(y, opweld.skip_layernorm(x, residual, weight.half()))
@@ -57,8 +57,8 @@ def test_mixed_inputs_and_an_infinite_gradient(device, route):
     dy[1, 2] = torch.inf
     with torch.autocast(device, torch.bfloat16):  # A backward pass is never cast again.
         grads = torch.autograd.grad(y, inputs, dy)
-    assert [each.dtype for each in grads] == [torch.float16, torch.float32, torch.float32]
-    assert not any(each.isfinite().all() for each in grads)
+    assert [grad.dtype for grad in grads] == [torch.float16, torch.float32, torch.float32]
+    assert not any(grad.isfinite().all() for grad in grads)
 
 
 def test_weights_that_the_declaration_does_not_allow_become_float32(device):

@@ -63,7 +63,7 @@ def test_inductor_with_transposed_queries_and_sizes_as_attributes(device, no_rec
     compiled = torch.compile(model, fullgraph=True, dynamic=True)
     for length in (7, 9, 33):
         tensors = {"q": torch.randn(2, length, 3, 16), "scale": torch.randn(16)}
-        tensors = {key: each.to(device).requires_grad_() for key, each in tensors.items()}
+        tensors = {key: tensor.to(device).requires_grad_() for key, tensor in tensors.items()}
         got, want = compiled(**tensors), model(**tensors)
         assert_same(with_gradients(got, tensors), with_gradients(want, tensors))
 
@@ -84,7 +84,7 @@ def test_the_graph_keeps_no_input_that_only_lends_its_shape():
     )
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
         compiled(x)
-    assert [each.dtype for each in saved] == [torch.int64]
+    assert [tensor.dtype for tensor in saved] == [torch.int64]
 
 
 def test_what_a_graph_cannot_hold_runs_beside_it():
@@ -104,10 +104,10 @@ def test_another_thread_may_import_meanwhile(name):
 
     def keep_importing():
         while not done.is_set():
-            for each in names:
-                sys.modules[each] = os
-            for each in names:
-                del sys.modules[each]
+            for name in names:
+                sys.modules[name] = os
+            for name in names:
+                del sys.modules[name]
 
     call = make(name, "cpu")
     compiled = torch.compile(call.function(), backend="eager", fullgraph=True)
@@ -145,7 +145,7 @@ def test_a_group_is_summed_over_once_in_each_direction():
             torch.export.export(Wrapped(call.function()), (call.tensors,))
     finally:
         torch.distributed.destroy_process_group()
-    assert [each.count("_c10d_functional.all_reduce.") for each in graphs] == [1, 1]
+    assert [graph.count("_c10d_functional.all_reduce.") for graph in graphs] == [1, 1]
 
 
 @some_ops
@@ -154,11 +154,11 @@ def test_export(device, name):
     shapes = {
         key: [
             torch.export.Dim.AUTO if a != b else None
-            for a, b in zip(each.shape, other.tensors[key].shape, strict=True)
+            for a, b in zip(tensor.shape, other.tensors[key].shape, strict=True)
         ]
-        for key, each in call.tensors.items()
+        for key, tensor in call.tensors.items()
     }
-    example = {key: each.detach() for key, each in call.tensors.items()}
+    example = {key: tensor.detach() for key, tensor in call.tensors.items()}
     program = torch.export.export(Wrapped(call.function()), (example,), dynamic_shapes=(shapes,))
     assert name in COMPOSITES or f"torch.ops.opweld.{name}." in program.graph_module.code
     assert_same(

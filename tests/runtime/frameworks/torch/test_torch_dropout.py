@@ -52,7 +52,7 @@ def test_compiled_calls_are_not_merged_and_recomputation_keeps_the_mask(device, 
         x = ones(device)
         outputs = model(x)
         outputs[2].backward(torch.ones_like(x))
-        masks = [each != 0 for each in outputs]
+        masks = [output != 0 for output in outputs]
         assert torch.equal(x.grad != 0, masks[2])
         assert len(x.grad.unique()) == 2
         return masks

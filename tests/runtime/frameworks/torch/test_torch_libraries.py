@@ -16,7 +16,7 @@ SAMPLE = SAMPLES / "features"
 
 
 def load(name):
-    for module in [each for each in sys.modules if each.partition(".")[0] == name]:
+    for module in [module for module in sys.modules if module.partition(".")[0] == name]:
         del sys.modules[module]
     return importlib.import_module(name)
 

@@ -60,7 +60,7 @@ def test_opcheck(device, name):
         with_gradients(call(), call.tensors)
     assert name in COMPOSITES or getattr(OPS, f"{name}_grad").default in recording.calls
     for overload, args in recording.calls.items():
-        args = [each.detach() if isinstance(each, torch.Tensor) else each for each in args]
+        args = [arg.detach() if isinstance(arg, torch.Tensor) else arg for arg in args]
         torch.library.opcheck(overload, args, test_utils=("test_schema", "test_faketensor"))
 
 
@@ -80,13 +80,13 @@ def test_gradcheck(device, name):
 def test_meta_tensors_get_the_real_shapes_and_strides(name, batch):
     call = make(name, batch=batch, dtype="bfloat16")
     metas = {
-        key: each.detach().to("meta").requires_grad_(each.requires_grad)
-        for key, each in call.tensors.items()
+        key: tensor.detach().to("meta").requires_grad_(tensor.requires_grad)
+        for key, tensor in call.tensors.items()
     }
     with Recording():
         want = with_gradients(call(), call.tensors)
     got = with_gradients(call(**metas), metas)
-    assert all(each.is_meta for each in got)
+    assert all(tensor.is_meta for tensor in got)
     assert [(t.shape, t.stride(), t.dtype) for t in got] == [
         (t.shape, t.stride(), t.dtype) for t in want
     ]
@@ -117,15 +117,15 @@ def test_make_fx_records_the_draw(options):
 @pytest.mark.parametrize("mapped", [0, -1])
 def test_vmap_of_grad_is_a_loop(device, name, mapped):
     call = make(name, device, dtype="float32" if is_exact(name) else "float64")
-    key = [key for key, each in call.tensors.items() if each.requires_grad][mapped]
+    key = [key for key, tensor in call.tensors.items() if tensor.requires_grad][mapped]
     batch = torch.stack([call.tensors[key].detach() * scale for scale in (1, 2, 0.5)], 1)
 
     def loss(value):
-        return sum((each**3).sum() for each in as_tuple(call(**{key: value})))
+        return sum((output**3).sum() for output in as_tuple(call(**{key: value})))
 
     got = torch.vmap(torch.func.grad(loss), 1)(batch)
-    samples = [each.clone().requires_grad_() for each in batch.unbind(1)]
-    want = torch.stack([torch.autograd.grad(loss(each), each)[0] for each in samples])
+    samples = [part.clone().requires_grad_() for part in batch.unbind(1)]
+    want = torch.stack([torch.autograd.grad(loss(sample), sample)[0] for sample in samples])
     assert_same(got, want, exact=False)
 
 
@@ -170,7 +170,7 @@ def test_eager_calls_stay_off_the_dispatcher():
         with torch.autocast("cpu"), torch.device("cpu"):
             opweld.skip_layernorm(x)
         OPS.fused_swiglu(x, x)
-    seen = {each.name for each in profile.function_events if each.name.startswith("opweld::")}
+    seen = {event.name for event in profile.function_events if event.name.startswith("opweld::")}
     assert seen == {"opweld::fused_swiglu"}
 
 

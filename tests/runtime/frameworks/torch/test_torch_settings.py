@@ -35,9 +35,7 @@ def test_determinism_chooses_the_kernels_whose_sums_have_an_order(deterministic)
                 assert ("opweld_round_query_sums" in launched) != is_on
 
 
-@pytest.mark.parametrize(
-    "how", [pytest.param(each, marks=backends.GPU_MARKS) for each in (0, 1, 2)]
-)
+@pytest.mark.parametrize("how", [pytest.param(how, marks=backends.GPU_MARKS) for how in (0, 1, 2)])
 def test_gradients_repeat_bit_for_bit_when_asked(deterministic, monkeypatch, how):
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     options = {"device": "cuda", "dtype": torch.bfloat16}
@@ -47,7 +45,7 @@ def test_gradients_repeat_bit_for_bit_when_asked(deterministic, monkeypatch, how
     steps.append(torch.compile(layer, backend="aot_eager", fullgraph=True))
     deterministic(True)
     first, *others = (torch.autograd.grad(steps[how](x), x, x)[0] for _ in range(6))
-    assert all(torch.equal(first, each) for each in others)
+    assert all(torch.equal(first, other) for other in others)
 
 
 def flops(function, *inputs):
@@ -77,7 +75,7 @@ def test_the_flops_of_a_layer(device, grad):
 def test_inputs_and_results_can_still_be_resized():
     x, weight = torch.ones(2, 8), torch.ones(8)
     y = opweld.fused_rms_norm(x, weight)
-    assert [each.resize_(100).numel() for each in (x, weight, y)] == [100] * 3
+    assert [tensor.resize_(100).numel() for tensor in (x, weight, y)] == [100] * 3
 
 
 def test_the_graph_cache_is_used_and_sees_an_edited_body(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ from . import flops
 from .schema import Operands, Schema
 
 
-class Entry:
+class Overload:
     """It returns some of the op's outputs."""
 
     def __init__(
@@ -24,7 +24,7 @@ class Entry:
         shown: tuple[bool, ...],
     ) -> None:
         self.shown, self.schema = shown, schema
-        self._positions = [i for i, each in enumerate(shown) if each]
+        self._positions = [i for i, is_shown in enumerate(shown) if is_shown]
         text = schema.text(name, [op.output_names[i] for i in self._positions])
         library.define(text, tags=(torch.Tag.pt2_compliant_tag,))
         self.overload = getattr(getattr(torch.ops, op.library), name).default
@@ -41,4 +41,4 @@ class Entry:
     def spread(self, result: Any) -> list[Any]:
         """Every output, with None for those that this entry does not return."""
         values = iter([result] if len(self._positions) == 1 else result)
-        return [next(values) if each else None for each in self.shown]
+        return [next(values) if is_shown else None for is_shown in self.shown]
