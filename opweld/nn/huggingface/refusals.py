@@ -85,9 +85,9 @@ def _parts(cls: type, seen: set[type]) -> Iterator[Any]:
 def _knows_interface(layer: type) -> bool:
     """Whether this layer, or the code beside it, can look an implementation up."""
     modules = [sys.modules.get(base.__module__) for base in layer.__mro__]
-    beside = [each for module in modules for each in getattr(module, "__dict__", {}).values()]
+    beside = [value for module in modules for value in getattr(module, "__dict__", {}).values()]
     return "ALL_ATTENTION_FUNCTIONS" in _mentions(getattr(layer, "forward", None)) or any(
-        type(each) is AttentionInterface for each in beside
+        type(value) is AttentionInterface for value in beside
     )
 
 
@@ -98,12 +98,12 @@ def _mentions(function: object) -> dict[str, Any]:
     """
     found: dict[str, Any] = {}
     functions = [function]
-    for each in functions:
-        if not isinstance(each, FunctionType):
+    for inner in functions:
+        if not isinstance(inner, FunctionType):
             continue
-        wrapped = [cell.cell_contents for cell in each.__closure__ or () if cell != CellType()]
+        wrapped = [cell.cell_contents for cell in inner.__closure__ or () if cell != CellType()]
         functions += [f for f in wrapped if isinstance(f, FunctionType) and f not in functions]
-        found |= {word: each.__globals__.get(word) for word in _words(each.__code__)}
+        found |= {word: inner.__globals__.get(word) for word in _words(inner.__code__)}
     return found
 
 
@@ -111,5 +111,5 @@ def _words(code: object) -> list[str]:
     if isinstance(code, CodeType):
         code = (*code.co_names, *code.co_consts)
     if isinstance(code, tuple):
-        return [word for each in code for word in _words(each)]
+        return [word for item in code for word in _words(item)]
     return [code] if isinstance(code, str) else []
