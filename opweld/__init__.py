@@ -20,7 +20,7 @@ _NAMES = {
     "vjp": "runtime.vjp",
 }
 _GENERATED_MODULES = ("infer_meta", "raw")
-_MODULES = ("codegen", "generated", "kernels", "nn", "primitives", "runtime", "testing")
+_MODULES = ("cli", "codegen", "generated", "kernels", "nn", "primitives", "runtime", "testing")
 
 if TYPE_CHECKING:
     from . import nn as nn

@@ -219,7 +219,8 @@ def test_a_per_row_output_and_a_gradient_that_reads_no_row(ops, backend, width):
 def test_a_gradient_that_only_passes_through(ops):
     x = np.ones((2, 3))
     _, pullback = opweld.vjp(ops.identity, x)
-    assert pullback(x)["x"] is x
+    grad = pullback(2 * x)["x"]
+    assert (grad.tolist(), np.shares_memory(pullback(x)["x"], x)) == ([[2, 2, 2]] * 2, False)
     with pytest.raises(ValueError, match="`y_grad` must have shape"):
         pullback(x[0])
 
