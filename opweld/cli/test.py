@@ -39,19 +39,28 @@ def run_tests(
     calls: Annotated[int, typer.Option(min=1, help="How many calls to draw for each op.")] = 24,
     seed: Annotated[int, typer.Option(help="Another seed draws other calls.")] = 0,
     kernels: Annotated[
-        bool, typer.Option(help="Run the kernels, or with no GPU compile them.")
+        bool, typer.Option(help="Run the kernels: on the GPU, or else on an emulator.")
     ] = True,
+    require_kernels: Annotated[
+        bool, typer.Option("--require-kernels", help="Fail an op if any kernel is not run.")
+    ] = False,
 ) -> None:
     """Test ops against their references, finite differences and InferMeta."""
-    from ..testing import checks
+    from ..testing import checks, kernel_checks
     from ..testing.faults import Fault, GpuLostError
 
+    if require_kernels and not kernels:
+        raise project.UsageError("--require-kernels cannot go with --no-kernels")
     subjects = open_ops(folder, op)
-    level = checks.kernel_level(kernels)
-    passed = failed = 0
+    level = kernel_checks.level(kernels)
+    passed = failed = incomplete = 0
     for subject in subjects:
         try:
-            print(f"ok    {checks.check_subject(subject, calls, seed, level)}", flush=True)
+            result = checks.check_subject(subject, calls, seed, level)
+            if require_kernels:
+                checks.require_kernels(result)
+            print(f"ok    {result}", flush=True)
+            incomplete += bool(result.not_run)
             passed += 1
         except Fault as fault:
             print(f"FAIL  {fault}\n", flush=True)
@@ -59,7 +68,11 @@ def run_tests(
             if isinstance(fault, GpuLostError):
                 complain("A crash leaves the GPU unusable to this process, so testing stops here.")
                 break
-    note = "" if level == "run" else "; no kernel was run"
+    note = "; kernels were emulated" if level == "emulated" and passed + failed > incomplete else ""
+    if level in ("planned", "skipped"):
+        note = "; no kernel was run"
+    elif incomplete:
+        note += f"; {count(incomplete, 'op has', 'ops have')} kernels that were NOT RUN"
     print(f"{count(passed, 'op')} passed, {failed} failed{note}")
     if failed:
         raise typer.Exit(1)

@@ -18,6 +18,15 @@ class UnsupportedError(ValueError):
     """A valid call that the kernels asked for cannot serve."""
 
 
+class NoKernelError(NotImplementedError):
+    def __init__(self, op: str) -> None:
+        super().__init__(
+            f"{op}: it has a `reference` and no `kernel`, so it runs only on a CPU. Move the inputs "
+            "there, or add a `kernel` to its declaration"
+        )
+        self.op = op
+
+
 class Planned(NamedTuple):
     op: OpSpec
     call: Call
@@ -35,6 +44,8 @@ def plan_for(
     device: Device,
     deterministic: bool = False,
 ) -> Planned:
+    if not op.kernel:
+        raise NoKernelError(op.name)
     outputs = {
         name: dense(meta, op.layouts.get(name, ())) for name, meta in checked.outputs.items()
     }

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from ..runtime.abi import BACKEND
 from ..runtime.cuda import cache, nvrtc
 from ..runtime.cuda.variant import unit_of
+from ..runtime.plan import Unit
 from ..runtime.planner import Planned
 from .faults import Fault, blamed_on, shown
 
@@ -41,17 +42,15 @@ def _plan_function(planned: Planned) -> str:
     return kernel if isinstance(kernel, str) else kernel[planned.call.attributes[BACKEND]]
 
 
-def compile_plan(planned: Planned) -> None:
-    with blamed_on("compile", planned.op):
-        cache.cubin(unit_of(planned))
-
-
-def compile_all(plans: Iterable[Planned]) -> Iterator[Fault | None]:
+def compile_all(
+    plans: Iterable[Planned], compile_unit: Callable[[Unit], object] = cache.cubin
+) -> Iterator[Fault | None]:
     """Each plan's outcome, in order. NVRTC releases the interpreter lock, so threads will do."""
 
     def outcome(planned: Planned) -> Fault | None:
         try:
-            compile_plan(planned)
+            with blamed_on("compile", planned.op):
+                compile_unit(unit_of(planned))
         except Fault as fault:
             return fault
         return None

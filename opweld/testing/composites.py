@@ -59,11 +59,6 @@ class CompositeCase(Case):
         found = self._differentiate(inputs, outputs, grads)
         return {name: found[f"{name}_grad"] for name in self.needs}
 
-    def hold_gpu_results(self) -> None:
-        import cupy
-
-        self.hold_results(lambda array: cupy.asarray(np.array(array, order="C")), cupy.asnumpy)
-
     def hold_results(self, upload: Callable[[Any], Any], download: Callable[[Any], Any]) -> None:
         """Every step rounds, so the bound comes from the CPU's own error in the same dtypes."""
         outputs = self.reference(self.op, self.inputs)
@@ -77,7 +72,8 @@ class CompositeCase(Case):
             for name, array in self._differentiate(nudged, outputs, grads).items():
                 plain_error[name] = max(plain_error[name], _largest(_wide(array) - exact[name]))
         inputs, grads = (
-            {k: upload(v) for k, v in arrays.items()} for arrays in (self.inputs, grads)
+            {name: upload(np.array(array, order="C")) for name, array in arrays.items()}
+            for arrays in (self.inputs, grads)
         )
         results = [self._differentiate(inputs, outputs, given) for given in ({}, grads)]
         for name, result in ((k, download(v)) for found in results for k, v in found.items()):
@@ -88,7 +84,7 @@ class CompositeCase(Case):
             if not error <= allowed:
                 raise Fault(
                     "kernel",
-                    f"on the GPU, `{name}` of `{self.op.name}` is off by {error:.2g}, "
+                    f"with kernels, `{name}` of `{self.op.name}` is off by {error:.2g}, "
                     f"where the CPU's own error allows {allowed:.2g}",
                 )
 

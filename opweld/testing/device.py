@@ -10,9 +10,10 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
+from ..runtime.cuda import cache
 from ..runtime.frameworks.cupy.framework import CupyFramework
 from ..runtime.op import Op
-from ..runtime.plan import VECTOR_BYTES
+from ..runtime.plan import VECTOR_BYTES, Unit
 from .cases import Case, Tensors
 from .faults import Fault, blamed_on
 from .tensors import POISON
@@ -54,6 +55,18 @@ class _Upload:
 
     def is_intact(self) -> bool:
         return np.array_equal(self._buffer.get(), self._bytes)
+
+
+def upload(array: NDArray[Any]) -> Any:
+    return cupy.asarray(array)
+
+
+def download(array: Any) -> NDArray[Any]:
+    return cupy.asnumpy(array)
+
+
+def compile_unit(unit: Unit) -> None:
+    cache.cubin(unit)
 
 
 def run_kernel(case: Case, op: Op, known: Tensors, wanted: tuple[bool, ...]) -> Tensors:

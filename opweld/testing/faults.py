@@ -11,6 +11,7 @@ from pathlib import Path
 from ..runtime.cuda.driver import DriverError
 from ..runtime.cuda.nvrtc import CompileError
 from ..runtime.spec import OpSpec
+from .emulator import KernelError, UnmodelledError
 
 _LOG_LINE = re.compile(r"(.+?)\((\d+)\): (?:catastrophic )?error(?: #[\w-]+)?: (.*)")
 _INSTANTIATION = re.compile(r"at line (\d+) of (.+?)\s*$")
@@ -31,17 +32,30 @@ class GpuLostError(Fault):
     """A kernel crashed, and this process can use the GPU no more."""
 
 
+class NotRunError(Exception):
+    """A kernel cannot be run here, for the reason in the message. That is no fault of the op's."""
+
+
 @contextmanager
 def blamed_on(check: str, op: OpSpec) -> Iterator[None]:
     """Turn whatever an op's body raises into a `Fault`, located in its library."""
     try:
         yield
-    except Fault:
+    except (Fault, NotRunError):
         raise
     except Exception as error:
         library = op.generated_folder.resolve().parent
         if isinstance(error, CompileError):
             raise Fault("compile", compile_errors(str(error), library), shrinks=False) from None
+        if isinstance(error, UnmodelledError):
+            raise NotRunError(
+                f"{_place_of(error, library)[0]}the emulator lacks {error.reason}"
+            ) from None
+        if isinstance(error, KernelError):
+            place, line = _place_of(error, library)
+            headline, _, details = str(error).partition("\n")
+            parts = filter(None, (f"{place}{headline}", line, details))
+            raise Fault("kernel", "\n".join(parts)) from None
         if re.search("(?i)illegal|misaligned_?address|launch_?fail", str(error)) and (
             isinstance(error, DriverError) or type(error).__module__.startswith("cupy")
         ):
@@ -73,12 +87,25 @@ def compile_errors(log: str, library: Path) -> str:
         if (path, number) != places[0]:
             text += f" (in {places[0][0].name}:{places[0][1]})"
         if path.is_file():
-            source = path.read_text("utf-8-sig", "replace").split("\n")
-            text += f"\n{number:5} | {''.join(source[number - 1 : number])}"
+            text += f"\n{_excerpt(path, number)}"
         else:
             text += "\n      = this is the entry point, which calls each function in the plan"
         found[text] = None
     return "\n".join([headline, *list(found)[:_MAX_COMPILE_ERRORS]]) if found else log
+
+
+def _place_of(error: KernelError, library: Path) -> tuple[str, str]:
+    """`file:line: ` and that line, for the innermost call in the library's own sources."""
+    for location in error.locations:
+        for file, line, _ in location.outwards():
+            if line and is_own(Path(file), library):
+                return f"{shown(Path(file))}:{line}: ", _excerpt(Path(file), line)
+    return "", ""
+
+
+def _excerpt(path: Path, number: int) -> str:
+    lines = path.read_text("utf-8-sig", "replace").split("\n")
+    return f"{number:5} | {''.join(lines[number - 1 : number])}"
 
 
 def shown(path: Path) -> Path:

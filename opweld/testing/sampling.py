@@ -32,19 +32,21 @@ _LARGEST_LIMIT = 1e300
 """Twice this is still finite."""
 
 
-def draw(subject: Subject, count: int, seed: int) -> list[CaseSpec]:
+def draw(subject: Subject, count: int, seed: int, elements: int = _MAX_ELEMENTS) -> list[CaseSpec]:
     """`count` calls, or more if it takes more to use every dtype, flag and enum value."""
-    return covering(valid_calls(subject, count, seed), count)
+    return covering(valid_calls(subject, count, seed, elements), count)
 
 
-def valid_calls(subject: Subject, count: int, seed: int) -> list[CaseSpec]:
-    """Several times `count` calls, at random."""
+def valid_calls(
+    subject: Subject, count: int, seed: int, elements: int = _MAX_ELEMENTS
+) -> list[CaseSpec]:
+    """Several times `count` calls at random, whose tensors have at most so many `elements`."""
     op = subject.op
     rng = random.Random(f"{op.name} {seed}")
-    pool, last_error = _pool(subject, count, rng, {})
+    pool, last_error = _pool(subject, count, elements, rng, {})
     # Values at a condition's limits can be extreme, so they serve only where ordinary ones do not.
     if (missing := untried(op, pool)) and (values := _values_near_limits(op)):
-        more, _ = _pool(subject, count, rng, values)
+        more, _ = _pool(subject, count, elements, rng, values)
         pool += [spec for spec in more if missing.keys() & choices_of(spec)]
     if not pool:
         raise Fault(
@@ -56,7 +58,11 @@ def valid_calls(subject: Subject, count: int, seed: int) -> list[CaseSpec]:
 
 
 def _pool(
-    subject: Subject, count: int, rng: random.Random, more_values: Mapping[str, list[Any]]
+    subject: Subject,
+    count: int,
+    largest: int,
+    rng: random.Random,
+    more_values: Mapping[str, list[Any]],
 ) -> tuple[list[CaseSpec], str]:
     """The calls that were accepted, and why the last of the others was refused."""
     named = _named_sizes(subject.op)
@@ -71,7 +77,7 @@ def _pool(
             except (TypeError, ValueError) as error:
                 last_error = str(error)
                 continue
-        if elements > _MAX_ELEMENTS:
+        if elements > largest:
             large.append((elements, spec))
         else:
             pool.append(spec)

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import pytest
 import torch
 
-from emulator import Emulated
 from opweld.testing.compiling import has_compiler
 from support import attention, backends
+from support.emulated import Emulated
 from support.planning import H100
 
 NAMES = ["math", "flash", "hopper"]

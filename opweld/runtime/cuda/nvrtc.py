@@ -53,10 +53,10 @@ def compile_unit(unit: Unit, extra_options: Sequence[str] = ()) -> tuple[bytes, 
     return _compile(unit, extra_options, "CUBIN")
 
 
-def compile_to_ptx(unit: Unit) -> str:
+def compile_to_ptx(unit: Unit) -> bytes:
     """The unit before it is assembled."""
     virtual = unit.architecture.replace("sm", "compute")
-    return _compile(unit, (), "PTX", virtual)[0].rstrip(b"\0").decode()
+    return _compile(unit, (), "PTX", virtual)[0].rstrip(b"\0")
 
 
 def _compile(

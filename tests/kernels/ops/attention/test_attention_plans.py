@@ -8,13 +8,13 @@ import torch
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import opweld
-from emulator import Emulated
 from opweld import Meta
-from opweld.runtime.cuda import nvrtc
+from opweld.runtime.cuda import cache, nvrtc
 from opweld.runtime.cuda.variant import unit_of
 from opweld.testing import planning
 from support.attention import OP, arguments
 from support.attention_targets import needs_nvrtc
+from support.emulated import Emulated
 from support.planning import A100, H100, RTX_3090
 
 
@@ -198,4 +198,4 @@ def test_the_assembler_has_no_complaint(device, options):
 def test_every_function_is_inlined():
     """From sm_100 on, one passed by its address is called, and its arrays leave the registers."""
     for plan in plans(planning.ARCHITECTURES["sm_120"], D=16):
-        assert ".func" not in nvrtc.compile_to_ptx(unit_of(plan))
+        assert ".func" not in cache.ptx(unit_of(plan))

@@ -5,7 +5,6 @@ import itertools
 import numpy as np
 import pytest
 
-from emulator import Emulated
 from opweld.testing import planning
 from support import attention, backends
 from support.attention_targets import (
@@ -18,6 +17,7 @@ from support.attention_targets import (
     target_of,
 )
 from support.cases import DTYPES
+from support.emulated import Emulated
 from support.planning import A100, H100, RTX_3090
 
 GROUPED = {"heads": (1, 4), "key_heads": (1, 2), "enable_gqa": True}

@@ -14,12 +14,13 @@ import pytest
 from jax.experimental.buffer_callback import buffer_callback
 
 import opweld
-from emulator import Array, Emulated
 from opweld.runtime import dlpack
 from opweld.runtime.cuda import driver, nvrtc
 from opweld.runtime.frameworks.jax import gpu as jax_gpu
 from opweld.runtime.frameworks.jax import staging
+from opweld.testing.emulator.arrays import Array
 from support import attention, backends, cases, planning
+from support.emulated import Emulated
 from support.jax_backend import assert_close, assert_same, running_on
 
 STREAM = 0x5EED
