@@ -13,6 +13,7 @@ from .source import project
 from .source.diagnostics import Report
 from .source.nodes import Document, read_file
 from .source.project import OPS_FILE, UsageError
+from .upstream import paddle_compat
 from .upstream.model import Catalog, Dialect
 
 
@@ -37,8 +38,8 @@ class Workspace:
 def read(paths: Iterable[Path], report: Report, label: Callable[[Path], str] = str) -> Workspace:
     """Read and check the paths. `label` gives a file's name in diagnostics.
 
-    A native file brings its other half with it. An upstream file is taken alone, and is checked
-    against the others of its dialect that were given.
+    A native file brings its other half with it. An upstream file is checked against the others of
+    its dialect that were given, and a Paddle file brings only the legacy names beside it.
     """
     files = _Files(report, label)
     groups: dict[Path, list[Path]] = {}
@@ -75,14 +76,21 @@ class _Files:
         return self._documents[key]
 
     def upstream(self, path: Path) -> list[tuple[Dialect, Document]]:
-        """The file, or the folder's op files, if in an upstream dialect."""
+        """The file, or those of the folder that opweld reads, if in an upstream dialect."""
         if not path.exists():
             raise UsageError(f"{path} does not exist")
         if not path.is_dir():
             documents = [self.read(path)]
+            if documents[0] and upstream.dialect_of(documents[0]) == "Paddle":
+                documents += self._table_beside(path)
         elif (path / OPS_FILE).is_file() and not self.upstream(path / OPS_FILE):
             return []
         else:
             files = sorted(file for file in path.iterdir() if project.is_yaml(file))
-            documents = [d for d in map(self.read, files) if d and upstream.declares_ops(d)]
+            documents = [d for d in map(self.read, files) if d and upstream.is_readable(d)]
         return [(dialect, d) for d in documents if d and (dialect := upstream.dialect_of(d))]
+
+    def _table_beside(self, path: Path) -> list[Document]:
+        beside = path.with_name(paddle_compat.FILE)
+        document = self.read(beside) if beside.is_file() else None
+        return [document] if document and paddle_compat.is_table(document) else []

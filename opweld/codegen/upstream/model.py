@@ -96,6 +96,18 @@ class Entry:
 
 
 @dataclass
+class LegacyNames:
+    """What Paddle's `op_compat.yaml` says of one op. Each mapping is from a name to its old one."""
+
+    op: str = ""
+    arguments: dict[str, str] = field(default_factory=dict)
+    outputs: dict[str, str] = field(default_factory=dict)
+    gradients: dict[str, str] = field(default_factory=dict)
+    tensors: list[str] = field(default_factory=list)
+    """The inputs through which the legacy op took attributes."""
+
+
+@dataclass
 class Catalog:
     """The entries of a set of files in one dialect."""
 
@@ -103,6 +115,8 @@ class Catalog:
     count: int = 0
     """Every entry that was read, repeated and faulty ones too."""
     named: dict[str, list[Entry]] = field(default_factory=dict)
+    legacy: dict[str, LegacyNames] = field(default_factory=dict)
+    """By the op's present name. The op may be in none of the files."""
 
     def add(self, entry: Entry | None, report: Report) -> None:
         self.count += 1

@@ -11,7 +11,7 @@ from .model import Catalog, Entry, Output, Parameter, Restated, Signature
 
 _EXEMPT = "fused_attention_grad"
 """Paddle's own parser lets this one entry give gradients of things that are not inputs."""
-_MOST_NAMESAKES = 8
+MOST_NAMESAKES = 8
 
 
 def check_links(catalog: Catalog, report: Report) -> None:
@@ -34,7 +34,7 @@ def _unresolved(what: str, name: str, span: Span, report: Report) -> None:
 def _check_backward_link(entry: Entry, catalog: Catalog, report: Report) -> None:
     link = entry.backward
     assert link is not None
-    if not (targets := catalog.named.get(link.text, [])[-_MOST_NAMESAKES:]):
+    if not (targets := catalog.named.get(link.text, [])[-MOST_NAMESAKES:]):
         _unresolved("backward op", link.text, link.span, report)
     elif not any(target.is_backward for target in targets):
         message = f"`backward` names `{brief(link.text)}`, which is not a `backward_op`"
@@ -50,7 +50,7 @@ def _check_backward_link(entry: Entry, catalog: Catalog, report: Report) -> None
 def _forward_op(entry: Entry, restated: Restated, catalog: Catalog, report: Report) -> Entry | None:
     """Find the op that `entry` differentiates, and hold the `forward` string to it."""
     name = restated.name
-    if not (candidates := catalog.named.get(name.text, [])[-_MOST_NAMESAKES:]):
+    if not (candidates := catalog.named.get(name.text, [])[-MOST_NAMESAKES:]):
         _unresolved("forward op", name.text, name.span, report)
         return None
     # Sparse ops reuse the dense ops' names, so take the namesake that fits.

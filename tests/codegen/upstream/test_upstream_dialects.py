@@ -142,9 +142,9 @@ def test_the_dialect_comes_from_the_content_and_files_are_one_set(run, tmp_path)
     assert "warning[unresolved-link]" in err
 
 
-def test_a_folder_brings_only_its_op_files(run, tmp_path):
+def test_a_folder_brings_only_the_files_that_opweld_reads(run, tmp_path):
     (tmp_path / "ops.yaml").write_text(PADDLE)
-    (tmp_path / "op_compat.yaml").write_text("- op : blend\n  inputs : {x : X}\n")
+    (tmp_path / "op_version.yaml").write_text("- op : blend\n  version : [{checkpoint : a}]\n")
     assert run("check", "--strict", ".").out == "4 entries checked, no errors\n"
 
 
