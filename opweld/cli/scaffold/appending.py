@@ -18,7 +18,7 @@ _ENCODINGS = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
 
 
 def with_entry(data: bytes, entry: str, path: Path) -> bytes:
-    """`data` is a file that `opweld check` accepts, and `entry` a list of one item at no indent."""
+    """`data` is a file that `opweld check` accepts, and `entry` a list of items at no indent."""
     encoding = _encoding(data)
     whole = data.decode(encoding)
     text = whole.lstrip("\ufeff").rstrip("\x00\x1a")
@@ -51,7 +51,7 @@ def _insert(text: str, entry: str, path: Path) -> str:
     is_list = isinstance(ops, yaml.SequenceNode)
 
     if root.flow_style or (is_list and ops.flow_style and ops.value):
-        item = json.dumps(yaml.load(entry, yaml.BaseLoader)[0])
+        item = ", ".join(map(json.dumps, yaml.load(entry, yaml.BaseLoader)))
         if not is_list:
             return f"{text[:start]} [{item}]{text[end:]}"
         if not ops.value:
