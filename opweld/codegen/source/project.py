@@ -9,6 +9,7 @@ from .diagnostics import Report
 
 BUILT_IN = Path(__file__).parents[2]
 OPS_FILE = "ops.yaml"
+BACKWARD_FILE = "backward.yaml"
 
 _PROJECT_MARKS = ("pyproject.toml", "setup.py", ".git")
 

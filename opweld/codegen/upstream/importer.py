@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import keyword
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, cast
 
 from ..frontend.keys import FORMAT
 from ..frontend.library import load_documents
 from ..ir.ops import Attribute, AttributeKind
 from ..source.diagnostics import Report, printable
+from ..source.names import camel_case
 from ..source.nodes import read_bytes
 from ..source.placeholders import PLACEHOLDER
 from ..source.printing import Inline, dump_entries
 from .defaults import evaluate
+from .legacy_aliases import Aliases, choose_aliases, left_out
 from .model import Catalog, Entry, Output, Parameter, Signature
 
 _TENSOR = f"{PLACEHOLDER}[{PLACEHOLDER}]"
@@ -39,22 +43,58 @@ class Imported:
     notes: list[str] = field(default_factory=list)
     """What was left out or changed."""
 
+    @property
+    def name(self) -> str:
+        return str(self.forward["op"])
+
+    @property
+    def names(self) -> list[str]:
+        """The op's, and its gradient's."""
+        return [self.name, self.backward["backward_op"]] if self.backward else [self.name]
+
 
 def import_op(entry: Entry, signature: Signature, catalog: Catalog) -> Imported:
     imported = _Importer(entry, signature, catalog, filled=False).run()
     # The native reader checks the names and their order, on a copy whose placeholders are filled.
     filled = _Importer(entry, signature, catalog, filled=True).run()
-    report = Report()
-    load_documents([read_bytes(as_file([filled], "filled").encode(), "", report)], report)
-    if errors := [
-        diagnostic.message for diagnostic in report.diagnostics if diagnostic.severity == "error"
-    ]:
-        raise NoEquivalentError(*(re.sub(r" at :\d+:\d+", "", message) for message in errors))
+    if faults := _faults(filled, {}):
+        raise NoEquivalentError(*faults)
+    if legacy := catalog.legacy.get(entry.name):
+        names = {parameter.name: _native_name(parameter.name) for parameter in signature.parameters}
+        aliases, notes = choose_aliases(entry.name, names, legacy, partial(_faults, filled))
+        imported.forward["aliases"] = aliases
+        imported.notes += notes
     return imported
 
 
-def as_file(ops: list[Imported], library: str, forward: bool = True, backward: bool = True) -> str:
-    """A native file with the ops' forward entries, their backward entries, or both."""
+def _faults(filled: Imported, aliases: Aliases) -> list[str]:
+    text = as_file([Imported({**filled.forward, "aliases": aliases}, filled.backward)], "filled")
+    report = Report()
+    load_documents([read_bytes(text.encode(), "", report)], report)
+    errors = (diagnostic for diagnostic in report.diagnostics if diagnostic.severity == "error")
+    return [re.sub(r" at :\d+:\d+", "", error.message) for error in errors]
+
+
+def op_spelling(name: str) -> str:
+    """No two ops of a library, or their aliases, may have the same one."""
+    return camel_case(name.lower())
+
+
+def drop_taken_aliases(ops: list[Imported], existing: Iterable[str]) -> None:
+    """Leave out each op's alias that clashes with another of `ops`, or with an existing name."""
+    names = [*existing, *(name for op in ops for name in op.names)]
+    taken = {op_spelling(name): name for name in names}
+    for op in ops:
+        aliases = op.forward.get("aliases", {})
+        for alias in [alias for alias, target in aliases.items() if target == op.name]:
+            if other := taken.get(op_spelling(alias)):
+                del aliases[alias]
+                op.notes.append(left_out(alias, f"the library also has `{other}`"))
+            taken.setdefault(op_spelling(alias), alias)
+
+
+def as_entries(ops: list[Imported], forward: bool = True, backward: bool = True) -> str:
+    """A list at no indent of the ops' forward entries, their backward entries, or both."""
     blocks = []
     for op in ops:
         if forward:
@@ -62,9 +102,14 @@ def as_file(ops: list[Imported], library: str, forward: bool = True, backward: b
             blocks.append(comments + dump_entries([op.forward]))
         if backward and op.backward:
             blocks.append(dump_entries([op.backward]))
-    body = "\n".join(re.sub(r"(?m)^(?=.)", "  ", block) for block in blocks)
+    return "\n".join(blocks)
+
+
+def as_file(ops: list[Imported], library: str, forward: bool = True, backward: bool = True) -> str:
+    """A native file that holds those entries."""
+    body = re.sub(r"(?m)^(?=.)", "  ", as_entries(ops, forward, backward))
     name = f"library: {library}\n" if forward else ""
-    return f"format: {FORMAT}\n{name}ops:{'' if blocks else ' []'}\n{body}"
+    return f"format: {FORMAT}\n{name}ops:{'' if body else ' []'}\n{body}"
 
 
 def _native_name(name: str) -> str:
@@ -108,6 +153,7 @@ class _Importer:
                 _native_name(r.name) for r in signature.results if r.intermediate
             ),
             "keyword_only": Inline(_native_name(p.name) for p in parameters if p.keyword_only),
+            "aliases": {},
             "random": generators and self._placeholder("true"),
             **self._bodies(),
         }

@@ -167,13 +167,6 @@ def test_wrong_usage(run, args, words):
     assert words in err
 
 
-def test_an_existing_library_is_not_overwritten(run, make_library):
-    folder = make_library()
-    before = (folder / "ops.yaml").read_bytes()
-    assert run("import", SAMPLES / "paddle", "--op", "blend", "--out", folder).status == 2
-    assert (folder / "ops.yaml").read_bytes() == before
-
-
 def fill(folder):
     for path in folder.glob("*.yaml"):
         text = (
@@ -191,13 +184,16 @@ def fill(folder):
 
 
 def test_filled_in_an_import_runs(run, tmp_path):
-    assert run("import", SAMPLES / "paddle", "--op", "blend", "--out", "new").status == 0
+    (tmp_path / "names.yaml").write_text("- op : blend (mix)\n  attrs : {lambda : Weight}\n")
+    files = SAMPLES / "paddle", "names.yaml"
+    assert run("import", *files, "--op", "blend", "--out", "new").status == 0
     assert run("gen", "new").status == 1
     fill(tmp_path / "new")
     assert (run("check", "--strict", "new").status, run("gen", "new").status) == (0, 0)
     with imported(tmp_path / "new") as lib:
         x = np.array([2, 4], np.float32)
         assert lib.api.blend(x, x).tolist() == [1, 2]
+        assert lib.api.mix(x, x, Weight=2.0).tolist() == [4, 8]
 
 
 @pytest.mark.parametrize(
@@ -205,6 +201,7 @@ def test_filled_in_an_import_runs(run, tmp_path):
     [
         (["paddle/ops.yaml", "paddle/backward.yaml"], "396 of 469"),
         (["paddle/fused_ops.yaml", "paddle/fused_backward.yaml"], "63 of 80"),
+        (["paddle", "op_compat.yaml"], "459 of 549"),
         (["oneflow/functional_api.yaml"], "563 of 735"),
     ],
 )
