@@ -86,7 +86,7 @@ def build(
                 )
         except Fault as fault:
             if isinstance(fault.__cause__, NotImplementedError):
-                complain(f"{spec.subject.op.name}: skipped, as its plan says: {fault.__cause__}")
+                complain(f"{spec.subject.op.name}: skipped: {fault.__cause__}")
             else:
                 faults.append(fault)
     variants = compiling.distinct(variants)

@@ -9,6 +9,7 @@ import typer
 
 from ..codegen import workspace
 from ..codegen.frontend.bodies import check_bodies
+from ..codegen.frontend.truth_tests import check_truth_tests
 from ..codegen.source import formats, project
 from ..codegen.source.diagnostics import Report, count
 from .app import Paths, app, complain, print_diagnostics
@@ -38,6 +39,8 @@ def check(
         check_bodies(loaded.declared, folder, report)
         if run and report.errors == errors:
             sound.append((folder, loaded))
+        else:
+            check_truth_tests(loaded.declared, folder, report)
     if sound:
         from ..testing.isolation import check_composites
 

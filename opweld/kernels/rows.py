@@ -13,7 +13,7 @@ from ..runtime.dtype_names import CUDA_TYPES
 from ..runtime.meta import acc
 from ..runtime.plan import VECTOR_BYTES, Call, Launch, NeedsCopy, Plan, View
 from ..runtime.rules import cdiv
-from . import tiles, views
+from . import roles, tiles, views
 from .tiles import WARP, Tile, Work
 
 _FINISH_THREADS = 16 * WARP  # As in `ColumnSums::finish`.
@@ -25,15 +25,17 @@ def plan(
     *,
     like: str,
     axis: int = -1,
-    weights: Collection[str] = (),
-    per_row: Collection[str] = (),
-    broadcast: Collection[str] = (),
-    sums: Collection[str] = (),
+    weights: Collection[str] | None = None,
+    per_row: Collection[str] | None = None,
+    broadcast: Collection[str] | None = None,
+    sums: Collection[str] | None = None,
     held: int = 1,
     function: str | None = None,
     dtype: np.dtype[Any] | None = None,
 ) -> Plan | NeedsCopy:
     """Plan the function in `source` that is named after the op.
+
+    Each of the four lists that is left out follows from the declared shapes.
 
     Args:
         like: The tensor that gives the shape and the dtype. Its axes from `axis` on are a row.
@@ -46,7 +48,10 @@ def plan(
         function: The function's name, if not the op's.
         dtype: The dtype that sets the chunk's length and the arithmetic, if not that of `like`.
     """
-    model = call.metas.get(like) or {**call.inputs, **call.outputs}[like]
+    given = {"weights": weights, "per_row": per_row, "broadcast": broadcast, "sums": sums}
+    weights, per_row, broadcast, sums = roles.resolve(call, like, axis, given).values()
+    if (model := call.metas.get(like) or call.outputs.get(like)) is None:
+        raise ValueError(f"{call.op}: `like` of `rows.plan` is `{like}`, which this call lacks")
     shape, dtype = model.shape, model.dtype if dtype is None else dtype
     rows, width = math.prod(shape[:axis]), math.prod(shape[axis:])
     if not (rows and any(math.prod(operand.shape) for operand in call.outputs.values())):

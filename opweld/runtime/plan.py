@@ -58,6 +58,8 @@ class Call:
     """Every input that is present, with data or without."""
     deterministic: bool = False
     """The framework has been told that results must repeat bit for bit."""
+    shapes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The declared shape of each tensor of the forward and of its gradient, as in ("*B", "H")."""
 
 
 class View(NamedTuple):

@@ -21,8 +21,8 @@ class UnsupportedError(ValueError):
 class NoKernelError(NotImplementedError):
     def __init__(self, op: str) -> None:
         super().__init__(
-            f"{op}: it has a `reference` and no `kernel`, so it runs only on a CPU. Move the inputs "
-            "there, or add a `kernel` to its declaration"
+            f"{op}: it has a `reference` and no `kernel`, so it runs only on a CPU. Move the "
+            "inputs there, or add a `kernel` to its declaration"
         )
         self.op = op
 
@@ -61,6 +61,7 @@ def plan_for(
         device,
         checked.inputs,
         deterministic,
+        op.shapes,
     )
     planned = (
         _ask(op, op.kernel, call) if isinstance(op.kernel, str) else _choose(op, op.kernel, call)

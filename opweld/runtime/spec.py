@@ -58,6 +58,8 @@ class OpSpec:
     """The attributes that a plan depends on."""
     dtypes: Mapping[str, tuple[DType, ...]] = field(default_factory=dict)
     """Each dtype symbol's choices."""
+    shapes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """See `Call.shapes`."""
     optional: tuple[str, ...] = ()
     conditional: tuple[str, ...] = ()
     """The tensors that have a `when`."""

@@ -16,6 +16,7 @@ from ..runtime.meta import Meta
 from .libraries import Subject
 from .shapes import Shapes, free_lets
 from .tensors import Layout, is_float, tensor
+from .values import Range, allowed_ranges
 
 
 @dataclass(frozen=True)
@@ -56,12 +57,28 @@ class CaseSpec:
                 metas[declared.name] = Meta(shape, metas[declared.name].dtype)
         return metas
 
+    @cached_property
+    def ranges(self) -> dict[str, list[Range]]:
+        """What the inputs that declare their `values` may hold."""
+        shapes = Shapes(self.subject.op, self.values, self.absent)
+        try:
+            return {
+                declared.name: allowed_ranges(declared, self.metas[declared.name].dtype, shapes)
+                for declared in self.subject.op.inputs
+                if declared.values and declared.name in self.metas
+            }
+        except ArithmeticError as error:
+            raise ValueError(f"{self.subject.op.name}: `values` has no value: {error}") from None
+
     def elements(self) -> int:
         """The size of the largest tensor. Raises whatever InferMeta has against the call."""
         op = vars(self.subject.function)["op"]
         attributes, _ = op.check_attributes(*self.attributes.values())
         inputs = [self.metas.get(name) for name in op.inputs]
         outputs = infer(op, inputs, attributes, op.everything).outputs
+        for name, ranges in self.ranges.items():
+            if not ranges and math.prod(self.metas[name].shape):
+                raise ValueError(f"{op.name}: `values` allows nothing for `{name}` in this call")
         return max(math.prod(value.shape) for value in (*self.metas.values(), *outputs.values()))
 
     def arguments(self, *, data: bool = True) -> dict[str, Any]:
@@ -93,21 +110,24 @@ class CaseSpec:
             ]
         )
 
-    def index_bound(self) -> int:
-        """Integers below this can index any axis of any floating-point input."""
-        sizes = [size for meta in self.metas.values() if is_float(meta) for size in meta.shape]
-        return max(1, min(sizes, default=4))
+    def content(self, name: str) -> dict[str, Any]:
+        """The arguments of `tensor` that say what an input holds."""
+        meta = self.metas[name]
+        if self.ranges.get(name):
+            return {"within": self.ranges[name]}
+        if meta.dtype.kind in "iu":  # These can index any axis of any floating-point input.
+            sizes = [
+                size for other in filter(is_float, self.metas.values()) for size in other.shape
+            ]
+            return {"below": max(1, min(sizes, default=4))}
+        return {"positive": True} if self.positive and is_float(meta) else {}
 
     def _tensors(self) -> Iterator[tuple[str, Meta, dict[str, Any]]]:
         for i, (name, meta) in enumerate(self.metas.items()):
             options: dict[str, Any] = {"seed": self.seed + i}
             if (layout := self.layouts.get(name, "contiguous")) != "contiguous":
                 options["layout"] = layout
-            if self.positive and is_float(meta):
-                options["positive"] = True
-            if meta.dtype.kind in "iu":
-                options["below"] = self.index_bound()
-            yield name, meta, options
+            yield name, meta, options | self.content(name)
 
 
 def size_symbols(op: Op) -> dict[str, bool]:

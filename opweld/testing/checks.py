@@ -27,7 +27,7 @@ from .shrinking import shrink
 
 _Value = TypeVar("_Value")
 
-_SECONDS_PER_CALL = 0.55
+_SECONDS_PER_CALL = 0.4
 """The emulator's allowance of one core's time, for each call that is asked for."""
 
 

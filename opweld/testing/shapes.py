@@ -28,6 +28,8 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.LtE: operator.le,
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
+    ast.Is: operator.is_,
+    ast.IsNot: operator.is_not,
     ast.In: lambda item, items: item in items,
     ast.NotIn: lambda item, items: item not in items,
 }
@@ -94,7 +96,7 @@ class Shapes:
         """Each axis's size, and whether it may broadcast."""
         found = []
         for dim in tensor.dims:
-            value = self._value(dim.size.tree)
+            value = self.value(dim.size.tree)
             found += [(size, dim.broadcast) for size in (value if dim.variadic else [value])]
         return found
 
@@ -118,14 +120,22 @@ class Shapes:
     def _let(self, name: str) -> Any:
         outer, self._waiting = self._waiting, self._free.get(name, ())
         try:
-            return self._value(self._lets[name].tree)
+            return self.value(self._lets[name].tree)
         except _CircularError:
             return self._chosen[name]
         finally:
             self._waiting = outer
 
-    def _value(self, node: ast.expr | None) -> Any:
-        value = self._value
+    def value_with(self, node: ast.expr, name: str, element: float) -> Any:
+        """The value of an expression in which an input's name stands for one element."""
+        known, self._known = self._known, {**self._known, name: element}
+        try:
+            return self.value(node)
+        finally:
+            self._known = known
+
+    def value(self, node: ast.expr | None) -> Any:
+        value = self.value
         match node:
             case None:
                 return None

@@ -33,15 +33,21 @@ def tensor(
     layout: Layout = "contiguous",
     positive: bool = False,
     below: int = 2,
+    within: Sequence[tuple[float, float]] = (),
 ) -> NDArray[Any]:
     """A random NumPy array. Its values do not depend on its layout.
 
     Floats are standard normal, or between 0.1 and 0.9 if `positive`. Integers are from 0 to
-    `below` - 1. Bools are mostly true.
+    `below` - 1. Bools are mostly true. With `within`, each element comes from one of those
+    ranges, which include their ends.
     """
     rng, shape, dtype = np.random.default_rng(seed), tuple(shape), as_dtype(dtype)
-    values: NDArray[Any]
-    if dtype.name in FLOAT_NAMES:
+    values: Any
+    if within:
+        low, high = np.moveaxis(np.array(within)[rng.integers(len(within), size=shape)], -1, 0)
+        is_whole = dtype.name not in FLOAT_NAMES
+        values = rng.integers(low, high, endpoint=True) if is_whole else rng.uniform(low, high)
+    elif dtype.name in FLOAT_NAMES:
         values = rng.uniform(0.1, 0.9, shape) if positive else rng.standard_normal(shape)
     elif dtype.kind == "b":
         values = rng.random(shape) < 0.7

@@ -37,7 +37,7 @@ def cache_bytes() -> int:
 
 def copy_bytes_per_microsecond() -> float:
     kernel = cupy.RawKernel(Path(__file__).with_name("copy.cu").read_text(), "copy")
-    source = _random(Meta((_COPY_BYTES // 4,), np.float32), 0, 1)
+    source = _random(Meta((_COPY_BYTES // 4,), np.float32), 0)
     target = cupy.empty_like(source)
     blocks = _COPY_BYTES // VECTOR_BYTES // _COPY_THREADS
     return (
@@ -54,12 +54,12 @@ def measure(spec: CaseSpec, device: Device) -> Iterator[Timing]:
         moved = bytes_moved(spec, device, differentiate=False)
         arguments = spec.arguments(data=False)
         for seed, (name, meta) in enumerate(spec.metas.items()):
-            arguments[name] = _random(meta, seed, spec.index_bound())
+            arguments[name] = _random(meta, seed, **spec.content(name))
         yield Timing("forward", microseconds(lambda: function(**arguments)), moved)
         if op.gradient or spec.subject.op.composite:
             result = function(**arguments)
             grads = [
-                _random(Meta(output.shape, output.dtype), 100 + i, 1) if is_float(output) else None
+                _random(Meta(output.shape, output.dtype), 100 + i) if is_float(output) else None
                 for i, output in enumerate(result if isinstance(result, tuple) else [result])
             ]
             del result
@@ -67,10 +67,10 @@ def measure(spec: CaseSpec, device: Device) -> Iterator[Timing]:
             yield Timing("forward + backward", both, bytes_moved(spec, device, differentiate=True))
 
 
-def _random(meta: Meta, seed: int, below: int) -> Any:
+def _random(meta: Meta, seed: int, **content: Any) -> Any:
     size = math.prod(meta.shape)
     array = cupy.ndarray(meta.shape, meta.dtype)
-    block = cupy.asarray(tensor((min(size, _PERIOD),), meta.dtype, seed=seed, below=below))
+    block = cupy.asarray(tensor((min(size, _PERIOD),), meta.dtype, seed=seed, **content))
     for start in range(0, size, _PERIOD):
         length = min(_PERIOD, size - start) * array.itemsize
         (array.data + start * array.itemsize).copy_from_device(block.data, length)

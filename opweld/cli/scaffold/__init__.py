@@ -10,6 +10,7 @@ from pathlib import Path
 
 import jinja2
 
+from ...codegen.emit.schema import MODELINE, is_named_by
 from ...codegen.ir.ops import Library
 from ...codegen.source.diagnostics import Report, Source, Span, printable
 from ...codegen.source.names import PACKAGE_NAMES, camel_case, check_name, cpp_name
@@ -47,7 +48,8 @@ def project_files(folder: Path) -> dict[Path, bytes]:
         "tests/test_ops.py": "test_ops.py",
     }
     return {
-        folder / path: _render(template, name=name).encode() for path, template in templates.items()
+        folder / path: _render(template, name=name, modeline=MODELINE).encode()
+        for path, template in templates.items()
     }
 
 
@@ -82,9 +84,14 @@ def op_entries(folder: Path, op: str) -> dict[Path, bytes]:
     edited = {}
     for name, template in ((OPS_FILE, "forward.yaml"), ("backward.yaml", "backward.yaml")):
         path = folder / name
-        data = path.read_bytes() if path.exists() else b"format: 1\nops: []\n"
+        data = path.read_bytes() if path.exists() else _empty_file(folder)
         edited[path] = appending.with_entry(data, _render(template, op=op), path)
     return edited
+
+
+def _empty_file(folder: Path) -> bytes:
+    modeline = f"{MODELINE}\n" if is_named_by(folder / OPS_FILE) else ""
+    return f"{modeline}format: 1\nops: []\n".encode()
 
 
 def written(

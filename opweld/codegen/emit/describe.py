@@ -43,6 +43,7 @@ def _forward_entry(op: Op) -> dict[str, Any]:
             else requirement.rule.text
             for requirement in op.requirements
         ],
+        "values": {tensor.name: tensor.values.text for tensor in op.inputs if tensor.values},
         "random": op.random and op.random.text,
         "aliases": {
             **dict.fromkeys(op.aliases, op.name),

@@ -33,6 +33,7 @@ def op_descriptor(op: Op, forward: Op, library: str) -> Code:
         "outputs": f"_outputs.{outputs_class(op)}",
         "intermediate": _names(output for output in op.outputs if output.intermediate),
         "dtypes": _table((name, tuple_of(map(_dtype, choices))) for name, choices in op.dtypes),
+        "shapes": None if op.composite else _shapes(op, forward),
         "random": "True" if op.random else None,
         "autocast": None if op.autocast == "lower" else literal(op.autocast),
         "layouts": _mapping((output.name, output.layout) for output in op.outputs if output.layout),
@@ -53,6 +54,14 @@ def op_descriptor(op: Op, forward: Op, library: str) -> Code:
     }
     given = [keyword(name, value) for name, value in fields.items() if value and value != "None"]
     return call(f"{op.name} = {'Composite' if op.composite else 'Op'}", *given)
+
+
+def _shapes(op: Op, forward: Op) -> Code | None:
+    """A gradient op is declared first, and its forward shares its table."""
+    if op.gradient:
+        return f"{op.gradient.op.name}.shapes"
+    tensors = (*op.inputs, *op.outputs, *forward.outputs)
+    return _mapping({tensor.name: tuple(map(str, tensor.dims)) for tensor in tensors}.items())
 
 
 def _sources(gradient: Gradient) -> Iterable[tuple[str, Value]]:

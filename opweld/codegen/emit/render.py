@@ -13,7 +13,17 @@ from ...runtime.abi import ABI_VERSION, declarations_digest
 from ..ir.ops import Library, Op
 from ..source import names
 from ..source.diagnostics import printable
-from . import checks, cuda_source, descriptors, numpy_source, python_code, signatures, structs
+from ..source.project import OPS_FILE
+from . import (
+    checks,
+    cuda_source,
+    descriptors,
+    numpy_source,
+    python_code,
+    schema,
+    signatures,
+    structs,
+)
 
 TEMPLATES = Path(__file__).parent / "templates"
 
@@ -82,6 +92,7 @@ def banner(name: str) -> str:
         "cu": f"// {text}",
         "cuh": f"// {text}",
         "md": f"<!-- {text} -->",
+        "json": f'{{ "$comment": "{text}",',
     }.get(name.rpartition(".")[2], text)
 
 
@@ -104,6 +115,8 @@ def render(library: Library, folder: Path) -> dict[str, str]:
     for op in library.ops:
         if op.formula:
             files |= _compute_files(op)
+    if schema.is_named_by(folder / OPS_FILE):
+        files[schema.FILE] = schema.members()
     return {
         name: f"{banner(name)}\n{_with_imports(text) if name.endswith('.py') else text}"
         for name, text in sorted(files.items())

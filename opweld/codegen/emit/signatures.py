@@ -104,6 +104,8 @@ def _traits(arg: Tensor | Attribute) -> list[str]:
     if isinstance(arg, Attribute):
         return [f"`{alias}` means `{value}`" for alias, value in arg.value_aliases]
     found = [f"only if {arg.when}"] if arg.when else ["optional"] if arg.optional else []
+    if arg.values:
+        found.append(f"each element has {arg.values}")
     if arg.intermediate:
         found.append("intermediate")
     if arg.shape_only and not arg.gradient_of:

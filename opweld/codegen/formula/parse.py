@@ -107,8 +107,8 @@ class Parser:
                 )
             case ast.UnaryOp(ast.Not(), operand):
                 return graph.apply("not", self._condition(operand, depth))
-            case ast.BinOp(left, op, right) if type(op) in ARITHMETIC:
-                return self._arithmetic(node, self._number(left, depth), self._number(right, depth))
+            case ast.BinOp(_, op) if type(op) in ARITHMETIC:
+                return self._chain(node, depth)
             case ast.BoolOp(op, values):
                 word = "and" if isinstance(op, ast.And) else "or"
                 conditions = [self._condition(value, depth) for value in values]
@@ -163,6 +163,16 @@ class Parser:
         self._parsed.reject(
             node, "unbound-name", message, self._report.suggest(node.id, self.scope)
         )
+
+    def _chain(self, node: ast.BinOp, depth: int) -> Node:
+        """Python reads `a + b + c` as `(a + b) + c`, which is no nesting to its author."""
+        links = [node]
+        while isinstance(first := links[-1].left, ast.BinOp) and type(first.op) in ARITHMETIC:
+            links.append(first)
+        value = self._number(first, depth)
+        for link in reversed(links):
+            value = self._arithmetic(link, value, self._number(link.right, depth))
+        return value
 
     def _arithmetic(self, node: ast.BinOp, a: Node, b: Node) -> Node:
         symbol, function = ARITHMETIC[type(node.op)]

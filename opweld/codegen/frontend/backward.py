@@ -82,6 +82,7 @@ def gradient_output(name: str, inputs: list[Tensor]) -> Tensor:
         doc=f"The gradient of {' and '.join(f'`{tensor.name}`' for tensor in inputs)}.",
         optional=True,
         keyword_only=False,
+        values=None,
         gradient_of=tuple(tensor.name for tensor in inputs),
     )
 

@@ -69,8 +69,8 @@ def check_bodies(
                 report.add(severity, path.span, "missing-function", message, hint)
                 continue
             if function and op:
-                for fault, hint in CONVENTIONS[key](function.parameters, op, report):
-                    message = f"`{path.text}` ({function.path}:{function.line}) {fault}"
+                for fault, hint in CONVENTIONS[key](function.node.args, op, report):
+                    message = f"`{path.text}` ({function.path}:{function.node.lineno}) {fault}"
                     report.add(severity, path.span, "wrong-parameters", message, hint)
 
 

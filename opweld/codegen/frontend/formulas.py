@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ...runtime.dtype_names import FLOAT_NAMES
 from ..formula import rates
+from ..formula.liveness import report_unused
 from ..formula.parse import Parser
 from ..ir.graph import Formula, Graph, Node, Role, Varies
 from ..ir.ops import DType, Op, Requirement, Tensor
@@ -54,9 +55,10 @@ def read_compute(fields: Fields, op: Op) -> Op | None:
             results[output.name] = (
                 graph.apply("where", value, 1, 0) if value.is_condition else value
             )
-    op = _with_randomness(op, parser.rates, report)
+    declared, op = op, _with_randomness(op, parser.rates, report)
     if report.errors != errors:
         return None
+    report_unused(parsed, declared)
     formula = Formula(
         text.text.strip(),
         absent,

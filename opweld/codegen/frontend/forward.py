@@ -21,6 +21,7 @@ from .expressions import Kind, Symbol
 from .kernels import function_path, read_kernel, read_layouts
 from .requirements import read_requirements
 from .tensors import TensorSyntax, parse_tensor, read_dtype
+from .values import with_values
 
 
 @dataclass(frozen=True)
@@ -152,7 +153,7 @@ class _Reader:
         )
         if len(marked) == len(everything) and args and outputs:
             self._check_signature(op)
-            op = read_aliases(op, fields, self.names)
+            op = with_values(read_aliases(op, fields, self.names), fields, self.scope)
         clean = self.report.errors == self.errors_before
         # An argument whose type cannot be read may have been meant as a tensor.
         tensors = tuple(name for name in args if not attributes.get(name))

@@ -29,8 +29,8 @@ _DOC = Key("text", "The docstring. Its first paragraph is the summary in `opweld
 _KERNEL = Key(
     "functions",
     "The launch plan: `module.function`, relative to this folder. It takes one `Call`. Or several "
-    "by name, the preferred first, which the argument `backend` chooses among.",
-    required=True,
+    "by name, the preferred first, which the argument `backend` chooses among. Without it, the op "
+    "runs only on a CPU.",
 )
 _LAYOUT = Key(
     "layouts", "An output's last axes in memory order, outermost first, as in `y: [-2, -3, -1]`."
@@ -64,6 +64,11 @@ FORWARD = {
         "conditions",
         "Conditions that a call must meet, as in `0 <= p <= 1`. To word the error, write an item "
         "as a `rule` and what it `means`.",
+    ),
+    "values": Key(
+        "mapping",
+        "An input, and the condition that each of its elements meets, as in `target: 0 <= target "
+        "< V or target == ignore_index`. Tests and benchmarks draw such values.",
     ),
     "random": Key(
         "text", "The condition on attributes under which the op draws. It adds `generator`."
@@ -128,7 +133,7 @@ BACKWARD = {
 }
 
 FUNCTION_BODY = ("kernel", "reference")
-"""The required keys that another kind of body replaces."""
+"""The keys that another kind of body replaces."""
 
 OTHER_BODIES = {
     "compute": (*FUNCTION_BODY, "infer_meta", "layout", "composite"),

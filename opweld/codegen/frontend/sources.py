@@ -20,8 +20,7 @@ class Function:
     """A function whose parameters can be read."""
 
     path: Path
-    line: int
-    parameters: ast.arguments
+    node: ast.FunctionDef | ast.Lambda
 
 
 class NotFoundError(Exception):
@@ -65,9 +64,9 @@ class Sources:
             case None:
                 return self._find_elsewhere(module, name, trail)
             case [ast.FunctionDef(decorator_list=[]) as definition]:
-                return Function(module.path, definition.lineno, definition.args)
-            case [ast.Assign([ast.Name()], ast.Lambda(parameters)) as statement]:
-                return Function(module.path, statement.lineno, parameters)
+                return Function(module.path, definition)
+            case [ast.Assign([ast.Name()], ast.Lambda() as value)]:
+                return Function(module.path, value)
             case [ast.Assign([ast.Name()], ast.Name(other))] if (
                 other != name and other in module.bindings
             ):

@@ -95,6 +95,8 @@ class Tensor:
     """A gradient with the same values as this other one. It exists only if their dtypes differ."""
     layout: tuple[int, ...] = ()
     """An output's last axes, counted from the end, outermost in memory first."""
+    values: Expr | None = None
+    """The condition that each element of an input meets. In it, the input's name is one element."""
 
     @property
     def shape_text(self) -> str:

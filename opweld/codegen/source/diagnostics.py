@@ -14,8 +14,8 @@ FaultCode = Literal[
     "invalid-name", "limit", "maybe-absent", "missing-function", "missing-key",
     "not-differentiable", "odd-default", "odd-syntax", "one-way-link", "signature", "syntax",
     "unbound-name", "unfilled", "unknown-dtype", "unknown-format", "unknown-key", "unknown-name",
-    "unknown-type", "unreadable-file", "unresolved-link", "unsupported-expression", "wrong-form",
-    "wrong-parameters", "wrong-type", "yaml-syntax",
+    "unknown-type", "unreadable-file", "unresolved-link", "unsupported-expression", "unused",
+    "wrong-form", "wrong-parameters", "wrong-type", "yaml-syntax",
 ]  # fmt: skip
 """Each has a section in docs/diagnostics.md."""
 

@@ -15,7 +15,7 @@ _MOST_IN_ONE_VALUE = 64
 _HINTS = {
     "args": "write a type such as `T[*B, H]`, `int` or `float`",
     "output": "write each output as in `y: T[*B, H]`",
-    "kernel": "name the launch plan, as in `kernels.norm.forward`",
+    "kernel": "name the launch plan, as in `kernels.norm.forward`, or remove the key",
     "reference": "name the NumPy function, as in `kernels.norm.reference`",
     "backward": "name a `backward_op`, or remove the key",
     "random": "write the condition under which the op draws, or `true`",

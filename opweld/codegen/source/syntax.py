@@ -17,6 +17,7 @@ from .nodes import Scalar
 
 MAX_EXPRESSION_LENGTH = 1000
 MAX_EXPRESSION_DEPTH = 32
+MAX_TERMS = 100
 MAX_FORMULA_LENGTH = 10_000
 
 _STRING_OR_EXTENSION = re.compile(r"""("[^"]*"|'[^']*')|~\*|\[ *\]""")
@@ -95,11 +96,20 @@ def _expression(text: str) -> tuple[ast.expr, str]:
         reason = f"it is over the limit of {MAX_EXPRESSION_LENGTH} characters"
         raise _MalformedError("limit", reason)
     source = _STRING_OR_EXTENSION.sub(_as_python, re.sub(r"\s", " ", text).strip())
-    level = [tree := _tree(source, "eval").body]
-    for _ in range(MAX_EXPRESSION_DEPTH):
-        if not (level := [child for node in level for child in ast.iter_child_nodes(node)]):
-            return tree, source
-    raise _too_deep()
+    pending = [(tree := _tree(source, "eval").body, 1, 0)]
+    while pending:
+        node, depth, links = pending.pop()
+        if depth > MAX_EXPRESSION_DEPTH:
+            raise _too_deep()
+        if links >= MAX_TERMS:
+            raise _MalformedError(
+                "limit", f"it has more than the limit of {MAX_TERMS} terms in a row"
+            )
+        for child in ast.iter_child_nodes(node):
+            # Python reads `a + b + c` as `(a + b) + c`, which is no nesting to its author.
+            is_link = isinstance(child, ast.BinOp) and child is getattr(node, "left", None)
+            pending.append((child, depth, links + 1) if is_link else (child, depth + 1, links))
+    return tree, source
 
 
 def _tree(source: str, mode: str) -> Any:

@@ -16,14 +16,11 @@ SOURCE = Path(__file__).with_suffix(".cu")
 
 
 def forward(call: Call) -> Plan | NeedsCopy:
-    return rows.plan(call, SOURCE, like="y", weights=["bias", "ln_scale", "ln_bias"])
+    return rows.plan(call, SOURCE, like="y")
 
 
 def backward(call: Call) -> Plan | NeedsCopy:
-    sums = ["ln_scale_grad", "ln_bias_grad", "bias_grad"]
-    return rows.plan(
-        call, SOURCE, like="y_grad", weights=["ln_scale"], per_row=["inv_std"], sums=sums, held=2
-    )
+    return rows.plan(call, SOURCE, like="y_grad", held=2)
 
 
 def skip_forward(call: Call) -> Plan | NeedsCopy:

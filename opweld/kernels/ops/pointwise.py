@@ -15,11 +15,11 @@ SOURCE = Path(__file__).with_suffix(".cu")
 
 
 def forward(call: Call) -> Plan | NeedsCopy:
-    return rows.plan(call, SOURCE, like="out", weights=["bias"], held=0)
+    return rows.plan(call, SOURCE, like="out", held=0)
 
 
 def backward(call: Call) -> Plan | NeedsCopy:
-    return rows.plan(call, SOURCE, like="out_grad", weights=["bias"], sums=["bias_grad"], held=0)
+    return rows.plan(call, SOURCE, like="out_grad", held=0)
 
 
 def activation_reference(

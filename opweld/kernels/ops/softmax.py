@@ -20,12 +20,12 @@ Mask = NDArray[np.bool_]
 
 
 def forward(call: Call) -> Plan | NeedsCopy:
-    return rows.plan(call, SOURCE, like="y", broadcast=["mask"])
+    return rows.plan(call, SOURCE, like="y")
 
 
 def backward(call: Call) -> Plan | NeedsCopy:
     like = "y" if "y" in call.inputs else "softmax_y"
-    return rows.plan(call, SOURCE, like=like, broadcast=["mask"], held=2)
+    return rows.plan(call, SOURCE, like=like, held=2)
 
 
 def reference(x: Floats, mask: Mask, fill_value: float, scale: float) -> Floats:

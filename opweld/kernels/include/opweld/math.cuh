@@ -67,15 +67,16 @@ struct Math {
   // The standard normal's distribution function, given bell = exp(-x^2 / 2).
   //
   // The tail is bell * t * P(t) with t = 1 / (1 + c |x|). P and c are a minimax fit of the
-  // *relative* error for |x| <= 14.5: 3.1e-5 with five terms, and 1.1e-7 with eight.
+  // *relative* error for |x| <= 14.5: 4.9e-5 with five terms, and 1.1e-7 with eight. The five are
+  // exact where GELU's gradient cancels to zero, so that has a small relative error too.
   static Acc normal_cdf(Acc x, Acc bell) {
     if constexpr (kSame<T, double>) {
       return normcdf(x);
     } else {
-      const float t = approximate_reciprocal(fmaf(fabsf(x), kCoarse ? 0.3765625f : 0.30625f, 1));
+      const float t = approximate_reciprocal(fmaf(fabsf(x), kCoarse ? 0.370625f : 0.30625f, 1));
       const float fit = kCoarse
-                            ? polynomial(t, 0.149728873f, 0.157853619f, 0.0858771011f, 0.197194332f,
-                                         -0.0906638408f)
+                            ? polynomial(t, 0.147211894f, 0.157313064f, 0.0769740418f, 0.209428504f,
+                                         -0.0909336433f)
                             : polynomial(t, 0.122145111f, 0.122849686f, 0.104598124f, 0.118046947f,
                                          -0.031823739f, 0.177813738f, -0.150125673f, 0.0364958598f);
       const float tail = bell * t * fit;

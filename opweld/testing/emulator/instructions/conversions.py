@@ -58,7 +58,6 @@ def _convert_address(site: Site) -> Step:
 
 @decodes("cvt")
 def _convert(site: Site) -> Step:
-    stages: list[Function]
     result, source = site.types
     dtype = DTYPES[result]
     if result in FLOATS:
@@ -72,8 +71,9 @@ def _convert(site: Site) -> Step:
     else:
         return site.compute(lambda a: a.astype(dtype), result, source)
     if site.take("ftz"):
-        stages = [flush, *stages] if source == "f32" else stages
-        stages = [*stages, flush] if result == "f32" else stages
+        before: list[Function] = [flush] if source == "f32" else []
+        after: list[Function] = [flush] if result == "f32" else []
+        stages = [*before, *stages, *after]
 
     def convert(value: np.ndarray) -> np.ndarray:
         for stage in stages:

@@ -1,0 +1,77 @@
+"""Read `values`: for an input, the condition that each of its elements meets."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from ...runtime.dtype_names import FLOAT_NAMES
+from ..ir.ops import DType, Expr, Op, Tensor
+from ..source.fields import Fields
+from ..source.syntax import parse
+from . import expressions
+from .expressions import Symbol
+
+
+def with_values(op: Op, fields: Fields, scope: Mapping[str, Symbol]) -> Op:
+    inputs, rules = {tensor.name: tensor for tensor in op.inputs}, {}
+    for name, text in fields.scalar_mapping("values"):
+        if not fields.knows(name, "values", inputs, f"an input of `{op.name}`"):
+            continue
+        tensor, report = inputs[name.text], fields.report
+        dtypes = {*_dtype_names(tensor.dtype, op)}
+        if dtypes == {"bool"}:
+            message = f"`{name.text}` holds bools, and `values` is for numbers"
+            report.error(name.span, "wrong-type", message)
+        elif parsed := parse(text, "a condition", report):
+            element = Symbol("int" if dtypes.isdisjoint(FLOAT_NAMES) else "float")
+            known, present = {**scope, name.text: element}, frozenset([name.text])
+            checked = expressions.check(parsed, parsed.tree, known, ("bool",), report, present)
+            if checked and not _compares_only(checked[0], tensor):
+                message = f"the values of `{name.text}` must be given by comparing it, bare"
+                hint = f"as in `0 <= {name.text} < V or {name.text} == ignore_index`"
+                report.error(text.span, "wrong-form", message, hint)
+            elif checked:
+                rules[name.text] = checked[0]
+    args = (
+        replace(arg, values=rules.get(arg.name)) if isinstance(arg, Tensor) else arg
+        for arg in op.args
+    )
+    return replace(op, args=tuple(args))
+
+
+def limits(rule: Expr, name: str) -> Iterator[ast.expr]:
+    """Whatever an element of the input is compared with."""
+    for node in ast.walk(rule.tree):
+        operands = [node.left, *node.comparators] if isinstance(node, ast.Compare) else []
+        if any(_is_named(operand, name) for operand in operands):
+            for operand in (operand for operand in operands if not _is_named(operand, name)):
+                yield from operand.elts if isinstance(operand, ast.List | ast.Tuple) else [operand]
+
+
+def _compares_only(rule: Expr, tensor: Tensor) -> bool:
+    """Then the values that pass are ranges between its limits, and so can be drawn."""
+    nodes = [*ast.walk(rule.tree)]
+    compared = [
+        operand
+        for node in nodes
+        if isinstance(node, ast.Compare)
+        for operand in (node.left, *node.comparators)
+    ]
+    uses = [node for node in nodes if _is_named(node, tensor.name)]
+    return bool(uses) and all(use in compared for use in uses)
+
+
+def _is_named(node: ast.AST, name: str) -> bool:
+    return isinstance(node, ast.Name) and node.id == name
+
+
+def _dtype_names(dtype: DType, op: Op) -> Iterator[str]:
+    choices = dict(op.dtypes).get(dtype.name)
+    if dtype.literal and not dtype.accumulator:
+        yield dtype.name
+    elif choices is None or dtype.accumulator:
+        yield from FLOAT_NAMES
+    else:
+        yield from (name for choice in choices for name in _dtype_names(choice, op))
