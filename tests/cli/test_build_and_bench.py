@@ -12,7 +12,8 @@ from opweld.cli.selection import Selection
 from opweld.runtime.cuda import cache, nvrtc
 from opweld.runtime.cuda.variant import unit_of
 from opweld.testing import libraries, planning
-from support.libraries import ROTARY, change, needs_nvrtc, on_gpu, without_gpu
+from support.backends import needs_nvrtc
+from support.libraries import ROTARY, change, on_gpu, without_gpu
 
 ONE = ("--dtype", "float32", "--size", "H=256")
 H100 = planning.ARCHITECTURES["sm_90"]

@@ -2,6 +2,8 @@
 
 import codecs
 import difflib
+import json
+import re
 import shlex
 import tomllib
 
@@ -10,6 +12,7 @@ import yaml
 
 import opweld
 from opweld.codegen.emit import writer
+from support.backends import needs_nvrtc
 from support.libraries import snapshot
 
 HEAD = "format: 1\nlibrary: demo\n"
@@ -128,15 +131,22 @@ def test_new_writes_through_a_link(library, command, tmp_path):
     assert ("op: gain" in target.read_text(), target.stat().st_mode & 0o777) == (True, 0o640)
 
 
-def test_init_makes_a_project_whose_workflow_passes(command, tmp_path, monkeypatch):
+@needs_nvrtc
+def test_init_makes_a_project_whose_workflow_passes(command, tmp_path, monkeypatch, commit):
     assert command("init", "a folder/my-ops").status == 0
     monkeypatch.chdir(project := tmp_path / "a folder" / "my-ops")
     settings = tomllib.loads((project / "pyproject.toml").read_text())["project"]
     assert (settings["name"], settings["dependencies"]) == ("my-ops", [])
     workflow = yaml.safe_load((project / ".github/workflows/ci.yml").read_text())
     lines = [step.get("run", "") for step in workflow["jobs"]["test"]["steps"]]
+    commit()
+    (project / "README.md").write_text("A second commit.")
+    commit()
+    # The test of the wheels sees to the installed package. Here its folder is the checkout's.
+    lines = [re.sub(r'"\$\(python .*import my_ops;.*', "my_ops --calls=1", line) for line in lines]
     own = [shlex.split(line)[1:] for line in lines if line.startswith("opweld ")]
-    assert [command(*line).status for line in own] == [0, 0]
+    assert [line[:2] for line in own[2:]] == [["diff", "HEAD^1"], ["test", "--require-kernels"]]
+    assert [command(*line).status for line in own] == [0, 0, 0, 0]
     assert opweld.testing.check_op("my_ops", "scaled_rms_norm", kernels=False).gradients
 
 
@@ -149,3 +159,14 @@ def test_init_refuses_and_changes_nothing(command, tmp_path, name):
     before = snapshot(tmp_path)
     outcome = command("init", name)
     assert (outcome.status, outcome.err[:7], snapshot(tmp_path)) == (2, "error: ", before)
+
+
+def test_a_new_projects_files_name_the_schema(command, tmp_path):
+    assert command("init", "fresh").status == command("new", "gain", "fresh/fresh").status == 0
+    library = tmp_path / "fresh" / "fresh"
+    printed = json.loads(command("schema").out)
+    for name in ("ops.yaml", "backward.yaml"):
+        path = (library / name).read_text().splitlines()[0].partition("$schema=")[2]
+        assert (
+            json.loads((library / path).read_text()) | {"$comment": printed["$comment"]} == printed
+        )

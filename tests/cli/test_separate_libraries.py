@@ -10,7 +10,8 @@ import opweld
 from opweld import cli
 from opweld.runtime.abi import ABI_VERSION
 from opweld.testing import libraries
-from support.libraries import ROOT, ROTARY, change, needs_nvrtc, python
+from support.backends import needs_nvrtc
+from support.libraries import ROOT, ROTARY, change, python
 
 ENTRY = """
   - op: fused_swiglu
@@ -56,7 +57,9 @@ def test_the_examples_generated_code_is_current():
 
 
 def test_the_example_passes_its_checks():
-    assert opweld.testing.check_op(ROTARY / "rotary", "rotary_embedding").gradients == ("x",)
+    assert opweld.testing.check_op(ROTARY / "rotary", "rotary_embedding", calls=8).gradients == (
+        "x",
+    )
 
 
 @pytest.mark.parametrize(
@@ -108,3 +111,22 @@ def test_the_wheels_work_outside_the_checkout(tmp_path):
     succeed("-m", "pip", "install", *offline, "--target", site, *tmp_path.glob("wheels/*.whl"))
     (readme,) = re.findall(r"```python\n(.*?)```", (ROTARY / "README.md").read_text(), re.DOTALL)
     succeed("-c", USE.format(readme=readme), site)
+
+    # A new project's wheel holds whatever its kernels include, and its tests import that wheel.
+    kernels = tmp_path / "fresh" / "fresh" / "kernels"
+    (kernels / "third-party").mkdir()
+    (kernels / "third-party" / "common.h").write_text("constexpr int kOne = 1;")
+    change(
+        kernels / "gain.cu",
+        '#include "gain.cuh"',
+        '#include "third-party/common.h"\n#include "gain.cuh"',
+    )
+    succeed("-m", "build", "--wheel", "--no-isolation", "--outdir", "later", "fresh")
+    succeed("-m", "pip", "install", *offline, "--target", site, *tmp_path.glob("later/*.whl"))
+    assert not list((site / "fresh").rglob("*.pyc"))
+    succeed(
+        "-m", "opweld", *["build", "--arch=sm_90", "--dtype=float32", "--op=gain"], site / "fresh"
+    )
+    (kernels.parent / "__init__.py").write_text("raise ImportError('this is the checkout')")
+    done = python("-P", "-m", "pytest", "-k", "known_values", cwd=tmp_path / "fresh", path=site)
+    assert "1 passed" in done.stdout, done.stdout

@@ -3,8 +3,8 @@
 import re
 import shlex
 
-from support.backends import HAS_GPU
-from support.libraries import ROOT, change, needs_nvrtc, python
+from support.backends import HAS_GPU, needs_nvrtc
+from support.libraries import ROOT, change, python
 
 BLOCKS = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / "tutorial.md").read_text(), re.DOTALL)
 
@@ -19,10 +19,10 @@ def test_the_tutorial(tmp_path):
         assert done.returncode == status
         return done.stdout
 
-    install, *steps = BLOCKS  # Installing is the subject of the test of the wheels.
-    assert install[1].startswith("$ pip install")
-    for kind, text in steps:
-        if kind == "sh":
+    for kind, text in BLOCKS:
+        if kind == "console":  # Installing is the subject of the test of the wheels.
+            assert text.startswith("$ pip install")
+        elif kind == "sh":
             for line in text.splitlines():
                 words = shlex.split(line, comments=True)
                 fails = line.endswith("# fails") or (line.endswith("# needs a GPU") and not HAS_GPU)

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 import pytest
 import torch
 
-from opweld.testing.compiling import has_compiler
 from support import attention, backends
-from support.emulated import Emulated
+from support.backends import Emulated, needs_nvrtc
 from support.planning import H100
 
 NAMES = ["math", "flash", "hopper"]
@@ -15,8 +14,6 @@ EMULATED = [f"emulated:{name}" for name in NAMES]
 REAL = [f"{array}:{name}" for array in backends.GPU_NAMES for name in NAMES]
 KERNELS = [*EMULATED, *REAL]
 ALL = ["numpy:auto", "torch-cpu:auto", *KERNELS]
-
-needs_nvrtc = pytest.mark.skipif(not has_compiler(), reason="needs the `nvrtc` extra")
 
 
 class Target(NamedTuple):

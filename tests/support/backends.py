@@ -1,5 +1,6 @@
-"""The four kinds of array, behind one interface."""
+"""The kinds of array, behind one interface."""
 
+import copy
 import functools
 import importlib.util
 
@@ -9,21 +10,31 @@ import pytest
 import torch
 
 import opweld
+from opweld.testing import emulation
+from opweld.testing.compiling import has_compiler
+from opweld.testing.emulator import Array, EmulatedGpu
 
 GPU_NAMES = ["cupy", "torch-cuda"]
 NAMES = ["numpy", "torch-cpu", *GPU_NAMES]
 HAS_GPU = torch.cuda.is_available() and importlib.util.find_spec("cupy") is not None
 GPU_MARKS = [pytest.mark.gpu, pytest.mark.skipif(not HAS_GPU, reason="needs a GPU and CuPy")]
 
+needs_nvrtc = pytest.mark.skipif(not has_compiler(), reason="needs NVRTC")
 
-def parameters(names):
-    return [pytest.param(name, marks=GPU_MARKS if name in GPU_NAMES else ()) for name in names]
+
+def parameters(names, quick=False):
+    """A test on the emulator compiles its kernels, so it is slow unless said to be `quick`."""
+    marks = dict.fromkeys(GPU_NAMES, GPU_MARKS)
+    marks["emulated"] = [needs_nvrtc] if quick else [needs_nvrtc, pytest.mark.slow]
+    return [pytest.param(name, marks=marks.get(name, ())) for name in names]
 
 
 @functools.cache
 def get(name):
     if name.startswith("torch"):
         return Torch(name.removeprefix("torch-"))
+    if name == "emulated":
+        return Emulated(emulation.DEVICE)
     return Cupy() if name == "cupy" else Numpy()
 
 
@@ -76,6 +87,29 @@ class Cupy(Numpy):
 
     def broadcast(self, array, shape):
         return self.cupy.broadcast_to(array, shape)
+
+
+class Emulated(Numpy):
+    on_gpu = True
+
+    def __init__(self, device, reverse=False, count_conflicts=False):
+        self.gpu = EmulatedGpu(device, reverse, count_conflicts)
+        self.device, self.index, self.stream = device, self.gpu.index, self.gpu.stream
+
+    def array(self, host):
+        return Array.of(self.index, np.asarray(host))
+
+    def keeping_layouts(self):
+        """The same card, whose arrays keep the strides and alignment that they had on the host."""
+        other = copy.copy(self)
+        other.array = functools.partial(Array.mirroring, self.index)
+        return other
+
+    def host(self, array):
+        return array.get()
+
+    def broadcast(self, array, shape):
+        return array.broadcast_to(shape)
 
 
 class Torch(Numpy):

@@ -7,13 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from opweld.testing.compiling import has_compiler
 from support.backends import GPU_MARKS, HAS_GPU
 
 ROOT = Path(__file__).parents[2]
 ROTARY = ROOT / "examples" / "rotary"
 
-needs_nvrtc = pytest.mark.skipif(not has_compiler(), reason="needs NVRTC")
 without_gpu = pytest.mark.skipif(HAS_GPU, reason="is about a machine with no GPU")
 
 

@@ -3,7 +3,8 @@
 import pytest
 
 import opweld
-from support.libraries import on_gpu
+from support.backends import needs_nvrtc
+from support.libraries import on_gpu, without_gpu
 
 each_op = pytest.mark.parametrize("op", opweld.testing.op_names(opweld))
 
@@ -17,3 +18,17 @@ def test_references(op):
 @each_op
 def test_kernels(op):
     assert opweld.testing.check_op(opweld, op, calls=10).kernels == "run"
+
+
+@needs_nvrtc
+@without_gpu
+@pytest.mark.parametrize(
+    "op",
+    [
+        pytest.param(op, marks=() if op == "fused_feedforward" else pytest.mark.slow)
+        for op in opweld.testing.op_names(opweld)
+    ],
+)
+def test_kernels_on_the_emulator(op):
+    result = opweld.testing.check_op(opweld, op, calls=2, require_kernels=True)
+    assert result.kernels == "emulated"

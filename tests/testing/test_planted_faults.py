@@ -1,5 +1,7 @@
 """`opweld test` finds each kind of fault, and shows the smallest call that has it."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,9 @@ import opweld
 from opweld.testing import libraries
 from opweld.testing.cases import Case
 from opweld.testing.tolerance import Oracle
-from support.libraries import change, needs_nvrtc, on_gpu, without_gpu
+from support import backends
+from support.backends import HAS_GPU, needs_nvrtc
+from support.libraries import change
 
 FORWARD = "    return x * weight * alpha\n"
 STORE = "row.store(p.y, c, x(c) * weight(c) * alpha);"
@@ -78,20 +82,25 @@ def test_a_kernel_that_does_not_compile(gain):
     assert f'gain.cu:{line}: error: identifier "beta" is undefined' in failure(gain)
 
 
-@on_gpu
+@pytest.mark.parametrize(
+    "where", backends.parameters(["cupy" if HAS_GPU else "emulated"], quick=True)
+)
 @pytest.mark.parametrize(
     ("store", "expected"),
     [
         (f"if (c.whole()) {{ {STORE} }}", "was never written"),
         (STORE.replace("alpha", "alpha * 1.0001f"), "but the reference gives"),
-        (STORE + " p.y.data[p.frame.rows * p.frame.width] = {};", "wrote outside `y`"),
+        (
+            STORE + " p.y.data[p.frame.rows * p.frame.width] = {};",
+            "wrote outside `y`|out of bounds",
+        ),
     ],
     ids=["missed tail", "wrong value", "overrun"],
 )
-def test_a_faulty_kernel(gain, store, expected):
+def test_a_faulty_kernel(gain, where, store, expected):
     change(gain / "kernels" / "gain.cu", STORE, store)
-    message = failure(gain, calls=8)
-    assert expected in message
+    message = failure(gain, calls=4)
+    assert re.search(expected, message)
     assert "x=opweld.testing.tensor((1,), 'float32', seed=0)" in message
 
 
@@ -146,11 +155,3 @@ def test_stale_code_is_refused(gain, command):
         outcome = command(*line)
         assert outcome.status == 2
         assert "is stale: run `opweld gen" in outcome.err
-
-
-@needs_nvrtc
-@without_gpu
-def test_the_report_says_that_kernels_were_not_run(gain):
-    (subject,) = libraries.subjects([gain])
-    result = opweld.testing.check_call(subject.function, x=np.ones((2, 8)), weight=np.ones(8))
-    assert "compiled for sm_90 but NOT RUN" in str(result)

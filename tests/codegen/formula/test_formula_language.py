@@ -1,5 +1,6 @@
 """What formulas mean at their edges, and what is said of one outside the language."""
 
+import json
 import math
 import re
 from types import SimpleNamespace
@@ -348,6 +349,37 @@ def test_every_faulty_line_is_reported_and_none_twice():
     assert [
         place for _, place, _ in faults(block("a = q\nb = a + x[0]\nc = x.T\ny = a + b + c"))
     ] == ["q", "x.T"]
+
+
+@pytest.mark.parametrize(
+    ("formula", "unused"),
+    [
+        ("y = x * w * eps", []),
+        ("y = x * w", ["eps"]),
+        ("y = x * eps\nt = w + 1", ["w", "t"]),
+        ("y = x\ny = x * w * eps", ["y"]),
+        ("t = x * x\nu = t + w\ny = x * x + w * eps", ["t", "u"]),
+        ("t = w\nt *= eps\ny = x + t", []),
+        ("w = 2\ny = x * w * eps", ["w"]),
+    ],
+)
+def test_what_a_formula_never_uses(run, tmp_path, formula, unused):
+    entry = op("f", formula, {"x": ROW, "w": "T[H]", "eps": "float = 1"})
+    (tmp_path / "ops.yaml").write_text(json.dumps({"format": 1, "library": "demo", "ops": [entry]}))
+    found = json.loads(run("check", "--format=json").out)["diagnostics"]
+    assert {fault["code"] for fault in found} <= {"unused"}
+    assert sorted(fault["message"].split("`")[1] for fault in found) == sorted(unused)
+    assert (run("check").status, run("check", "--strict").status) == (0, int(bool(unused)))
+
+
+def test_a_flat_sum_is_not_nesting(tmp_path):
+    total = " + ".join(f"{i} * x" for i in range(1, 401))
+    entry = op("f", f"y = {total}", require=[" + ".join(["H"] * 90) + " >= 180"])
+    f = formulas.build(tmp_path / "flat_sums", [entry]).f
+    y, pullback = opweld.vjp(f, np.ones(2))
+    assert y.tolist() == pullback(np.ones(2))["x"].tolist() == [80200, 80200]
+    with pytest.raises(ValueError, match="requires H "):
+        f(np.ones(1))
 
 
 def test_a_formula_prints_back_to_its_declaration():

@@ -76,9 +76,24 @@ def test_references_match_pytorch(library, seed):
     hold_to_pytorch(backends.get("numpy"), library, seed, shape, "float64", 1e-13)
 
 
-@pytest.mark.parametrize("seed", SAMPLE)
+@backends.needs_nvrtc
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=() if seed in SAMPLE else pytest.mark.slow) for seed in SEEDS]
+)
+def test_kernels_on_the_emulator(library, seed):
+    dtype, shape = [("float16", (7, 512)), ("float32", (2, 9, 37)), ("float64", (2, 1030))][
+        seed % 3
+    ]
+    shape = (2, 16391) if seed % 12 == 11 else shape  # Too wide to stay in registers.
+    tolerance = epsilon(dtype) if dtype == "float16" else 64 * epsilon(dtype)
+    hold_to_pytorch(backends.get("emulated"), library, seed, shape, dtype, tolerance)
+
+
+@backends.needs_nvrtc
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=pytest.mark.slow if seed else ()) for seed in SAMPLE]
+)
 def test_kernels_compile(library, seed):
-    pytest.importorskip("cuda.bindings.nvrtc", reason="needs the `nvrtc` extra")
     dtype, width = [("bfloat16", 512), ("float32", 37), ("float64", 30000)][seed % 3]
     op, arguments, _ = prepare(library, seed, (3, width), dtype)
     device = [planning.A100, planning.H100][seed % 2]

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from itertools import product
 
 import pytest
 
@@ -34,16 +35,15 @@ def test_the_table_of_cases_has_every_row_op():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "width", "device"),
+    ("case", "dtype", "width", "device"),
     [
-        # The architectures take turns, so that each kernel has both and each variant one.
-        pytest.param(*variant, device, marks=[pytest.mark.slow] * ((i + j) % 2))
-        for i, variant in enumerate(VARIANTS)
-        for j, device in enumerate([planning.H100, planning.A100])
+        # The emulator's tests compile many more. Here the kernels take turns at the variants.
+        pytest.param(case, *variant, device, marks=() if i % 8 == j else pytest.mark.slow)
+        for i, case in enumerate(CASES)
+        for j, (device, variant) in enumerate(product([planning.H100, planning.A100], VARIANTS))
     ],
-    ids=lambda value: f"sm_{value.capability}" if isinstance(value, tuple) else None,
+    ids=lambda value: name_of(value) or getattr(value, "name", None),
 )
-@pytest.mark.parametrize("case", CASES, ids=name_of)
 def test_every_kernel_compiles_with_no_warning(case, dtype, width, device):
     arguments = case.arguments((3, width), dtype)
     if dtype == "float64":

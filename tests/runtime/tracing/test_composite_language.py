@@ -140,7 +140,24 @@ def test_check_locates_each_fault_and_ignores_the_generated_folder(run, tmp_path
         at_entry = name in ("too_many", "exits")
         place = "y: T" if code == "body-mismatch" else f"def {name}("
         assert line.startswith(f"composite: bodies.{name}" if at_entry else place), fault
-    assert run("check", folder).status == run("check", "--no-run", folder).status == 0
+
+
+@pytest.mark.parametrize(
+    ("body", "is_faulty"),
+    [
+        ("return x if not weight else linear(x, weight)", True),
+        ("return linear(x, weight or x)", True),
+        ("return x if p and weight else None", True),
+        ("return x if weight is None or not p else linear(x, weight)", False),
+        ("weight = weight is None; return x if weight else x", False),
+    ],
+)
+def test_check_finds_a_truth_test_without_running_anything(run, tmp_path, body, is_faulty):
+    folder = write(tmp_path / "demo", {"f": body, "exits": FAULTY["exits"][0]})
+    found = json.loads(run("check", "--format", "json", folder).out)["diagnostics"]
+    line = (folder / "bodies.py").read_text().splitlines()[4]
+    places = [(fault["code"], line[fault["column"] - 1 :][:6]) for fault in found]
+    assert places == ([("body-fails", "weight")] if is_faulty else [])
 
 
 def test_opweld_test_runs_bodies_with_a_group_too(run, tmp_path):
@@ -313,7 +330,7 @@ def test_the_gpu_check_of_a_composite_passes_right_results_and_fails_wrong_ones(
     arguments = blocks.feedforward_arguments(np.float16) | {"activation": "gelu"}
     case = case_of(opweld.fused_feedforward, arguments)
     case.hold_results(torch.tensor, np.asarray)
-    with pytest.raises(Fault, match="on the GPU, `out` of `fused_feedforward` is off by"):
+    with pytest.raises(Fault, match="with kernels, `out` of `fused_feedforward` is off by"):
         case.hold_results(torch.tensor, lambda array: np.asarray(array * 1.1))
 
 

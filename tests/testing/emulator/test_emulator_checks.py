@@ -12,7 +12,7 @@ from opweld.testing.emulator.banks import BankConflicts
 from opweld.testing.emulator.descriptors import Descriptor
 from opweld.testing.emulator.faults import KernelError, UnmodelledError
 from opweld.testing.emulator.framework import FRAMEWORK
-from support.emulated import Emulated
+from support.backends import Emulated
 from support.planning import H100
 
 MISTAKES = mistakes("checks.cu")

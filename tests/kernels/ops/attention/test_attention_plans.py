@@ -14,7 +14,7 @@ from opweld.runtime.cuda.variant import unit_of
 from opweld.testing import planning
 from support.attention import OP, arguments
 from support.attention_targets import needs_nvrtc
-from support.emulated import Emulated
+from support.backends import Emulated
 from support.planning import A100, H100, RTX_3090
 
 

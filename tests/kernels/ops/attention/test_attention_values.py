@@ -12,12 +12,11 @@ from support.attention_targets import (
     KERNELS,
     REAL,
     marks_of,
-    needs_nvrtc,
     parameters,
     target_of,
 )
+from support.backends import Emulated, needs_nvrtc
 from support.cases import DTYPES
-from support.emulated import Emulated
 from support.planning import A100, H100, RTX_3090
 
 GROUPED = {"heads": (1, 4), "key_heads": (1, 2), "enable_gqa": True}

@@ -8,6 +8,7 @@ import pytest
 from scipy.special import ndtr
 
 import opweld
+from support import backends
 from support.cases import BY_NAME, DTYPES, RANDOM_CASES, check, name_of, run
 
 SOFTMAX = BY_NAME["fused_scale_mask_softmax"]
@@ -138,15 +139,24 @@ def test_a_diagonal_at_the_ends_of_its_range(backend, diagonal):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_gelu_is_within_a_rounding_for_every_half_precision_value(body, dtype):
+@pytest.mark.parametrize(
+    "name", backends.parameters(["numpy", "torch-cuda", "emulated"], quick=True)
+)
+def test_gelu_is_within_a_rounding_for_every_half_precision_value(name, dtype):
     x = np.arange(1 << 16, dtype=np.uint16).view(dtype)
     with np.errstate(invalid="ignore"):
         x = x[np.isfinite(x.astype(np.float32))]
-    got = body.call(opweld.fused_dropout_act_bias, x=x, training=False).astype(np.float64)
-    exact = x.astype(np.float64) * ndtr(x.astype(np.float64))
+    case, arguments = BY_NAME["fused_dropout_act_bias"], {"x": x, "training": False}
+    (out,), grads = run(backends.get(name), case, arguments, [np.ones_like(x)])
+    wide = x.astype(np.float64)
+    got, exact = out.astype(np.float64), wide * ndtr(wide)
     limits = ml_dtypes.finfo(dtype)
     floor = max(float(limits.smallest_subnormal), 4e-11)  # The stated error of the far tail.
     np.testing.assert_allclose(got, exact, rtol=0.55 * float(limits.eps), atol=floor)
+    slope = ndtr(wide) + wide * np.exp(-wide * wide / 2) / math.sqrt(2 * math.pi)
+    # Near its zero the slope is the difference of two terms of 0.23, each rounded to float32.
+    got = grads["x"].astype(np.float64)
+    np.testing.assert_allclose(got, slope, rtol=0.6 * float(limits.eps), atol=2e-7)
 
 
 @pytest.mark.parametrize("activation", ["relu", "gelu", "gelu_tanh", "silu"])

@@ -20,7 +20,7 @@ from opweld.runtime.frameworks.jax import gpu as jax_gpu
 from opweld.runtime.frameworks.jax import staging
 from opweld.testing.emulator.arrays import Array
 from support import attention, backends, cases, planning
-from support.emulated import Emulated
+from support.backends import Emulated
 from support.jax_backend import assert_close, assert_same, running_on
 
 STREAM = 0x5EED

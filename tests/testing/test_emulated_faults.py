@@ -1,0 +1,96 @@
+"""With no GPU, `opweld test` finds what is wrong with a kernel, at the library's own line."""
+
+import re
+
+import numpy as np
+import pytest
+
+import opweld
+from opweld.testing import libraries
+from support.backends import needs_nvrtc
+from support.libraries import change, without_gpu
+
+pytestmark = [needs_nvrtc, without_gpu]
+
+START = "  opweld::Row<Tile> row(p.frame);\n  const auto weight = row.weight(p.weight);\n  for (; row.exists(); row.advance()) {\n    const auto x = row.load(p.x);\n    row.each"  # noqa: E501
+X = np.ones((2, 2048), np.float32)
+
+
+def with_statement(gain, statement):
+    """The op, whose forward kernel now starts with the statement; and that line's number."""
+    line = change(gain / "kernels" / "gain.cu", START, f"  {statement}\n{START}")
+    return libraries.subjects([gain])[0].function, line
+
+
+def test_a_right_kernel_is_reported_as_emulated(gain, command):
+    outcome = command("test", "--calls=1", "--require-kernels")
+    assert outcome.status == 0
+    assert re.search(
+        r"ok +gain: .*kernels match the reference \(emulated, \d+ calls\)\n", outcome.out
+    )
+
+
+@pytest.mark.parametrize(
+    ("statement", "message"),
+    [
+        ("p.y.data[-1] = {};", "out of bounds: a store starts at byte -4"),
+        ("const_cast<float*>(p.x.data)[0] = 0;", "a store into `x`, a float32[2, 2048], which is"),
+        ("__shared__ volatile int s[1024]; s[threadIdx.x] = 1; s[threadIdx.x ^ 32];", "race on"),
+        ('if (threadIdx.x < 32) asm volatile("bar.sync 5, 64;");', "deadlock"),
+    ],
+    ids=["address", "input", "race", "deadlock"],
+)
+def test_a_fault_is_located(gain, statement, message):
+    function, line = with_statement(gain, statement)
+    with pytest.raises(AssertionError) as caught:
+        opweld.testing.check_call(function, x=X, weight=X[0])
+    headline, excerpt, *_ = str(caught.value).splitlines()
+    assert headline.startswith(f"kernel: demo/kernels/gain.cu:{line}: `gain`, block 0: {message}")
+    assert excerpt.endswith(statement)
+
+
+def test_a_fault_inside_a_header_goes_to_the_line_that_called_it(gain):
+    shifted = "auto y = p.y; ++y.data; row.store(y, c, x(c) * weight(c) * alpha);"
+    line = change(
+        gain / "kernels" / "gain.cu", "row.store(p.y, c, x(c) * weight(c) * alpha);", shifted
+    )
+    with pytest.raises(AssertionError, match=rf"demo/kernels/gain.cu:{line}: .* misaligned"):
+        opweld.testing.check_call(libraries.subjects([gain])[0].function, x=X, weight=X[0])
+
+
+@pytest.mark.parametrize(
+    ("statement", "named"),
+    [
+        ('asm volatile("pmevent 1;");', "pmevent"),
+        ('asm volatile("{.reg .pred q; testp.normal.f32 q, 1.0;}");', "testp.normal.f32"),
+    ],
+)
+def test_an_instruction_that_the_emulator_lacks(gain, statement, named):
+    function, line = with_statement(gain, statement)
+    result = opweld.testing.check_call(function, x=X, weight=X[0])
+    reason = f"demo/kernels/gain.cu:{line}: the emulator lacks `{named}`"
+    assert (result.kernels, f"kernels NOT RUN ({reason})" in str(result)) == ("compiled", True)
+
+
+def test_an_instruction_that_does_not_exist_is_a_compile_error(gain):
+    function, _ = with_statement(gain, 'asm volatile("no_such_thing;");')
+    with pytest.raises(AssertionError, match=r"(?s)compile: .*no_such_thing"):
+        opweld.testing.check_call(function, x=X, weight=X[0])
+
+
+def test_kernels_can_be_required(gain, command):
+    change(
+        gain / "kernels" / "gain.py", "    # `held`", "    raise NotImplementedError\n    # `held`"
+    )
+    lenient, strict = (
+        command("test", "--calls=1"),
+        command("test", "--calls=1", "--require-kernels"),
+    )
+    assert (lenient.status, "1 op has kernels that were NOT RUN" in lenient.out) == (0, True)
+    assert (strict.status, "NOT RUN (the plan raises NotImplementedError)" in strict.out) == (
+        1,
+        True,
+    )
+    with pytest.raises(AssertionError, match="NOT RUN"):
+        opweld.testing.check_op(gain, "gain", calls=1, require_kernels=True)
+    assert command("test", "--no-kernels", "--require-kernels").status == 2
