@@ -932,6 +932,7 @@ fused_feedforward = Composite(
 
 fused_attention = Composite(
     name="fused_attention",
+    aliases=("fused_multi_head_attention",),
     library="opweld",
     package=__package__,
     inputs={

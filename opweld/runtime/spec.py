@@ -53,6 +53,7 @@ class OpSpec:
     """The named tuple class."""
     check_attributes: Callable[..., tuple[tuple[Any, ...], bool]]
     infer_meta: Callable[..., Any]
+    aliases: tuple[str, ...] = ()
     attributes: Mapping[str, AttributeType] = field(default_factory=dict)
     structural: tuple[str, ...] = ()
     """The attributes that a plan depends on."""

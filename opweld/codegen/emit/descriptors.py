@@ -16,6 +16,7 @@ def op_descriptor(op: Op, forward: Op, library: str) -> Code:
     gradient = op.gradient
     fields: dict[str, Code | None] = {
         "name": literal(op.name),
+        "aliases": literal(op.aliases or None),
         "library": literal(library),
         "package": "__package__",
         "inputs": _table((tensor.name, _dtype(tensor.dtype)) for tensor in op.inputs),

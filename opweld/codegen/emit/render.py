@@ -24,6 +24,7 @@ from . import (
     signatures,
     structs,
 )
+from .aliases import with_gradient_aliases
 
 TEMPLATES = Path(__file__).parent / "templates"
 
@@ -98,7 +99,7 @@ def banner(name: str) -> str:
 
 def render(library: Library, folder: Path) -> dict[str, str]:
     """Each file's path inside `generated/`, to its text. `folder` holds the declarations."""
-    environment = _environment()
+    environment, library = _environment(), with_gradient_aliases(library)
     pairs = [
         (op, entry)
         for op in library.ops

@@ -17,6 +17,7 @@ from opweld.codegen.source.diagnostics import Report
 from opweld.runtime.abi import SLOT_BYTES
 from opweld.runtime.cuda import nvrtc
 from support.declarations import FEATURES, HEADER, NATIVE, ROOT, SAMPLES, edit, imported, valid
+from support.mutations import generated
 
 HOSTILE = (
     "Ends \"\"\" here \\ and \\N{x} */ {{ x }} {% if %} ''' \r \0 \u2028 \u202e\n"
@@ -136,6 +137,13 @@ def test_an_input_broadcasts(lib):
     same(lib.api.affine(X, keep=np.array([False, True, False])), [[0, 2, 0], [0, 8, 0]])
     with pytest.raises(ValueError, match=r"`keep` must broadcast to shape \[\*B, H\]"):
         lib.api.affine(X, keep=np.ones(2, bool))
+
+
+def test_a_gradient_op_takes_each_alias_whose_name_is_free():
+    aliases = "    aliases: {times: scale, gain: scale, gain_grad: scale}\n    kernel:"
+    with generated(valid(edit(NATIVE, "    kernel:", aliases))) as lib:
+        for module in (lib.raw, lib.infer_meta):
+            assert (module.times_grad, module.gain_grad) == (module.scale_grad, module.scale)
 
 
 def test_aliases_keep_old_calls_working(lib):

@@ -15,6 +15,7 @@ from .overload import Overload
 from .schema import Schema
 
 _AUTOCAST = ("AutocastCPU", "AutocastCUDA")
+_DECOMPOSED = ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition")
 
 _registered: dict[tuple[str, str], Registered] = {}
 _registering = threading.RLock()
@@ -22,19 +23,26 @@ _registering = threading.RLock()
 
 def register(op: Op) -> Registered:
     """Register the op and its gradient op, unless they are already."""
-    key = op.library, op.name
     with _registering:
-        if found := _registered.get(key):
-            if found.op is op:
-                return found
-            if found.op.package != op.package:
-                raise RuntimeError(
-                    f"{op.name}: `torch.ops.{op.library}.{op.name}` already belongs to "
-                    f"`{found.op.package}`. Give `{op.package}` another `library` name"
-                )
-            internals.destroy(_registered.pop(key).library)  # The library was imported again.
-        found = _registered[key] = Registered(op)
+        if (found := _registered.get((op.library, op.name))) and found.op is op:
+            return found
+        for key in _keys(op):
+            if found := _registered.get(key):
+                if found.op.package != op.package:
+                    raise RuntimeError(
+                        f"{op.name}: `torch.ops.{'.'.join(key)}` already belongs to "
+                        f"`{found.op.package}`. Give `{op.package}` another `library` name"
+                    )
+                internals.destroy(found.library)  # The library was imported again.
+                for stale in _keys(found.op):
+                    del _registered[stale]
+        found = Registered(op)
+        _registered.update(dict.fromkeys(_keys(op), found))
         return found
+
+
+def _keys(op: Op) -> list[tuple[str, str]]:
+    return [(op.library, name) for name in (op.name, *op.aliases)]
 
 
 class Registered:
@@ -46,9 +54,13 @@ class Registered:
         self.gradient = register(op.gradient.op) if op.gradient else None
         self.library = torch.library.Library(op.library, "FRAGMENT")
         self.public = self.saving = Overload(op, self.schema, self.library, op.name, op.public)
+        for name in op.aliases:
+            alias = Overload(op, self.schema, self.library, name, op.public)
+            for key in _DECOMPOSED:
+                self.library.impl(alias.overload, self.public.overload, key)
         if op.body:
             decompose = internals.disable_dynamo(lambda *args: self._decompose(*args))
-            for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
+            for key in _DECOMPOSED:
                 self.library.impl(self.public.overload, decompose, key)
             return
         if op.kept != op.public:

@@ -46,6 +46,18 @@ def test_aliases_absent_outputs_and_gradients_that_pass_through(features):
     assert_same(with_gradients(got, tensors), with_gradients(want, tensors), exact=False)
 
 
+def test_an_alias_is_registered_too(features):
+    opweld.register_with_torch(features)
+    alias, x = torch.ops.features.scale_shift, torch.randn(3, 4).requires_grad_()
+
+    def model(x):
+        return alias(x, scale=3.0)[0]
+
+    want = with_gradients(features.affine(x, scale=3.0), {"x": x})
+    for function in (model, compiled(model), torch.vmap(model)):
+        assert_same(with_gradients(function(x), {"x": x}), want)
+
+
 def test_dtype_attributes_integer_outputs_and_a_hand_written_infer_meta(features):
     def model(x):
         return features.split_heads(x, 2, to=torch.float32), features.pairs(x[0])
