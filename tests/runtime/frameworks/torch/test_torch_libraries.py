@@ -95,3 +95,14 @@ def test_a_library_may_be_imported_again_but_not_share_its_name(features):
     again.bodies.pairs = lambda x: -x
     opweld.register_with_torch(again)
     assert_same(torch.ops.features.pairs(torch.ones(3)), -torch.ones(3))
+
+
+def test_an_op_may_be_renamed_between_two_imports(library, monkeypatch):
+    entry = "\n  - {op: %s, args: {x: 'float32[N]'}, output: {y: 'float32[N]'}, compute: y = %s}\n"
+    folder = library(entry % ("twice", "2 * x"), name="renamed_op")
+    monkeypatch.syspath_prepend(folder.parent)
+    opweld.register_with_torch(load("renamed_op"))
+    shutil.rmtree(folder)
+    library(entry % ("thrice, aliases: {twice: thrice}", "3 * x"), name="renamed_op")
+    opweld.register_with_torch(load("renamed_op"))
+    assert_same(torch.ops.demo.twice(torch.ones(2)), torch.full((2,), 3.0))
