@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from ..codegen import workspace
+from ..codegen.ir.ops import Library
 from ..codegen.source import project
 from ..codegen.source.diagnostics import Report, count, printable
 from ..codegen.source.project import UsageError
@@ -62,9 +63,7 @@ def _changes(old: Workspace, new: Workspace) -> Iterator[tuple[bool, str]]:
     was, now = _dialects(old), _dialects(new)
     if was and was != now:
         raise UsageError(f"cannot compare {was} files with {now} files")
-    before, after = (
-        [op for library in side.libraries for op in library.ops] for side in (old, new)
-    )
+    before, after = (next(iter(side.libraries), Library("", ())) for side in (old, new))
     changes = list(compare_libraries(before, after))
     earlier = {catalog.dialect: catalog for catalog in old.catalogs}
     for catalog in new.catalogs:

@@ -105,20 +105,20 @@ def exercise(text, original):
 
 
 def _exercise_library(library, original):
-    before = original.ops if isinstance(original, Library) else ()
-    changed = tuple(op for op in library.ops if op not in before)
+    before = original if isinstance(original, Library) else Library(library.name, ())
+    changed = tuple(op for op in library.ops if op not in before.ops)
     if changed:
         _import_and_infer(Library(library.name, changed))
     for op in changed:
         assert valid(HEADER + describe.declaration(op)).ops == (op,)
-    list(compare_libraries(before, library.ops))
-    list(compare_libraries(library.ops, before))
+    list(compare_libraries(before, library))
+    list(compare_libraries(library, before))
 
 
 @contextlib.contextmanager
 def generated(library):
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "generated").mkdir()
+        Path(folder, "generated", "compute").mkdir(parents=True)
         for name, source in render.render(library, Path()).items():
             if name.endswith(".py"):
                 Path(folder, "generated", name).write_text(source, "utf-8")

@@ -41,8 +41,6 @@ def compare_slots(
         if after is None:
             yield breaking(f"the argument `{before.name}` is removed")
             continue
-        if after.name != before.name:
-            yield compatible(f"`{before.name}` is renamed `{after.name}`, with an alias")
         if after.required != before.required:
             what = "must now be given" if after.required else "may now be left out"
             yield Change(after.required, f"`{before.name}` {what}")
@@ -70,8 +68,6 @@ class Returned(NamedTuple):
 
     name: str
     intermediate: bool
-    unseen: bool = False
-    """No call that was valid before would get it."""
 
 
 def compare_returns(old: Sequence[Returned], new: Sequence[Returned]) -> Iterator[Change]:
@@ -86,7 +82,7 @@ def compare_returns(old: Sequence[Returned], new: Sequence[Returned]) -> Iterato
     for name, output in after.items():
         if name in before:
             continue
-        if output.intermediate or output.unseen:
+        if output.intermediate:
             yield compatible(f"the {_kind(output)} `{name}` is added")
         else:
             yield breaking(

@@ -10,12 +10,16 @@ from collections.abc import Iterator, Mapping
 
 from ..ir.ops import Attribute, Dim, Expr, Op, Tensor
 from .calls import Change, breaking, compatible, unproven
+from .logic import follows
+from .signatures import spellings
 from .terms import Meanings, Term, Terms
+from .values import Values
 
 _Axis = tuple[Term, bool, bool]
 """A size, whether it is variadic, and whether it broadcasts."""
-
-_MAX_PROOF_STEPS = 20_000
+_Guards = set[Term]
+_Claim = tuple[_Guards, Term]
+"""A condition that holds wherever all of its guards do."""
 
 
 def compare_rules(old: Op, new: Op, renamed: Mapping[str, str]) -> Iterator[Change]:
@@ -24,6 +28,8 @@ def compare_rules(old: Op, new: Op, renamed: Mapping[str, str]) -> Iterator[Chan
     yield from proof.inputs()
     yield from proof.requirements()
     yield from proof.outputs()
+    yield from proof.values()
+    yield from proof.draws()
 
 
 def never_returned(output: Tensor, old: Op, new: Op, renamed: Mapping[str, str]) -> bool:
@@ -37,7 +43,6 @@ class _Proof:
         self.old, self.new, self.renamed = old, new, renamed
         self.terms = terms = Terms()
         self.was, self.now = Meanings(terms), Meanings(terms)
-        self.steps = 0
         for arg in new.args:
             default = arg.default if isinstance(arg, Attribute) else None
             self.now.names[arg.name] = terms.constant(default)
@@ -53,7 +58,20 @@ class _Proof:
             for tensor in sorted(old.inputs, key=lambda tensor: tensor.optional)
             if renamed.get(tensor.name) in tensors
         ]
+        self._bind_enums()
         self._bind()
+        self.known = [(self._guards(self.was, rule), self.was.of(rule)) for rule in old.rules]
+
+    def _bind_enums(self) -> None:
+        """An old call gives an old value, which the new op may know by another name."""
+        attributes = {attribute.name: attribute for attribute in self.new.attributes}
+        for before in self.old.attributes:
+            after = attributes.get(self.renamed.get(before.name, ""))
+            if after and before.choices and not before.is_list:
+                for meanings, attribute in ((self.was, before), (self.now, after)):
+                    called = spellings(attribute)
+                    values = ((value, called.get(value, value)) for value in before.choices)
+                    meanings.names[attribute.name] = self.terms.enum(before.name, values)
 
     def _bind(self) -> None:
         terms = self.terms
@@ -128,18 +146,15 @@ class _Proof:
         return self.terms.atom("maybe") if output.optional else self.terms.constant(True)
 
     def requirements(self) -> Iterator[Change]:
-        terms = self.terms
-        known = [(self._guards(self.was, r), self.was.of(r)) for r in self.old.rules]
+        known = self.known
         old_texts = [rule.text for rule in self.old.rules]
         new_texts = [rule.text for rule in self.new.rules]
         wanted = [self.now.of(rule) for rule in self.new.rules]
         for rule, goal in zip(self.new.rules, wanted, strict=True):
-            guards = self._guards(self.now, rule)
-            facts = [fact for needs, fact in known if needs <= guards]
             text = f"the requirement `{rule}` " + (
                 "reads names that have changed" if rule.text in old_texts else "is new"
             )
-            if terms.constant(False) not in guards and not self._follows(goal, facts):
+            if not self._follows(goal, self._guards(self.now, rule), known):
                 yield unproven(text, "every old call meets it")
             elif rule.text not in old_texts and all(goal != fact for _, fact in known):
                 yield compatible(f"{text}, and every old call meets it")
@@ -147,60 +162,77 @@ class _Proof:
             if rule.text not in new_texts and fact not in wanted:
                 yield compatible(f"the requirement `{rule}` is removed")
 
-    def _guards(self, meanings: Meanings, rule: Expr) -> set[Term]:
+    def _guards(self, meanings: Meanings, rule: Expr) -> _Guards:
         """The conditions under which a rule on optional arguments is tested."""
         groups = (self.terms.join("Or", map(meanings.presence.__getitem__, g)) for g in rule.needs)
         return set(groups) - {self.terms.constant(True)}
 
-    def _follows(self, goal: Term, facts: list[Term]) -> bool:
-        self.steps = 0
-        return self._implies(self.terms.join("And", facts), goal, 0)
+    def _follows(self, goal: Term, guards: _Guards, known: list[_Claim]) -> bool:
+        """Whether the goal holds in every old call that meets the guards."""
+        facts = (fact for needs, fact in known if needs <= guards)
+        return follows(self.terms, goal, [*guards, *facts])
 
-    def _implies(self, fact: Term, goal: Term, depth: int) -> bool:
+    def draws(self) -> Iterator[Change]:
+        old, new, terms = self.old.random, self.new.random, self.terms
+        if new is None:
+            return
+        was, now = self.was.of(old) if old else terms.constant(False), self.now.of(new)
+        text = f"it now draws when `{new}`"
+        if not self._follows(terms.join("Or", [was, terms.apply("Not", now)]), set(), self.known):
+            yield breaking(
+                f"{text}, so an old call that drew nothing may need a key under JAX, and a "
+                "`random_state` in `torch.ops`"
+            )
+        elif was != now or str(old) != str(new):
+            yield compatible(f"{text}, and no old call starts to draw")
+
+    def values(self) -> Iterator[Change]:
+        values = Values(self.terms, self._signs(), self._ranks())
+        known = [*self.known, *(claim for _, claim in self._evaluated(self.old, self.was, values))]
+        for text, (guards, goal) in self._evaluated(self.new, self.now, values):
+            if not self._follows(goal, guards, known):
+                yield unproven(f"{text} may have no value", "every old call gives it one")
+
+    def _evaluated(
+        self, op: Op, meanings: Meanings, values: Values
+    ) -> Iterator[tuple[str, _Claim]]:
+        """All that a call works out, and the condition on which that succeeds."""
         terms = self.terms
-        self.steps += 1
-        if goal in (fact, terms.constant(True)):
-            return True
-        if self.steps > _MAX_PROOF_STEPS or depth > 64:
-            return False
-        depth += 1
-        if len(goals := terms.split("And", goal)) > 1:
-            return all(self._implies(fact, goal, depth) for goal in goals)
-        if len(cases := terms.split("Or", fact)) > 1:
-            return all(self._implies(case, goal, depth) for case in cases)
-        ways, facts = terms.split("Or", goal), terms.split("And", fact)
-        if len(ways) > 1 and any(self._implies(fact, way, depth) for way in ways):
-            return True
-        if len(facts) > 1:
-            return any(self._implies(fact, goal, depth) for fact in facts)
-        return self._is_weaker(fact, goal)
+        for name, value in op.lets:
+            yield f"`{name}`, which is `{value}`,", (set(), values.exists(meanings, value))
+        for rule in (*op.rules, *([op.random] if op.random else [])):
+            yield f"`{rule}`", (self._guards(meanings, rule), values.exists(meanings, rule))
+        for tensor in (*op.inputs, *(() if op.infer_meta else op.outputs)):
+            needed = [values.exists(meanings, dim.size) for dim in tensor.dims]
+            exists = meanings.presence.get(tensor.name, terms.constant(True))
+            if tensor.when:
+                yield f"`{tensor.when}`", (set(), values.exists(meanings, tensor.when))
+                exists = meanings.of(tensor.when)
+            if tensor in op.outputs:
+                needed += (values.is_size(size) for size, _, _ in self._axes(meanings, tensor))
+            guards = {*terms.split("And", exists)} - {terms.constant(True)}
+            text = f"the shape of `{tensor.name}`, {tensor.shape_text},"
+            yield text, (guards, terms.join("And", needed))
 
-    def _is_weaker(self, fact: Term, goal: Term) -> bool:
-        """For two comparisons: a looser bound, or a smaller divisor."""
-        if (given := self._divisor(fact)) and (needed := self._divisor(goal)):
-            return given[0] == needed[0] and given[1] % needed[1] == 0
-        (relation, *known), (wanted, *sides) = self.terms.parts(fact), self.terms.parts(goal)
-        if relation not in ("Lt", "LtE", "Eq") or wanted not in ("Lt", "LtE"):
-            return False
-        for low, high in [known, known[::-1]] if relation == "Eq" else [known]:
-            gaps = [self._gap(sides[0], low), self._gap(high, sides[1])]
-            if min(gaps) >= 0 and (wanted == "LtE" or relation == "Lt" or max(gaps) > 0):
-                return True
-        return False
+    def _signs(self) -> dict[Term, int]:
+        """The old sizes and integers that are required to be at least 0, or at least 1."""
+        terms = self.terms
+        names = [dim.size.text for tensor in self.old.inputs for dim in tensor.dims if dim.binds]
+        names += (arg.name for arg in self.old.attributes if arg.kind == "int")
+        return {
+            term: sign
+            for term in map(self.was.names.__getitem__, names)
+            for sign, relation in enumerate(("LtE", "Lt"))
+            if self._follows(terms.apply(relation, terms.constant(0), term), set(), self.known)
+        }
 
-    def _gap(self, low: Term, high: Term) -> int:
-        """1 if `low < high`, 0 if they are equal, and -1 if neither is known."""
-        a, b = self.terms.number(low), self.terms.number(high)
-        return 0 if low == high else 1 if a is not None and b is not None and a < b else -1
-
-    def _divisor(self, term: Term) -> tuple[Term, float] | None:
-        """`(H, 8)` for `H % 8 == 0`."""
-        kind, *sides = self.terms.parts(term)
-        if kind == "Eq" and (zero := self.terms.constant(0)) in sides:
-            kind, *operands = self.terms.parts(sides[sides[0] == zero])
-            if kind == "Mod" and (divisor := self.terms.number(operands[1])):
-                return operands[0], divisor
-        return None
+    def _ranks(self) -> dict[Term, int]:
+        return {
+            self.terms.atom(".shape", self.was.names[tensor.name]): sum(
+                not (dim.variadic or dim.broadcast) for dim in tensor.dims
+            )
+            for tensor in self.old.inputs
+        }
 
 
 def _align(dims: tuple[Dim, ...], axes: list[_Axis]) -> Iterator[tuple[Dim, list[_Axis]]]:

@@ -24,11 +24,10 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "Add": operator.add, "Sub": operator.sub, "Mult": operator.mul, "Div": operator.truediv,
     "FloorDiv": operator.floordiv, "Mod": operator.mod, "USub": operator.neg,
     "UAdd": operator.pos, "Not": operator.not_, "Lt": operator.lt, "LtE": operator.le,
-    "Eq": operator.eq, "NotEq": operator.ne, "min": min, "max": max,
-    "cdiv": lambda a, b: -(-a // b),
+    "Eq": operator.eq, "min": min, "max": max, "cdiv": lambda a, b: -(-a // b),
 }  # fmt: skip
 _MIRRORED = {"Gt": "Lt", "GtE": "LtE"}
-_COMMUTATIVE = ("Add", "Mult", "Eq", "NotEq", "min", "max")
+_COMMUTATIVE = ("Add", "Mult", "Eq", "min", "max")
 _IDENTITIES = {"Add": 0, "Mult": 1}
 
 
@@ -54,6 +53,10 @@ class Terms:
             return self.shape((self.constant(item), False) for item in value)
         return self.atom("constant", value)
 
+    def enum(self, attribute: str, values: Iterable[tuple[str, str]]) -> Term:
+        """An attribute that holds one of the old values, each given with what it is called here."""
+        return self.atom("enum", attribute, tuple(values))
+
     def number(self, term: Term) -> float | None:
         kind, *operands = self.parts(term)
         return operands[0] if kind == "constant" and isinstance(operands[0], int | float) else None
@@ -71,7 +74,15 @@ class Terms:
     def apply(self, name: str, *operands: Term) -> Term:
         if name in _MIRRORED:
             name, operands = _MIRRORED[name], operands[::-1]
+        if name == "NotEq":
+            return self.apply("Not", self.apply("Eq", *operands))
         parts = [self.parts(operand) for operand in operands]
+        if name == "Not" and parts[0][0] == "Not":
+            return parts[0][1]
+        if name == "Eq" and {kind for kind, *_ in parts} == {"constant", "enum"}:
+            (_, word), (_, attribute, values) = sorted(parts, key=lambda part: part[0])
+            meant = (self.atom("Is", attribute, was) for was, now in values if now == word)
+            return self.join("Or", meant)
         if name in _OPERATIONS and all(kind == "constant" for kind, *_ in parts):
             try:
                 value = _OPERATIONS[name](*(part[1] for part in parts))
@@ -112,13 +123,13 @@ class Meanings:
     """Each argument, to the condition that it is given."""
 
     def of(self, expr: Expr) -> Term:
-        return self._term(expr.tree, expr.words)
+        return self.term(expr.tree, expr.words)
 
-    def _term(self, node: ast.expr, words: frozenset[str]) -> Term:
+    def term(self, node: ast.expr, words: frozenset[str]) -> Term:
         terms = self.terms
 
         def terms_of(*nodes: ast.expr) -> Iterator[Term]:
-            return (self._term(child, words) for child in nodes)
+            return (self.term(child, words) for child in nodes)
 
         match node:
             case ast.Constant(value):
@@ -140,7 +151,7 @@ class Meanings:
                 condition, first, second = terms_of(test, body, orelse)
                 if (known := terms.number(condition)) is not None:
                     return first if known else second
-                return terms.atom("If", condition, first, second)
+                return first if first == second else terms.atom("If", condition, first, second)
             case ast.Attribute(value, attribute):
                 return terms.atom(f".{attribute}", *terms_of(value))
             case ast.Subscript(value, ast.Slice(lower, upper)):
@@ -152,7 +163,7 @@ class Meanings:
                 axes: list[tuple[Term, bool]] = []
                 for item in items:
                     size = item.value if isinstance(item, ast.Starred) else item
-                    axes += terms.axes(self._term(size, words), variadic=size is not item)
+                    axes += terms.axes(self.term(size, words), variadic=size is not item)
                 return terms.shape(axes)
             case ast.Call(ast.Name("present"), [ast.Name(name)]):
                 return self.presence[name]
@@ -169,4 +180,4 @@ class Meanings:
         if isinstance(a, ast.Name) and ast.unparse(b) in ("null", "None"):
             given = self.presence[a.id]
             return terms.apply("Not", given) if isinstance(op, ast.Eq | ast.Is) else given
-        return terms.apply(type(op).__name__, self._term(a, words), self._term(b, words))
+        return terms.apply(type(op).__name__, self.term(a, words), self.term(b, words))

@@ -27,12 +27,18 @@ def require(rule, base=NATIVE):
     return key(f"require: ['{rule}']", base)
 
 
+def with_input(base):
+    return edit(argument("c: T[H]", base), "[weight]", "[weight, c]")
+
+
 ENUM = argument("mode: enum(up, down) = up")
 TWO_OUTPUTS = output("z: T[H]")
 WIDE = edit(NATIVE, "float32]", "float32]\n      W: [T, acc(T)]", "weight: T", "weight: W")
 BROADCAST = edit(NATIVE, "weight: T[H]", "weight: T[~H]")
 RENAMED = NATIVE.replace("weight", "gain")
 FORMULA = NATIVE.partition("    kernel:")[0] + "    compute: y = x * weight\n"
+DERIVED = FORMULA + "    backward: auto\n"
+SINGLE = edit(NATIVE, "float16, ", "")
 
 BREAKING = [
     (FORMULA + "    absent: {weight: 1}\n", FORMULA, "`weight` read as 1.0 and reads as 0.0"),
@@ -79,6 +85,28 @@ BREAKING = [
     (key("aliases: {a: alpha}"), key("aliases: {a: x}"), "no longer an alias of `alpha`"),
     (key("aliases: {u: up}", ENUM), key("aliases: {u: down}", ENUM), "now means `down`"),
     (NATIVE, key("infer_meta: a.b"), "cannot be proved"),
+    (NATIVE, edit(NATIVE, "demo", "other"), "demo: the library is renamed `other`, so `torch.ops."),
+    (FORMULA, edit(FORMULA, "x * weight", "dropout(x, 0.5)"), "may need a key under JAX"),
+    (
+        NATIVE,
+        key("aliases: {weight: gain}", RENAMED),
+        "`weight` is renamed `gain`: its alias serves the function, `raw` and `infer_meta`, but "
+        "not `torch.ops` keywords, nor the keywords of `scale_grad`, nor `vjp`'s gradients",
+    ),
+    (NATIVE, edit(NATIVE, "saves: [x, weight]", "saves: [y]"), "the gradient now saves y"),
+    (edit(NATIVE, "grads: [x, weight]", "grads: [x]"), NATIVE, "`weight` now gets a gradient"),
+    (NATIVE, NATIVE.replace("scale_grad", "slope"), "the gradient op `scale_grad` is removed"),
+    (NATIVE, with_input(NATIVE), "in `torch.ops`, for `scale_grad`, the required argument `c_sh"),
+    (
+        NO_GRADIENT,
+        key("when: {z: present(c)}", output("z: T[H]", with_input(NO_GRADIENT))),
+        "`torch.ops` returns one more result",
+    ),
+    (NATIVE, key("let: {D: 8 // H}"), "`D`, which is `8 // H`, may have no value"),
+    (NATIVE, key("let: {D: 'broadcast(B, [H])'}"), "`broadcast(B, [H])`, may have no value"),
+    (require("0 < H < 8 // H or alpha > 0"), key("let: {D: 8 // H}"), "`8 // H`, may have no"),
+    (NATIVE, key("autocast: keep"), "under autocast to float16, the output `y` was float16"),
+    (edit(NATIVE, "float = 1.0", "int = 1"), NATIVE, "but not a symbolic size"),
     (PADDLE, edit(PADDLE, "op : nudge", "op : poke"), "nudge: the op is removed"),
     (PADDLE, edit(PADDLE, "0.5f", "0.25f"), "the default of `lambda` was 0.5f and is 0.25f"),
     (PADDLE, edit(PADDLE, "Scalar step = 1, ", ""), "the argument `step` is removed"),
@@ -117,25 +145,29 @@ COMPATIBLE = [
         edit(argument("t: bool = false"), "y: T[*B, H]", "y: T[H, *B] if t else T[*B, H]"),
         "`t` is added",
     ),
+    (NO_GRADIENT, with_input(NO_GRADIENT), "the optional argument `c` is added"),
+    (NATIVE, key("let: {D: 8 // (H + 1), E: 'x.shape[-1]'}"), "only its doc"),
+    (require("H > 0"), key("let: {D: 8 // H}", require("H > 0")), "only its doc"),
+    (NATIVE, key("random: p > 0", argument("p: float = 0")), "no old call starts to draw"),
+    (key("random: alpha > 0"), key("random: alpha > 1"), "no old call starts to draw"),
+    (require("alpha <= 1"), key("random: alpha > 1", require("alpha <= 1")), "no old call starts"),
+    (ENUM, key("random: mode == left", edit(ENUM, "down", "down, left")), "no old call starts"),
     (
-        NATIVE,
-        key(
-            "when: {z: present(c)}",
-            edit(output("z: T[H]", argument("c: T[H]")), "[weight]", "[weight, c]"),
-        ),
-        "the output `z` is added",
+        require("mode == up", ENUM),
+        key("aliases: {up: rise}", require("mode == up", ENUM).replace("up", "rise")),
+        "the value `rise` of `mode` is added",
     ),
+    (DERIVED, DERIVED.replace("scale", "times") + "    aliases: {scale: times}\n", "is renamed"),
+    (SINGLE, key("autocast: keep", SINGLE), "`autocast` is now `keep`, which changes no output"),
     (NATIVE, key("intermediate: [z]", TWO_OUTPUTS), "the intermediate output `z` is added"),
     (NATIVE, edit(NATIVE, "float32]", "float32, float64]"), "float64 for `x`, `weight` is now"),
-    (NATIVE, WIDE, "are now accepted"),
+    (*(edit(text, "float16", "float16, bfloat16") for text in (NATIVE, WIDE)), "are now accepted"),
     (ENUM, edit(ENUM, "up, down", "left, up, down"), "the value `left` of `mode` is added"),
     (ENUM, key("aliases: {up: rise}", ENUM.replace("up", "rise")), "`rise` of `mode` is added"),
     (NO_GRADIENT, NATIVE, "the gradient of `x` is added"),
-    (NATIVE, edit(NATIVE, "saves: [x, weight]", "saves: [y]"), "the gradient now saves y"),
-    (edit(NATIVE, "float = 1.0", "int = 1"), NATIVE, "was int and is float"),
+    (ENUM, edit(ENUM, "enum(up, down)", "str"), "was enum(up, down) and is str"),
     (edit(NATIVE, " = 1.0", ""), NATIVE, "`alpha` may now be left out"),
     (key("keyword_only: [alpha]"), NATIVE, "may now be given by position"),
-    (NATIVE, key("aliases: {weight: gain}", RENAMED), "`weight` is renamed `gain`"),
     (
         NATIVE,
         key(

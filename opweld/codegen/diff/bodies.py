@@ -1,0 +1,60 @@
+"""Compare how two versions of an op run, as far as a caller can tell without reading results."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from ...runtime.abi import AUTO, BACKEND
+from ..ir.ops import Op
+from .calls import Change, breaking, compatible, unproven
+from .signatures import spellings
+
+
+def compare_bodies(old: Op, new: Op, renamed: Mapping[str, str]) -> Iterator[Change]:
+    yield from compare_kernels(old, new)
+    yield from compare_layouts(old, new)
+    if old.composite and not new.composite:
+        yield breaking("it is no longer a composite, so forward-mode and second derivatives raise")
+    elif new.composite and not (old.composite or old.gradient):
+        yield breaking("it is now a composite, whose results may have any strides")
+    if old.infer_meta != new.infer_meta:
+        text = f"`infer_meta` was `{old.infer_meta or None}` and is `{new.infer_meta or None}`"
+        yield unproven(text, "it accepts and gives the same")
+    if old.formula and new.formula:
+        if old.formula.text != new.formula.text:
+            yield compatible("its formula has changed, and its results may have")
+        before, after = dict(old.formula.absent), dict(new.formula.absent)
+        for name in (tensor.name for tensor in old.inputs if tensor.optional):
+            was, now = before.get(name, 0.0), after.get(renamed.get(name, name), 0.0)
+            if was != now:
+                yield breaking(f"an absent `{name}` read as {was} and reads as {now}")
+
+
+def compare_layouts(old: Op, new: Op) -> Iterator[Change]:
+    """A caller may `view` a result, or pass on its address."""
+    layouts = {output.name: output.layout for output in new.outputs}
+    for output in old.outputs:
+        if (layout := layouts.get(output.name, output.layout)) != output.layout:
+            yield breaking(f"the layout of `{output.name}` is now {[*layout] or 'C order'}")
+
+
+def compare_kernels(old: Op, new: Op) -> Iterator[Change]:
+    for key in ("kernel", "reference", "composite"):
+        if (now := getattr(new, key)) and now != getattr(old, key):
+            spelt = now if isinstance(now, str) else ", ".join(map(": ".join, now))
+            yield compatible(f"`{key}` is now `{spelt}`")
+    if isinstance(new.kernel, str):
+        return
+    before, after = (
+        next((arg for arg in op.attributes if arg.name == BACKEND), None) for op in (old, new)
+    )
+    assert after is not None
+    chosen = (_on_cpu(old) or before.choices) if before else [str(after.default or AUTO)]
+    for value in chosen:
+        if spellings(after).get(value, AUTO) not in _on_cpu(new):
+            yield breaking(f"kernel `{value}` is not the last, so a call on a CPU cannot name it")
+
+
+def _on_cpu(op: Op) -> tuple[str, ...]:
+    """The values of `backend` that the reference stands in for, if the kernels have names."""
+    return () if isinstance(op.kernel, str) else (AUTO, op.kernel[-1][0])
