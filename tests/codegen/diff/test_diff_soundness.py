@@ -1,83 +1,81 @@
-"""When `diff` finds no break, generated code agrees: old calls still pass, with the same result."""
+"""When `diff` finds no break, generated code agrees: the old version's callers still work."""
 
 import contextlib
 import itertools
 import random
+from functools import cache
 
-from opweld import Meta
-from opweld.codegen.diff.native import compare_ops
-from support.declarations import HEADER, read
-from support.mutations import generated
+import pytest
 
-CHOICES = {
-    "T": ["[float32]", "[float16, float32]"],
-    "x": [
-        "T[*B, H]",
-        "T[H, *B]",
-        "T[*B, N, H]",
-        "T[N, H]",
-        "T[H, N]",
-        "T[H, H]",
-        "T[H]",
-        "T[2, H]",
-    ],
-    "w": [
-        "T[H]",
-        "T[~H]",
-        "T[K]",
-        "T[*K]",
-        "T[H + n]",
-        "T[~*B, ~H]",
-        "T[N]",
-        "acc(T)[H]",
-        "T[K, K]",
-    ],
-    "y": ["T[H]", "T[D]", "T[*x.shape]", "T[H * n]", "acc(T)[H]", "T[K if present(w) else H]"],
-    "D": ["H", "H + 1", "H * n", "x.ndim"],
-    "rule": [
-        *("true", "H > 1", "H >= 2", "H >= 1", "1 < H < 3", "H == 2", "H != 2", "H % 2 == 0"),
-        *("H in (1, 2)", "H > n", "n > 0", "n >= 0 or H > 2", "K > 1", "w.ndim == 1 and H > 1"),
-        *("present(w)", "not present(w) or H > 1", "D > 1", "x.dtype == float32", "T == float32"),
-    ],
-}
-TEMPLATE = """\
-  - op: f
-    dtypes: {{T: {T}}}
-    args: {{x: '{x}', w: '{w}', n: int = 1}}
-    output: {{y: '{y}'}}
-    optional: [w]
-    let: {{D: '{D}'}}
-    require: ['{rule}']
-    kernel: a.b
-    reference: a.b
-"""
-SHAPES = [(), (1,), (2,), (3,), (1, 2), (2, 2), (2, 3), (3, 2), (2, 1, 2)]
-CALLS = [
-    (Meta(x, dtype), None if w is None else Meta(w, dtype), n)
-    for x, w, dtype, n in itertools.product(SHAPES, [None, *SHAPES], ["float16", "float32"], [0, 1])
+from opweld.codegen.diff.native import compare_libraries
+from support.callers import INTERFACES, broken, callers, installed
+from support.versions import ENTANGLED, TRAITS, versions
+
+NEVER_PASS = ("library", "new input", "new output", "autocast")
+DRAWS = [
+    pytest.param(
+        seed,
+        traits,
+        id=f"{' and '.join(traits)} {seed}",
+        marks=() if seed == 1 and traits in ENTANGLED else pytest.mark.slow,
+    )
+    for seed in range(1, 16)
+    for traits in (*zip(TRAITS), *ENTANGLED)
 ]
 
 
-ROUNDS = 100
+@cache
+def judged(seed, *traits):
+    """Each version by its text, and each change from one to another with whether it passes."""
+    libraries = versions(traits, random.Random(f"{traits} {seed}"), variety=0.15 if seed else 0)
+    return libraries, {
+        (old, new): not any(
+            change.breaks for _, change in compare_libraries(libraries[old], libraries[new])
+        )
+        for old, new in itertools.permutations(libraries, 2)
+    }
 
 
-def behaviour(library):
-    results = {}
-    with generated(library) as lib:
-        for call in CALLS:
-            with contextlib.suppress(ValueError, TypeError):
-                results[call] = lib.infer_meta.f(*call).y
-    return results
+@contextlib.contextmanager
+def trial(libraries, seed):
+    """A function that gives the first caller of one version that another breaks, or None."""
+    with contextlib.ExitStack() as stack:
+        version = cache(lambda text: stack.enter_context(installed(libraries[text])))
+        working = cache(lambda text: callers(version(text), random.Random(seed)))
+        yield lambda old, new: next(broken(working(old), version(new)), None)
 
 
-def test_a_change_that_passes_keeps_every_old_call():
-    rng, passed = random.Random(0), 0
-    while passed < ROUNDS:
-        old = {key: rng.choice(options) for key, options in CHOICES.items()}
-        new = old | {key: rng.choice(CHOICES[key]) for key in rng.sample(list(CHOICES), 2)}
-        before, after = (read(HEADER + TEMPLATE.format(**fields))[0] for fields in (old, new))
-        if not before or not after or before == after:
-            continue
-        if not any(change.breaks for change in compare_ops(before.ops[0], after.ops[0])):
-            passed += 1
-            assert behaviour(before).items() <= behaviour(after).items(), (old, new)
+def hold_to_the_callers(verdicts, first_break):
+    for (old, new), passes in verdicts.items():
+        if passes:
+            assert first_break(old, new) is None, f"from {old}\nto {new}"
+
+
+@pytest.mark.parametrize("trait", TRAITS)
+def test_a_change_that_passes_keeps_every_caller(trait):
+    libraries, verdicts = judged(0, trait)
+    assert len(libraries) == len(TRAITS[trait])
+    with trial(libraries, 0) as first_break:
+        hold_to_the_callers(verdicts, first_break)
+        assert any(first_break(*pair) for pair, passes in verdicts.items() if not passes)
+    assert any(verdicts.values()) == (trait not in NEVER_PASS)
+
+
+def test_every_interface_is_called():
+    called = set()
+    for library in judged(0, "body")[0].values():
+        with installed(library) as version:
+            called |= {caller.func for caller, _ in callers(version, random.Random(0))}
+    assert called == INTERFACES
+
+
+def test_a_fair_share_of_the_changes_pass():
+    verdicts = [passes for trait in TRAITS for passes in judged(0, trait)[1].values()]
+    assert sum(verdicts) > len(verdicts) / 6
+
+
+@pytest.mark.parametrize(("seed", "traits"), DRAWS)
+def test_it_does_so_among_drawn_traits(seed, traits):
+    libraries, verdicts = judged(seed, *traits)
+    with trial(libraries, seed) as first_break:
+        hold_to_the_callers(verdicts, first_break)
