@@ -63,6 +63,8 @@ def _changes(old: Workspace, new: Workspace) -> Iterator[tuple[bool, str]]:
     was, now = _dialects(old), _dialects(new)
     if was and was != now:
         raise UsageError(f"cannot compare {was} files with {now} files")
+    if new.catalogs and not any(catalog.named for catalog in (*old.catalogs, *new.catalogs)):
+        raise UsageError("these files declare no ops, and legacy names are not compared")
     before, after = (next(iter(side.libraries), Library("", ())) for side in (old, new))
     changes = list(compare_libraries(before, after))
     earlier = {catalog.dialect: catalog for catalog in old.catalogs}

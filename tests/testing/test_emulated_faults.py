@@ -7,8 +7,9 @@ import pytest
 
 import opweld
 from opweld.testing import libraries
-from support.backends import needs_nvrtc
+from support.backends import Emulated, needs_nvrtc
 from support.libraries import change, without_gpu
+from support.planning import RTX_3090
 
 pytestmark = [needs_nvrtc, without_gpu]
 
@@ -94,3 +95,14 @@ def test_kernels_can_be_required(gain, command):
     with pytest.raises(AssertionError, match="NOT RUN"):
         opweld.testing.check_op(gain, "gain", calls=1, require_kernels=True)
     assert command("test", "--no-kernels", "--require-kernels").status == 2
+
+
+def test_column_sums_are_zeroed_before_a_kernel_with_no_barrier_adds_to_them(gain):
+    """In a tile that is cut down to fit shared memory, a thread zeroes the sums of others."""
+    plan = gain / "kernels" / "gain.py"
+    plan.write_text(plan.read_text().replace("held=0", "held=1"))
+    x = opweld.testing.tensor((1, 6288), "float64")
+    given = {"x": x, "weight": x[0]}
+    backend, function = Emulated(RTX_3090), libraries.subjects([gain])[0].function
+    _, grads = backend.differentiate(function, backend.arrays(given), [backend.array(x)])
+    np.testing.assert_array_equal(grads["weight"], x[0] * x[0])

@@ -20,6 +20,11 @@ def compare_bodies(old: Op, new: Op, renamed: Mapping[str, str]) -> Iterator[Cha
     if old.infer_meta != new.infer_meta:
         text = f"`infer_meta` was `{old.infer_meta or None}` and is `{new.infer_meta or None}`"
         yield unproven(text, "it accepts and gives the same")
+    values = {tensor.name: tensor.values for tensor in new.inputs}
+    for tensor in old.inputs:
+        if (rule := values.get(renamed.get(tensor.name, ""))) and rule != tensor.values:
+            text = f"`{tensor.name}` must now have {rule}"
+            yield unproven(text, "every old value does")
     if old.formula and new.formula:
         if old.formula.text != new.formula.text:
             yield compatible("its formula has changed, and its results may have")
@@ -39,6 +44,8 @@ def compare_layouts(old: Op, new: Op) -> Iterator[Change]:
 
 
 def compare_kernels(old: Op, new: Op) -> Iterator[Change]:
+    if (old.kernel or old.composite) and not (new.kernel or new.composite):
+        yield breaking("`kernel` is removed, so a call on a GPU raises")
     for key in ("kernel", "reference", "composite"):
         if (now := getattr(new, key)) and now != getattr(old, key):
             spelt = now if isinstance(now, str) else ", ".join(map(": ".join, now))

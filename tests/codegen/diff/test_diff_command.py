@@ -41,6 +41,9 @@ DERIVED = FORMULA + "    backward: auto\n"
 SINGLE = edit(NATIVE, "float16, ", "")
 
 BREAKING = [
+    (NATIVE, NATIVE.replace("    kernel:", "    x-was:", 1), "scale: `kernel` is removed"),
+    (NATIVE, "    x-was:".join(NATIVE.rsplit("    kernel:", 1)), "gradient's `kernel` is removed"),
+    (NATIVE, key("values: {x: x > 0}"), "`x` must now have x > 0"),
     (FORMULA + "    absent: {weight: 1}\n", FORMULA, "`weight` read as 1.0 and reads as 0.0"),
     (NATIVE, NATIVE.replace("scale", "other"), "scale: the op is removed"),
     (NATIVE, edit(NATIVE, f"      {ALPHA}\n", ""), "the argument `alpha` is removed"),

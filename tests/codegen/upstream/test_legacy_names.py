@@ -160,3 +160,9 @@ def test_the_real_table_gives_only_warnings(run, upstream_files, files, unknown)
     codes = Counter(fault["code"] for fault in found if fault["file"] == str(paths[-1]))
     assert status == 0
     assert codes == Counter({"unknown-name": unknown, "duplicate-name": 6, "unresolved-link": 1})
+
+
+def test_diff_refuses_legacy_names_alone(run, tmp_path):
+    (tmp_path / "op_compat.yaml").write_text(TABLE)
+    outcome = run("diff", "op_compat.yaml", "op_compat.yaml")
+    assert (outcome.status, "legacy names are not compared" in outcome.err) == (2, True)
