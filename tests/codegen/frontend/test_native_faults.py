@@ -47,7 +47,7 @@ FAULTS = [
     (("op: scale", "op: a-b", "d: scale\n", "d: a-b\n"), "invalid-name", "a-b", "use `a_b`"),
     (("op: scale", "op: raw", "d: scale\n", "d: raw\n"), "invalid-name", "raw", "use `raw_`"),
     (("bodies.scale\n", "os.system('x')\n"), "syntax", None, "`module.function`"),
-    (("    kernel: bodies.plan\n", ""), "missing-key", "op", "needs `kernel`"),
+    (("    reference: bodies.scale\n", ""), "missing-key", "op", "needs `reference`"),
     (extra("require: [__import__(1)]"), "unknown-name", "__import__", "no function"),
     (extra("require: [x.__class__]"), "unsupported-expression", None, "not part of"),
     (extra("require: [alpha]"), "wrong-type", "alpha", "a condition"),
