@@ -101,7 +101,7 @@ def test_column_sums_are_zeroed_before_a_kernel_with_no_barrier_adds_to_them(gai
     """In a tile that is cut down to fit shared memory, a thread zeroes the sums of others."""
     plan = gain / "kernels" / "gain.py"
     plan.write_text(plan.read_text().replace("held=0", "held=1"))
-    x = opweld.testing.tensor((1, 6288), "float64")
+    x = opweld.testing.tensor((1, 16584), "float16")
     given = {"x": x, "weight": x[0]}
     backend, function = Emulated(RTX_3090), libraries.subjects([gain])[0].function
     _, grads = backend.differentiate(function, backend.arrays(given), [backend.array(x)])
