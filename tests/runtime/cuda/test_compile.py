@@ -132,9 +132,10 @@ def test_a_cubin_serves_any_nvrtc_of_its_major_version(unit, monkeypatch):
 def test_the_drivers_constants_are_those_of_its_own_bindings():
     bindings = pytest.importorskip("cuda.bindings.driver")
     for name, value in driver.TENSOR_MAP_TYPES.items():
-        assert bindings.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_{name.upper()}"] == value
+        member = f"CU_TENSOR_MAP_DATA_TYPE_{name.upper()}"
+        assert getattr(bindings.CUtensorMapDataType, member) == value
     for span, value in driver.TENSOR_MAP_SWIZZLES.items():
         name = f"{span}B" if span else "NONE"
-        assert bindings.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{name}"] == value
+        assert getattr(bindings.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{name}") == value
     promotion = bindings.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B
     assert promotion == driver.L2_PROMOTION_128_BYTES
