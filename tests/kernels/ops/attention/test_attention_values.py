@@ -56,7 +56,7 @@ CALLS = {
     "a scale below float32": ("", {"scale": 1e-60, "is_causal": True}),
     "mostly dropped": ("", {"dropout_p": 0.8}),
     "shared keys": ("", {"heads": (3, 2), "key_heads": (1, 2)}),
-    "no heads": ("", {"heads": ()}),
+    "no heads": ("", {"heads": (), "L": 160}),
     "three leading axes": ("", {"heads": (2, 3, 2), "mask": ("bool", (3, 1, 40, 56))}),
 }
 
