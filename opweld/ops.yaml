@@ -222,11 +222,15 @@ ops:
       weight: W[H]
       residual: R[*B, H]
       epsilon: float = 1e-6
+      unit_offset: bool = false
     output:
       y: T[*B, H]
       h: R[*B, H]
-    optional: [residual]
-    keyword_only: [epsilon]
+    describe:
+      unit_offset: Multiply by 1 + weight, as Gemma does.
+    optional: [weight, residual]
+    absent: {weight: 1}
+    keyword_only: [epsilon, unit_offset]
     when:
       h: present(residual)
     require:
@@ -234,26 +238,335 @@ ops:
     compute: |
       h = x + residual
       inv_rms = rsqrt(mean(h * h) + epsilon)
-      y = h * inv_rms * weight
+      y = h * inv_rms * (1 + weight if unit_offset and present(weight) else weight)
+    backward: auto
+
+  - op: rms_norm_quantize
+    doc: |
+      RMSNorm of h = x + residual, times `weight`, quantised with a scale for each row.
+
+      q * scale is about the normalised row. With a residual it returns (q, scale, h).
+    dtypes:
+      T: *floats
+      R: [T, acc(T)]
+      W: [T, acc(T)]
+    args:
+      x: T[*B, H]
+      weight: W[H]
+      residual: R[*B, H]
+      epsilon: float = 1e-6
+      dtype: dtype = float8_e4m3fn
+    output:
+      q: dtype[*B, H]
+      scale: float32[*B]
+      h: R[*B, H]
+    describe:
+      scale: The row's largest magnitude over the dtype's, or 1e-12 if that is more.
+    optional: [residual]
+    keyword_only: [epsilon, dtype]
+    when:
+      h: present(residual)
+    require:
+      - epsilon >= 0
+      - dtype in (float8_e4m3fn, float8_e5m2, int8)
+    compute: |
+      h = x + residual
+      weighted = h * weight
+      inv_rms = rsqrt(mean(h * h) + epsilon)
+      largest = max(abs(weighted)) * inv_rms if H > 0 else 0
+      scale = maximum(largest / cast(inf, dtype), 1e-12)
+      q = weighted * (inv_rms / scale)
+
+  - op: adaptive_layer_norm
+    doc: layer_norm(x) * (1 + scale) + shift, over the last axis.
+    dtypes:
+      T: *floats
+      W: [T, acc(T)]
+    args:
+      x: T[*B, H]
+      scale: W[~*B, H]
+      shift: W[~*B, H]
+      epsilon: float = 1e-6
+    output:
+      y: T[*B, H]
+    keyword_only: [epsilon]
+    require:
+      - epsilon >= 0
+    compute: |
+      centred = x - mean(x)
+      inv_std = rsqrt(mean(centred * centred) + epsilon)
+      y = centred * inv_std * (1 + scale) + shift
     backward: auto
 
   - op: fused_swiglu
     doc: silu(gate) * up.
-    <<: &gated
-      dtypes:
-        T: *floats
-      args:
-        gate: T[*B, H]
-        up: T[*B, H]
-      output:
-        out: T[*B, H]
-      backward: auto
+    dtypes:
+      T: *floats
+    args:
+      gate: T[*B, H]
+      up: T[*B, H]
+    output:
+      out: T[*B, H]
     compute: out = silu(gate) * up
+    backward: auto
 
   - op: fused_geglu
-    doc: gelu(gate) * up, with the exact GELU.
-    <<: *gated
-    compute: out = gelu(gate) * up
+    doc: gelu(gate) * up.
+    dtypes:
+      T: *floats
+    args:
+      gate: T[*B, H]
+      up: T[*B, H]
+      approximate: enum(none, tanh) = none
+    output:
+      out: T[*B, H]
+    describe:
+      approximate: "`none` is the exact GELU."
+    keyword_only: [approximate]
+    compute: out = (gelu_tanh(gate) if approximate == tanh else gelu(gate)) * up
+    backward: auto
+
+  - op: fused_glu
+    doc: activation(gate) * up, where those are the two halves of x + bias.
+    dtypes:
+      T: *floats
+    args:
+      x: T[*B, W]
+      bias: T[W]
+      activation: enum(silu, gelu, gelu_tanh) = silu
+    output:
+      out: T[*B, W // 2]
+    optional: [bias]
+    keyword_only: [activation]
+    require:
+      - rule: W % 2 == 0
+        means: an even width
+    compute: |
+      z = x + bias
+      gate = z[:W // 2]
+      smooth = gelu(gate) if activation == gelu else gelu_tanh(gate)
+      out = (silu(gate) if activation == silu else smooth) * z[W // 2:]
+    backward: auto
+
+  - op: fused_bias_act
+    doc: |
+      act_method(x + bias).
+
+      `swiglu` and `geglu` activate the first half of each row, and multiply it by the second.
+    dtypes:
+      T: *floats
+    args:
+      x: T[*B, W]
+      bias: T[W]
+      act_method: enum(none, relu, gelu, gelu_tanh, silu, swiglu, geglu) = gelu
+    output:
+      out: T[*B, W // 2 if gated else W]
+    describe:
+      act_method: "`gelu` and `geglu` take the exact GELU."
+    optional: [bias]
+    keyword_only: [act_method]
+    let:
+      gated: act_method in (swiglu, geglu)
+    require:
+      - rule: W % 2 == 0 or not gated
+        means: an even width for a gated activation
+    composite: kernels.ops.paddle_rows.bias_act
+
+  - op: rotary_embedding
+    doc: |
+      x * cos + rot(x) * sin, where rot turns each pair of columns by a right angle.
+
+      Columns past the tables' width are copied.
+    dtypes:
+      T: *floats
+      C: [T, acc(T)]
+    args:
+      x: T[*B, D]
+      cos: C[~*B, R]
+      sin: C[~*B, R]
+      interleaved: bool = false
+    output:
+      y: T[*B, D]
+    describe:
+      interleaved: Pair neighbours, and not column j with column j + R / 2.
+    keyword_only: [interleaved]
+    require:
+      - rule: R % 2 == 0 and R <= D
+        means: tables of an even width, no wider than `x`
+    autocast: keep
+    compute: |
+      head = x[:R]
+      neighbours = interleave(-head[1::2], head[::2])
+      halves = concat(-head[R // 2:], head[:R // 2])
+      y = concat(head * cos + (neighbours if interleaved else halves) * sin, x[R:])
+    backward: auto
+
+  - op: rotary_tables
+    doc: The tables for `rotary_embedding`. Pair i turns by position * base ** (-2 * i / width).
+    dtypes:
+      I: &indices [int32, int64]
+    args:
+      positions: I[*B, 1]
+      width: int
+      base: float = 10000.0
+      interleaved: bool = false
+      dtype: dtype = float32
+    output:
+      cos: dtype[*B, width]
+      sin: dtype[*B, width]
+    keyword_only: [base, interleaved, dtype]
+    require:
+      - rule: width >= 0 and width % 2 == 0
+        means: an even width
+      - base > 0
+      - dtype in (float16, bfloat16, float32, float64)
+    compute: |
+      pair = columns(width) // 2 if interleaved else columns(width) % (width // 2)
+      angle = positions[0] * base ** (-2 * pair / width)
+      cos = cos(angle)
+      sin = sin(angle)
+
+  - op: fused_rotary_position_embedding
+    doc: |
+      Rotates q, k and v, which are [batch, length, heads, D], or length first with `time_major`.
+
+      It returns all three, with None for one that was not given.
+    dtypes:
+      T: *floats
+      C: [T, acc(T)]
+      I: *indices
+    args:
+      q: T[X, Y, H, D]
+      k: T[X, Y, K, D]
+      v: T[X, Y, V, D]
+      sin: C[*P, D]
+      cos: C[*P, D]
+      position_ids: I[Y, X] if time_major else I[X, Y]
+      use_neox_rotary_style: bool = true
+      time_major: bool = false
+      rotary_emb_base: float = 10000.0
+    output:
+      out_q: T[X, Y, H, D]
+      out_k: T[X, Y, K, D]
+      out_v: T[X, Y, V, D]
+    describe:
+      sin: "[length, D] or [1, length, 1, D]. Without tables, the angles come from the base."
+      position_ids: "[batch, length]. It picks rows of the tables; one outside them gives NaN."
+      use_neox_rotary_style: True pairs neighbours, as in Paddle. Hugging Face's Llama needs False.
+    optional: [k, v, sin, cos, position_ids]
+    when:
+      out_k: present(k)
+      out_v: present(v)
+    returns: all
+    require:
+      - rule: D % 2 == 0
+        means: heads of an even size
+      - rule: present(sin) == present(cos)
+        means: both `sin` and `cos`, or neither
+      - rule: len(P) == 1 or (len(P) == 3 and P[0] == 1 and P[2] == 1)
+        means: tables of shape [length, D] or [1, length, 1, D]
+      - rule: present(position_ids) or prod(P) == (X if time_major else Y)
+        means: a row of the tables for each position, or `position_ids`
+      - rotary_emb_base > 0
+    values:
+      position_ids: 0 <= position_ids < (prod(P) if present(sin) else 100)
+    autocast: keep
+    composite: kernels.ops.paddle_rows.rotary
+
+  - op: cross_entropy_rows
+    doc: The cross entropy of each row, as in `cross_entropy` with no reduction.
+    dtypes: &loss_dtypes
+      T: *floats
+      I: *indices
+    args:
+      logits: T[*B, V]
+      target: I[*B]
+      ignore_index: int = -100
+      label_smoothing: float = 0.0
+      softcap: float = null
+      z_loss: float = 0.0
+    output:
+      loss: acc(T)[*B]
+    describe: &loss_notes
+      target: The class of each row. One out of range, if not ignored, makes its loss NaN.
+      ignore_index: A target whose row has no loss and no gradient.
+      label_smoothing: The share of the target that is spread evenly over all classes.
+      softcap: Replaces the logits by softcap * tanh(logits / softcap).
+      z_loss: Adds this times the square of the logsumexp.
+    keyword_only: [ignore_index, label_smoothing, softcap, z_loss]
+    require: &loss_rules
+      - 0 <= label_smoothing <= 1
+      - 0 < softcap < inf
+    values: &classes
+      target: 0 <= target < V or target == ignore_index
+    autocast: keep
+    compute: |
+      scores = softcap * tanh(logits * (1 / softcap)) if present(softcap) else logits
+      z = logsumexp(scores)
+      hard = -log_softmax(scores)[target]
+      soft = label_smoothing * (z - mean(scores)) if label_smoothing > 0 else 0
+      penalty = z_loss * z * z if z_loss != 0 else 0
+      loss = 0 if target == ignore_index else (1 - label_smoothing) * hard + soft + penalty
+    backward: auto
+
+  - op: reduce_losses
+    doc: The sum of `losses`, or that over the number of targets that count, if any does.
+    dtypes:
+      T: [float32, float64]
+      I: *indices
+    args:
+      losses: T[M]
+      target: I[N]
+      ignore_index: int = -100
+      reduction: enum(mean, sum) = mean
+    output:
+      loss: T[]
+    keyword_only: [ignore_index, reduction]
+    autocast: keep
+    compute: |
+      count = maximum(sum(target != ignore_index), 1)
+      loss = (0 + sum(losses)) / (count if reduction == mean else 1)
+    backward: auto
+
+  - op: cross_entropy
+    doc: The cross entropy of logits, whose last axis is the classes, against each row's target.
+    dtypes: *loss_dtypes
+    args:
+      logits: T[*B, V]
+      target: I[*B]
+      <<: &loss_options
+        ignore_index: int = -100
+        reduction: enum(mean, sum, none) = mean
+        label_smoothing: float = 0.0
+        softcap: float = null
+        z_loss: float = 0.0
+    output: &loss
+      loss: acc(T)[*B] if reduction == none else acc(T)[]
+    describe: &reduced_notes
+      <<: *loss_notes
+      reduction: "`mean` is over the targets that count, and is 0 if none does."
+    keyword_only: &loss_keywords [ignore_index, reduction, label_smoothing, softcap, z_loss]
+    require: *loss_rules
+    values: *classes
+    autocast: keep
+    composite: kernels.ops.losses.cross_entropy
+
+  - op: linear_cross_entropy
+    doc: The cross entropy of x @ weight.T + bias. It holds only a few thousand rows of logits.
+    dtypes: *loss_dtypes
+    args:
+      x: T[*B, E]
+      weight: T[V, E]
+      target: I[*B]
+      bias: T[V]
+      <<: *loss_options
+    output: *loss
+    describe: *reduced_notes
+    optional: [bias]
+    keyword_only: *loss_keywords
+    require: *loss_rules
+    values: *classes
+    composite: kernels.ops.losses.linear_cross_entropy
 
   - op: fused_dropout_add
     doc: dropout(x) + y.

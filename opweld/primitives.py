@@ -7,12 +7,14 @@ of None there is one rank.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, get_args
 
 from .generated.api import fused_dropout_act_bias
+from .runtime.binding import bind
 from .runtime.checking import check_arrays
 from .runtime.dtype_names import FLOAT_NAMES
+from .runtime.linear_loss import LinearLoss
 from .runtime.meta import DTypeLike, Size, as_dtype
 from .runtime.protocol import Primitives
 from .runtime.registry import find
@@ -21,8 +23,10 @@ from .runtime.tracing.tracer import RandomSource
 __all__ = [
     "Activation",
     "RandomSource",
+    "Reduction",
     "all_reduce",
     "all_reduce_gradient",
+    "arange",
     "cast",
     "concatenate",
     "draw",
@@ -30,13 +34,16 @@ __all__ = [
     "group_rank",
     "group_size",
     "linear",
+    "linear_loss",
     "permute",
     "refuse_gradient",
     "reshape",
     "split",
+    "take",
 ]
 
 Activation = Literal["none", "relu", "gelu", "gelu_tanh", "silu"]
+Reduction = Literal["sum", "none"]
 _ACTIVATIONS = get_args(Activation)
 
 
@@ -54,6 +61,86 @@ def fan_out(
 ) -> tuple[Sequence[Any], Any]:
     """`split(linear(...), parts, -1)`, whose parts' gradients are never joined; and `x` again."""
     return _product("fan_out", x, weight, bias, activation, parts), x
+
+
+def linear_loss(
+    loss: Callable[..., Any],
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    /,
+    *,
+    reduction: Reduction = "sum",
+    rows_at_once: int | None = None,
+    **arguments: Any,
+) -> Any:
+    """loss(x[..., E] @ weight[V, E].T + bias[V], **arguments), with only some rows' logits at once.
+
+    `loss` is an op that takes the logits first, and gives one value for each row. Each array among
+    its `arguments` starts with the leading axes of `x`.
+    """
+    name = "linear_loss"
+    arrays = _primitives(name, x=x, weight=weight, **({} if bias is None else {"bias": bias}))
+    if x.ndim < 1 or weight.ndim != 2 or x.shape[-1] != weight.shape[1]:
+        raise ValueError(
+            f"{name}: `x` and `weight` must have shapes [..., E] and [V, E], "
+            f"got {list(x.shape)} and {list(weight.shape)}"
+        )
+    _check_product(name, x, permute(weight, (1, 0)), bias, "none")
+    if reduction not in get_args(Reduction):
+        raise ValueError(f"{name}: `reduction` must be 'sum' or 'none', got {reduction!r}")
+    if rows_at_once is not None and rows_at_once < 1:
+        raise ValueError(f"{name}: `rows_at_once` must be at least 1, got {rows_at_once}")
+    op, tensors, attributes, _, _ = bind(loss, (x,), arguments)
+    attributes, draws = op.check_attributes(*attributes)
+    given = {key: array for key, array in zip(op.inputs, tensors, strict=True) if array is not None}
+    check_arrays(name, find(name, "x", x), given.items())
+    sources = op.gradient.sources if op.gradient and tensors[0] is x else {}
+    floats = {key for key, array in given.items() if as_dtype(array.dtype).name in FLOAT_NAMES}
+    if draws or sum(op.public) != 1 or not sources or not floats <= sources.keys():
+        raise TypeError(
+            f"{name}: `{op.name}` must take the logits first, give one output, draw nothing, and "
+            "have a `backward` for each floating-point input, which a composite has not"
+        )
+    leading = tuple(x.shape[:-1])
+    for key, array in given.items():
+        if tuple(array.shape[: len(leading)]) != leading:
+            raise ValueError(
+                f"{name}: the shape of `{key}` must start with {list(leading)}, like that of `x`, "
+                f"got {list(array.shape)}"
+            )
+    rows = math.prod(leading)
+    x, *others = (
+        None if array is None else reshape(array, (rows, *array.shape[len(leading) :]))
+        for array in tensors
+    )
+    call, operands = LinearLoss(op, attributes, reduction == "sum", rows_at_once), [x, weight, bias]
+    call.result([*operands, *others])
+    result = arrays.linear_loss(call, [*operands, *others])
+    return result if call.summed else reshape(result, leading)
+
+
+def arange(like: Any, count: Size) -> Any:
+    """0, 1, ..., count - 1 in int32. `like` only tells the framework and the device."""
+    arrays = _primitives("arange", like=like)
+    if not 0 <= count < 2**31:
+        raise ValueError(f"arange: `count` must be in [0, 2**31), got {count}")
+    return arrays.arange(like, count)
+
+
+def take(table: Any, indices: Any) -> Any:
+    """The rows of a floating-point matrix that `indices` name. One outside it gives NaN."""
+    framework = find("take", "table", table)
+    metas = check_arrays("take", framework, [("table", table), ("indices", indices)])
+    dtypes = [meta.dtype.name for meta in metas.values()]
+    if dtypes[0] not in FLOAT_NAMES or dtypes[1] not in ("int32", "int64"):
+        raise TypeError(
+            "take: `table` must be floating-point and `indices` int32 or int64, "
+            f"got {' and '.join(dtypes)}"
+        )
+    if table.ndim != 2 or (table.shape[0] == 0 and math.prod(indices.shape) > 0):
+        raise ValueError(f"take: `table` must be a matrix with rows, got {list(table.shape)}")
+    return framework.primitives.take(table, indices)
 
 
 def cast(x: Any, dtype: DTypeLike) -> Any:

@@ -76,7 +76,7 @@ class Selection:
         for combination in combinations:
             spec = CaseSpec(subject, dict(zip(options, combination, strict=True)), absent)
             try:
-                spec = _fitted(spec, _pairs("--size", self.sizes))
+                spec = _fitted(spec, {*_pairs("--size", self.sizes), *given})
             except TypeError as error:  # A condition may rule out some of the default dtypes.
                 errors.append(error)
                 if not self.dtypes and len(errors) < len(combinations):
@@ -96,6 +96,10 @@ def _fitted(spec: CaseSpec, given: Collection[str]) -> CaseSpec:
         first = next(tensor for tensor in op.inputs if not tensor.optional)
         fixed = {*given, *(dim.size.text for dim in first.dims)}
         free = [name for name, many in size_symbols(op).items() if not many and name not in fixed]
+        integers = (
+            a for a in op.attributes if a.kind == "int" and not (a.is_list or a.has_default)
+        )
+        free += [attribute.name for attribute in integers if attribute.name not in fixed]
         for size in sorted(spec.metas[first.name].shape, reverse=True):
             other = replace(spec, values={**spec.values, **dict.fromkeys(free, size)})
             with suppress(ValueError):

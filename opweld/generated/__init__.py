@@ -3,4 +3,4 @@
 
 from opweld.runtime.abi import require_abi
 
-require_abi(2, __file__, digest="157d53d884b9dc3a0fb5e4e74971323e")
+require_abi(3, __file__, digest="e4436400bb3e6552f3fdfc4ae84a0aab")

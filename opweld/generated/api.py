@@ -9,27 +9,38 @@ import math as _math
 from typing import Any, Literal
 
 from opweld.runtime.binding import binds as _binds
-from opweld.runtime.meta import Array
+from opweld.runtime.meta import Array, DTypeLike
 from opweld.runtime.random import GeneratorLike
 
 from . import ops as _ops
 
 __all__ = [
+    "adaptive_layer_norm",
+    "cross_entropy",
+    "cross_entropy_rows",
     "fc",
     "fused_attention",
+    "fused_bias_act",
     "fused_bias_dropout_residual_layer_norm",
     "fused_dropout_act_bias",
     "fused_dropout_add",
     "fused_feedforward",
     "fused_geglu",
     "fused_gemm_epilogue",
+    "fused_glu",
     "fused_multi_head_attention",
     "fused_residual_dropout_bias",
     "fused_rms_norm",
+    "fused_rotary_position_embedding",
     "fused_scale_mask_softmax",
     "fused_scale_mask_softmax_dropout",
     "fused_scale_tril_softmax_mask_scale",
     "fused_swiglu",
+    "linear_cross_entropy",
+    "reduce_losses",
+    "rms_norm_quantize",
+    "rotary_embedding",
+    "rotary_tables",
     "scaled_dot_product_attention",
     "skip_layernorm",
 ]
@@ -317,10 +328,11 @@ def skip_layernorm(
 @_binds(_ops.fused_rms_norm)
 def fused_rms_norm(
     x: Array,
-    weight: Array,
+    weight: Array | None = None,
     residual: Array | None = None,
     *,
     epsilon: float = 1e-06,
+    unit_offset: bool = False,
 ) -> Array | tuple[Array, Array]:
     """RMSNorm of h = x + residual, over the last axis, times `weight`.
 
@@ -328,9 +340,10 @@ def fused_rms_norm(
 
     Args:
         x: T[*B, H].
-        weight: W[H].
+        weight: W[H], optional.
         residual: R[*B, H], optional.
         epsilon: float = 1e-06.
+        unit_offset: bool = false. Multiply by 1 + weight, as Gemma does.
 
     Returns:
         y: T[*B, H].
@@ -342,7 +355,64 @@ def fused_rms_norm(
         W in (T, acc(T))
         epsilon >= 0
     """
-    return _ops.fused_rms_norm.call((x, weight, residual), (epsilon,))
+    return _ops.fused_rms_norm.call((x, weight, residual), (epsilon, unit_offset))
+
+
+@_binds(_ops.rms_norm_quantize)
+def rms_norm_quantize(
+    x: Array,
+    weight: Array,
+    residual: Array | None = None,
+    *,
+    epsilon: float = 1e-06,
+    dtype: DTypeLike = "float8_e4m3fn",
+) -> tuple[Array, Array] | tuple[Array, Array, Array]:
+    """RMSNorm of h = x + residual, times `weight`, quantised with a scale for each row.
+
+    q * scale is about the normalised row. With a residual it returns (q, scale, h).
+
+    Args:
+        x: T[*B, H].
+        weight: W[H].
+        residual: R[*B, H], optional.
+        epsilon: float = 1e-06.
+        dtype: dtype = float8_e4m3fn.
+
+    Returns:
+        q: dtype[*B, H].
+        scale: float32[*B]. The row's largest magnitude over the dtype's, or 1e-12 if that is
+            more.
+        h: R[*B, H], only if present(residual).
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+        R in (T, acc(T))
+        W in (T, acc(T))
+        epsilon >= 0
+        dtype in (float8_e4m3fn, float8_e5m2, int8)
+    """
+    return _ops.rms_norm_quantize.call((x, weight, residual), (epsilon, dtype))
+
+
+@_binds(_ops.adaptive_layer_norm)
+def adaptive_layer_norm(x: Array, scale: Array, shift: Array, *, epsilon: float = 1e-06) -> Array:
+    """layer_norm(x) * (1 + scale) + shift, over the last axis.
+
+    Args:
+        x: T[*B, H].
+        scale: W[~*B, H].
+        shift: W[~*B, H].
+        epsilon: float = 1e-06.
+
+    Returns:
+        y: T[*B, H].
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+        W in (T, acc(T))
+        epsilon >= 0
+    """
+    return _ops.adaptive_layer_norm.call((x, scale, shift), (epsilon,))
 
 
 @_binds(_ops.fused_swiglu)
@@ -363,12 +433,13 @@ def fused_swiglu(gate: Array, up: Array) -> Array:
 
 
 @_binds(_ops.fused_geglu)
-def fused_geglu(gate: Array, up: Array) -> Array:
-    """gelu(gate) * up, with the exact GELU.
+def fused_geglu(gate: Array, up: Array, *, approximate: Literal["none", "tanh"] = "none") -> Array:
+    """gelu(gate) * up.
 
     Args:
         gate: T[*B, H].
         up: T[*B, H].
+        approximate: enum(none, tanh) = none. `none` is the exact GELU.
 
     Returns:
         out: T[*B, H].
@@ -376,7 +447,317 @@ def fused_geglu(gate: Array, up: Array) -> Array:
     Where:
         T in (float16, bfloat16, float32, float64)
     """
-    return _ops.fused_geglu.call((gate, up), ())
+    return _ops.fused_geglu.call((gate, up), (approximate,))
+
+
+@_binds(_ops.fused_glu)
+def fused_glu(
+    x: Array,
+    bias: Array | None = None,
+    *,
+    activation: Literal["silu", "gelu", "gelu_tanh"] = "silu",
+) -> Array:
+    """activation(gate) * up, where those are the two halves of x + bias.
+
+    Args:
+        x: T[*B, W].
+        bias: T[W], optional.
+        activation: enum(silu, gelu, gelu_tanh) = silu.
+
+    Returns:
+        out: T[*B, W // 2].
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+        W % 2 == 0: an even width
+    """
+    return _ops.fused_glu.call((x, bias), (activation,))
+
+
+@_binds(_ops.fused_bias_act)
+def fused_bias_act(
+    x: Array,
+    bias: Array | None = None,
+    *,
+    act_method: Literal["none", "relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu"] = "gelu",
+) -> Array:
+    """act_method(x + bias).
+
+    `swiglu` and `geglu` activate the first half of each row, and multiply it by the second.
+
+    Args:
+        x: T[*B, W].
+        bias: T[W], optional.
+        act_method: enum(none, relu, gelu, gelu_tanh, silu, swiglu, geglu) = gelu. `gelu` and
+            `geglu` take the exact GELU.
+
+    Returns:
+        out: T[*B, W // 2 if gated else W].
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+        gated = act_method in (swiglu, geglu)
+        W % 2 == 0 or not gated: an even width for a gated activation
+    """
+    return _ops.fused_bias_act.call((x, bias), (act_method,))
+
+
+@_binds(_ops.rotary_embedding)
+def rotary_embedding(x: Array, cos: Array, sin: Array, *, interleaved: bool = False) -> Array:
+    """x * cos + rot(x) * sin, where rot turns each pair of columns by a right angle.
+
+    Columns past the tables' width are copied.
+
+    Args:
+        x: T[*B, D].
+        cos: C[~*B, R].
+        sin: C[~*B, R].
+        interleaved: bool = false. Pair neighbours, and not column j with column j + R / 2.
+
+    Returns:
+        y: T[*B, D].
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+        C in (T, acc(T))
+        R % 2 == 0 and R <= D: tables of an even width, no wider than `x`
+        R // 2 == (R + 1) // 2: `-head[1::2]` and `head[::2]` to have one width (R // 2 == (R
+            + 1) // 2)
+    """
+    return _ops.rotary_embedding.call((x, cos, sin), (interleaved,))
+
+
+@_binds(_ops.rotary_tables)
+def rotary_tables(
+    positions: Array,
+    width: int,
+    *,
+    base: float = 10000.0,
+    interleaved: bool = False,
+    dtype: DTypeLike = "float32",
+) -> tuple[Array, Array]:
+    """The tables for `rotary_embedding`. Pair i turns by position * base ** (-2 * i / width).
+
+    Args:
+        positions: I[*B, 1].
+        width: int.
+        base: float = 10000.0.
+        interleaved: bool = false.
+        dtype: dtype = float32.
+
+    Returns:
+        cos: dtype[*B, width].
+        sin: dtype[*B, width].
+
+    Where:
+        I in (int32, int64)
+        width >= 0 and width % 2 == 0: an even width
+        base > 0
+        dtype in (float16, bfloat16, float32, float64)
+    """
+    return _ops.rotary_tables.call((positions,), (width, base, interleaved, dtype))
+
+
+@_binds(_ops.fused_rotary_position_embedding)
+def fused_rotary_position_embedding(
+    q: Array,
+    k: Array | None = None,
+    v: Array | None = None,
+    sin: Array | None = None,
+    cos: Array | None = None,
+    position_ids: Array | None = None,
+    use_neox_rotary_style: bool = True,
+    time_major: bool = False,
+    rotary_emb_base: float = 10000.0,
+) -> tuple[Array, Array | None, Array | None]:
+    """Rotates q, k and v, which are [batch, length, heads, D], or length first with
+    `time_major`.
+
+    It returns all three, with None for one that was not given.
+
+    Args:
+        q: T[X, Y, H, D].
+        k: T[X, Y, K, D], optional.
+        v: T[X, Y, V, D], optional.
+        sin: C[*P, D], optional. [length, D] or [1, length, 1, D]. Without tables, the angles
+            come from the base.
+        cos: C[*P, D], optional.
+        position_ids: I[Y, X] if time_major else I[X, Y], optional, each element has 0 <=
+            position_ids < (prod(P) if present(sin) else 100). [batch, length]. It picks rows
+            of the tables; one outside them gives NaN.
+        use_neox_rotary_style: bool = true. True pairs neighbours, as in Paddle. Hugging
+            Face's Llama needs False.
+        time_major: bool = false.
+        rotary_emb_base: float = 10000.0.
+
+    Returns:
+        out_q: T[X, Y, H, D].
+        out_k: T[X, Y, K, D], only if present(k).
+        out_v: T[X, Y, V, D], only if present(v).
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+        C in (T, acc(T))
+        I in (int32, int64)
+        D % 2 == 0: heads of an even size
+        present(sin) == present(cos): both `sin` and `cos`, or neither
+        len(P) == 1 or (len(P) == 3 and P[0] == 1 and (P[2] == 1)): tables of shape [length,
+            D] or [1, length, 1, D]
+        present(position_ids) or prod(P) == (X if time_major else Y): a row of the tables for
+            each position, or `position_ids`
+        rotary_emb_base > 0
+    """
+    return _ops.fused_rotary_position_embedding.call(
+        (q, k, v, sin, cos, position_ids),
+        (use_neox_rotary_style, time_major, rotary_emb_base),
+    )
+
+
+@_binds(_ops.cross_entropy_rows)
+def cross_entropy_rows(
+    logits: Array,
+    target: Array,
+    *,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+) -> Array:
+    """The cross entropy of each row, as in `cross_entropy` with no reduction.
+
+    Args:
+        logits: T[*B, V].
+        target: I[*B], each element has 0 <= target < V or target == ignore_index. The class
+            of each row. One out of range, if not ignored, makes its loss NaN.
+        ignore_index: int = -100. A target whose row has no loss and no gradient.
+        label_smoothing: float = 0.0. The share of the target that is spread evenly over all
+            classes.
+        softcap: float = null. Replaces the logits by softcap * tanh(logits / softcap).
+        z_loss: float = 0.0. Adds this times the square of the logsumexp.
+
+    Returns:
+        loss: acc(T)[*B].
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+        I in (int32, int64)
+        0 <= label_smoothing <= 1
+        0 < softcap < inf
+    """
+    return _ops.cross_entropy_rows.call(
+        (logits, target),
+        (ignore_index, label_smoothing, softcap, z_loss),
+    )
+
+
+@_binds(_ops.reduce_losses)
+def reduce_losses(
+    losses: Array,
+    target: Array,
+    *,
+    ignore_index: int = -100,
+    reduction: Literal["mean", "sum"] = "mean",
+) -> Array:
+    """The sum of `losses`, or that over the number of targets that count, if any does.
+
+    Args:
+        losses: T[M].
+        target: I[N].
+        ignore_index: int = -100.
+        reduction: enum(mean, sum) = mean.
+
+    Returns:
+        loss: T[].
+
+    Where:
+        T in (float32, float64)
+        I in (int32, int64)
+    """
+    return _ops.reduce_losses.call((losses, target), (ignore_index, reduction))
+
+
+@_binds(_ops.cross_entropy)
+def cross_entropy(
+    logits: Array,
+    target: Array,
+    *,
+    ignore_index: int = -100,
+    reduction: Literal["mean", "sum", "none"] = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+) -> Array:
+    """The cross entropy of logits, whose last axis is the classes, against each row's target.
+
+    Args:
+        logits: T[*B, V].
+        target: I[*B], each element has 0 <= target < V or target == ignore_index. The class
+            of each row. One out of range, if not ignored, makes its loss NaN.
+        ignore_index: int = -100. A target whose row has no loss and no gradient.
+        reduction: enum(mean, sum, none) = mean. `mean` is over the targets that count, and is
+            0 if none does.
+        label_smoothing: float = 0.0. The share of the target that is spread evenly over all
+            classes.
+        softcap: float = null. Replaces the logits by softcap * tanh(logits / softcap).
+        z_loss: float = 0.0. Adds this times the square of the logsumexp.
+
+    Returns:
+        loss: acc(T)[*(*B,) if reduction == none else ()].
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+        I in (int32, int64)
+        0 <= label_smoothing <= 1
+        0 < softcap < inf
+    """
+    return _ops.cross_entropy.call(
+        (logits, target),
+        (ignore_index, reduction, label_smoothing, softcap, z_loss),
+    )
+
+
+@_binds(_ops.linear_cross_entropy)
+def linear_cross_entropy(
+    x: Array,
+    weight: Array,
+    target: Array,
+    bias: Array | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: Literal["mean", "sum", "none"] = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+) -> Array:
+    """The cross entropy of x @ weight.T + bias. It holds only a few thousand rows of logits.
+
+    Args:
+        x: T[*B, E].
+        weight: T[V, E].
+        target: I[*B], each element has 0 <= target < V or target == ignore_index. The class
+            of each row. One out of range, if not ignored, makes its loss NaN.
+        bias: T[V], optional.
+        ignore_index: int = -100. A target whose row has no loss and no gradient.
+        reduction: enum(mean, sum, none) = mean. `mean` is over the targets that count, and is
+            0 if none does.
+        label_smoothing: float = 0.0. The share of the target that is spread evenly over all
+            classes.
+        softcap: float = null. Replaces the logits by softcap * tanh(logits / softcap).
+        z_loss: float = 0.0. Adds this times the square of the logsumexp.
+
+    Returns:
+        loss: acc(T)[*(*B,) if reduction == none else ()].
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+        I in (int32, int64)
+        0 <= label_smoothing <= 1
+        0 < softcap < inf
+    """
+    return _ops.linear_cross_entropy.call(
+        (x, weight, target, bias),
+        (ignore_index, reduction, label_smoothing, softcap, z_loss),
+    )
 
 
 @_binds(_ops.fused_dropout_add)

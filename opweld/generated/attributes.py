@@ -8,6 +8,7 @@ Each function returns the attributes, and whether the call draws random numbers.
 
 from __future__ import annotations
 
+import math as _math
 from builtins import bool as _bool
 from builtins import float as _float
 from builtins import str as _str
@@ -207,11 +208,38 @@ def skip_layernorm(epsilon: Any, begin_norm_axis: Any) -> tuple[tuple[Any, ...],
     return (epsilon, begin_norm_axis), _draws
 
 
-def fused_rms_norm(epsilon: Any) -> tuple[tuple[Any, ...], bool]:
+def fused_rms_norm(epsilon: Any, unit_offset: Any) -> tuple[tuple[Any, ...], bool]:
     if epsilon.__class__ is not _float:
         epsilon = _cast.to_float("fused_rms_norm", "epsilon", epsilon)
+    if unit_offset.__class__ is not _bool:
+        unit_offset = _cast.to_bool("fused_rms_norm", "unit_offset", unit_offset)
     if not (epsilon >= 0):
         raise _rules.unmet("fused_rms_norm", "epsilon >= 0", epsilon=epsilon)
+    _draws = False
+    return (epsilon, unit_offset), _draws
+
+
+def rms_norm_quantize(epsilon: Any, dtype: Any) -> tuple[tuple[Any, ...], bool]:
+    if epsilon.__class__ is not _float:
+        epsilon = _cast.to_float("rms_norm_quantize", "epsilon", epsilon)
+    dtype = _cast.to_dtype("rms_norm_quantize", "dtype", dtype)
+    if not (epsilon >= 0):
+        raise _rules.unmet("rms_norm_quantize", "epsilon >= 0", epsilon=epsilon)
+    if dtype not in ("float8_e4m3fn", "float8_e5m2", "int8"):
+        raise _rules.unmet(
+            "rms_norm_quantize",
+            "dtype in (float8_e4m3fn, float8_e5m2, int8)",
+            dtype=dtype,
+        )
+    _draws = False
+    return (epsilon, dtype), _draws
+
+
+def adaptive_layer_norm(epsilon: Any) -> tuple[tuple[Any, ...], bool]:
+    if epsilon.__class__ is not _float:
+        epsilon = _cast.to_float("adaptive_layer_norm", "epsilon", epsilon)
+    if not (epsilon >= 0):
+        raise _rules.unmet("adaptive_layer_norm", "epsilon >= 0", epsilon=epsilon)
     _draws = False
     return (epsilon,), _draws
 
@@ -221,9 +249,214 @@ def fused_swiglu() -> tuple[tuple[Any, ...], bool]:
     return (), _draws
 
 
-def fused_geglu() -> tuple[tuple[Any, ...], bool]:
+def fused_geglu(approximate: Any) -> tuple[tuple[Any, ...], bool]:
+    if approximate.__class__ is not _str or approximate not in ("none", "tanh"):
+        approximate = _cast.to_enum(
+            "fused_geglu",
+            "approximate",
+            approximate,
+            {"none": "none", "tanh": "tanh"},
+        )
     _draws = False
-    return (), _draws
+    return (approximate,), _draws
+
+
+def fused_glu(activation: Any) -> tuple[tuple[Any, ...], bool]:
+    if activation.__class__ is not _str or activation not in ("silu", "gelu", "gelu_tanh"):
+        activation = _cast.to_enum(
+            "fused_glu",
+            "activation",
+            activation,
+            {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_tanh"},
+        )
+    _draws = False
+    return (activation,), _draws
+
+
+def fused_bias_act(act_method: Any) -> tuple[tuple[Any, ...], bool]:
+    if act_method.__class__ is not _str or act_method not in ("none", "relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu"):  # noqa: E501
+        act_method = _cast.to_enum(
+            "fused_bias_act",
+            "act_method",
+            act_method,
+            {
+                "none": "none",
+                "relu": "relu",
+                "gelu": "gelu",
+                "gelu_tanh": "gelu_tanh",
+                "silu": "silu",
+                "swiglu": "swiglu",
+                "geglu": "geglu",
+            },
+        )
+    _draws = False
+    return (act_method,), _draws
+
+
+def rotary_embedding(interleaved: Any) -> tuple[tuple[Any, ...], bool]:
+    if interleaved.__class__ is not _bool:
+        interleaved = _cast.to_bool("rotary_embedding", "interleaved", interleaved)
+    _draws = False
+    return (interleaved,), _draws
+
+
+def rotary_tables(
+    width: Any,
+    base: Any,
+    interleaved: Any,
+    dtype: Any,
+) -> tuple[tuple[Any, ...], bool]:
+    width = _cast.to_int("rotary_tables", "width", width)
+    if base.__class__ is not _float:
+        base = _cast.to_float("rotary_tables", "base", base)
+    if interleaved.__class__ is not _bool:
+        interleaved = _cast.to_bool("rotary_tables", "interleaved", interleaved)
+    dtype = _cast.to_dtype("rotary_tables", "dtype", dtype)
+    if not (width >= 0 and width % 2 == 0):
+        raise _rules.unmet("rotary_tables", "an even width", width=width)
+    if not (base > 0):
+        raise _rules.unmet("rotary_tables", "base > 0", base=base)
+    if dtype not in ("float16", "bfloat16", "float32", "float64"):
+        raise _rules.unmet(
+            "rotary_tables",
+            "dtype in (float16, bfloat16, float32, float64)",
+            dtype=dtype,
+        )
+    _draws = False
+    return (width, base, interleaved, dtype), _draws
+
+
+def fused_rotary_position_embedding(
+    use_neox_rotary_style: Any,
+    time_major: Any,
+    rotary_emb_base: Any,
+) -> tuple[tuple[Any, ...], bool]:
+    if use_neox_rotary_style.__class__ is not _bool:
+        use_neox_rotary_style = _cast.to_bool(
+            "fused_rotary_position_embedding",
+            "use_neox_rotary_style",
+            use_neox_rotary_style,
+        )
+    if time_major.__class__ is not _bool:
+        time_major = _cast.to_bool("fused_rotary_position_embedding", "time_major", time_major)
+    if rotary_emb_base.__class__ is not _float:
+        rotary_emb_base = _cast.to_float(
+            "fused_rotary_position_embedding",
+            "rotary_emb_base",
+            rotary_emb_base,
+        )
+    if not (rotary_emb_base > 0):
+        raise _rules.unmet(
+            "fused_rotary_position_embedding",
+            "rotary_emb_base > 0",
+            rotary_emb_base=rotary_emb_base,
+        )
+    _draws = False
+    return (use_neox_rotary_style, time_major, rotary_emb_base), _draws
+
+
+def cross_entropy_rows(
+    ignore_index: Any,
+    label_smoothing: Any,
+    softcap: Any,
+    z_loss: Any,
+) -> tuple[tuple[Any, ...], bool]:
+    ignore_index = _cast.to_int("cross_entropy_rows", "ignore_index", ignore_index)
+    if label_smoothing.__class__ is not _float:
+        label_smoothing = _cast.to_float("cross_entropy_rows", "label_smoothing", label_smoothing)
+    if softcap is not None and softcap.__class__ is not _float:
+        softcap = _cast.to_float("cross_entropy_rows", "softcap", softcap)
+    if z_loss.__class__ is not _float:
+        z_loss = _cast.to_float("cross_entropy_rows", "z_loss", z_loss)
+    if not (0 <= label_smoothing <= 1):
+        raise _rules.unmet(
+            "cross_entropy_rows",
+            "0 <= label_smoothing <= 1",
+            label_smoothing=label_smoothing,
+        )
+    if softcap is not None and not (0 < softcap < _math.inf):
+        raise _rules.unmet("cross_entropy_rows", "0 < softcap < inf", softcap=softcap)
+    _draws = False
+    return (ignore_index, label_smoothing, softcap, z_loss), _draws
+
+
+def reduce_losses(ignore_index: Any, reduction: Any) -> tuple[tuple[Any, ...], bool]:
+    ignore_index = _cast.to_int("reduce_losses", "ignore_index", ignore_index)
+    if reduction.__class__ is not _str or reduction not in ("mean", "sum"):
+        reduction = _cast.to_enum(
+            "reduce_losses",
+            "reduction",
+            reduction,
+            {"mean": "mean", "sum": "sum"},
+        )
+    _draws = False
+    return (ignore_index, reduction), _draws
+
+
+def cross_entropy(
+    ignore_index: Any,
+    reduction: Any,
+    label_smoothing: Any,
+    softcap: Any,
+    z_loss: Any,
+) -> tuple[tuple[Any, ...], bool]:
+    ignore_index = _cast.to_int("cross_entropy", "ignore_index", ignore_index)
+    if reduction.__class__ is not _str or reduction not in ("mean", "sum", "none"):
+        reduction = _cast.to_enum(
+            "cross_entropy",
+            "reduction",
+            reduction,
+            {"mean": "mean", "sum": "sum", "none": "none"},
+        )
+    if label_smoothing.__class__ is not _float:
+        label_smoothing = _cast.to_float("cross_entropy", "label_smoothing", label_smoothing)
+    if softcap is not None and softcap.__class__ is not _float:
+        softcap = _cast.to_float("cross_entropy", "softcap", softcap)
+    if z_loss.__class__ is not _float:
+        z_loss = _cast.to_float("cross_entropy", "z_loss", z_loss)
+    if not (0 <= label_smoothing <= 1):
+        raise _rules.unmet(
+            "cross_entropy",
+            "0 <= label_smoothing <= 1",
+            label_smoothing=label_smoothing,
+        )
+    if softcap is not None and not (0 < softcap < _math.inf):
+        raise _rules.unmet("cross_entropy", "0 < softcap < inf", softcap=softcap)
+    _draws = False
+    return (ignore_index, reduction, label_smoothing, softcap, z_loss), _draws
+
+
+def linear_cross_entropy(
+    ignore_index: Any,
+    reduction: Any,
+    label_smoothing: Any,
+    softcap: Any,
+    z_loss: Any,
+) -> tuple[tuple[Any, ...], bool]:
+    ignore_index = _cast.to_int("linear_cross_entropy", "ignore_index", ignore_index)
+    if reduction.__class__ is not _str or reduction not in ("mean", "sum", "none"):
+        reduction = _cast.to_enum(
+            "linear_cross_entropy",
+            "reduction",
+            reduction,
+            {"mean": "mean", "sum": "sum", "none": "none"},
+        )
+    if label_smoothing.__class__ is not _float:
+        label_smoothing = _cast.to_float("linear_cross_entropy", "label_smoothing", label_smoothing)
+    if softcap is not None and softcap.__class__ is not _float:
+        softcap = _cast.to_float("linear_cross_entropy", "softcap", softcap)
+    if z_loss.__class__ is not _float:
+        z_loss = _cast.to_float("linear_cross_entropy", "z_loss", z_loss)
+    if not (0 <= label_smoothing <= 1):
+        raise _rules.unmet(
+            "linear_cross_entropy",
+            "0 <= label_smoothing <= 1",
+            label_smoothing=label_smoothing,
+        )
+    if softcap is not None and not (0 < softcap < _math.inf):
+        raise _rules.unmet("linear_cross_entropy", "0 < softcap < inf", softcap=softcap)
+    _draws = False
+    return (ignore_index, reduction, label_smoothing, softcap, z_loss), _draws
 
 
 def fused_dropout_add(p: Any, training: Any) -> tuple[tuple[Any, ...], bool]:

@@ -14,15 +14,21 @@ import math as _math
 from typing import Any, Literal
 
 from opweld.runtime import rules as _rules
-from opweld.runtime.meta import Meta
+from opweld.runtime.meta import DTypeLike, Meta
 from opweld.runtime.random import GeneratorLike
 
 from . import attributes as _attributes
 from . import outputs as _outputs
 
 __all__ = [
+    "adaptive_layer_norm",
+    "adaptive_layer_norm_grad",
+    "cross_entropy",
+    "cross_entropy_rows",
+    "cross_entropy_rows_grad",
     "fc",
     "fused_attention",
+    "fused_bias_act",
     "fused_bias_dropout_residual_layer_norm",
     "fused_bias_dropout_residual_layer_norm_grad",
     "fused_dropout_act_bias",
@@ -33,11 +39,14 @@ __all__ = [
     "fused_geglu",
     "fused_geglu_grad",
     "fused_gemm_epilogue",
+    "fused_glu",
+    "fused_glu_grad",
     "fused_multi_head_attention",
     "fused_residual_dropout_bias",
     "fused_residual_dropout_bias_grad",
     "fused_rms_norm",
     "fused_rms_norm_grad",
+    "fused_rotary_position_embedding",
     "fused_scale_mask_softmax",
     "fused_scale_mask_softmax_dropout",
     "fused_scale_mask_softmax_dropout_grad",
@@ -46,6 +55,13 @@ __all__ = [
     "fused_scale_tril_softmax_mask_scale_grad",
     "fused_swiglu",
     "fused_swiglu_grad",
+    "linear_cross_entropy",
+    "reduce_losses",
+    "reduce_losses_grad",
+    "rms_norm_quantize",
+    "rotary_embedding",
+    "rotary_embedding_grad",
+    "rotary_tables",
     "scaled_dot_product_attention",
     "scaled_dot_product_attention_grad",
     "skip_layernorm",
@@ -520,23 +536,26 @@ def skip_layernorm_grad(
 
 def fused_rms_norm(
     x: Meta,
-    weight: Meta,
+    weight: Meta | None = None,
     residual: Meta | None = None,
     *,
     epsilon: float = 1e-06,
+    unit_offset: bool = False,
 ) -> _outputs.FusedRmsNormOutputs[Meta]:
     """The outputs of `fused_rms_norm`."""
-    _attributes.fused_rms_norm(epsilon)
-    with _rules.Checker("fused_rms_norm", x=x, weight=weight) as _check:
+    _attributes.fused_rms_norm(epsilon, unit_offset)
+    with _rules.Checker("fused_rms_norm", x=x) as _check:
         T = _check.bind_dtype("T", "x", x, ("float16", "bfloat16", "float32", "float64"))
         R = T
         if residual is not None:
             R = _check.bind_dtype("R", "residual", residual, (T, _rules.acc(T)))
-        W = _check.bind_dtype("W", "weight", weight, (T, _rules.acc(T)))
+        if weight is not None:
+            W = _check.bind_dtype("W", "weight", weight, (T, _rules.acc(T)))
         _check.rank("x", x, "[*B, H]", at_least=1)
         B = _check.bind("B", x.shape[:-1], "x", x)
         H = _check.bind("H", x.shape[-1], "x", x)
-        _check.shape("weight", weight, "[H]", (H,))
+        if weight is not None:
+            _check.shape("weight", weight, "[H]", (H,))
         if residual is not None:
             _check.shape("residual", residual, "[*B, H]", (*B, H))
         return _outputs.FusedRmsNormOutputs(
@@ -548,15 +567,22 @@ def fused_rms_norm(
 def fused_rms_norm_grad(
     *,
     x: Meta,
-    weight: Meta,
+    weight: Meta | None = None,
     residual: Meta | None = None,
     y_grad: Meta | None = None,
     h_grad: Meta | None = None,
     epsilon: float = 1e-06,
+    unit_offset: bool = False,
 ) -> _outputs.FusedRmsNormGradOutputs[Meta]:
     """The outputs of `fused_rms_norm_grad`."""
-    with _rules.Checker("fused_rms_norm_grad", x=x, weight=weight) as _check:
-        _forward = fused_rms_norm(x=x, weight=weight, residual=residual, epsilon=epsilon)
+    with _rules.Checker("fused_rms_norm_grad", x=x) as _check:
+        _forward = fused_rms_norm(
+            x=x,
+            weight=weight,
+            residual=residual,
+            epsilon=epsilon,
+            unit_offset=unit_offset,
+        )
         if y_grad is not None:
             _check.like("y_grad", y_grad, "y", _forward.y)
         if h_grad is not None:
@@ -566,6 +592,88 @@ def fused_rms_norm_grad(
             weight_grad=weight,
             residual_grad=_rules.unless_like(residual, x or residual),
         )
+
+
+def rms_norm_quantize(
+    x: Meta,
+    weight: Meta,
+    residual: Meta | None = None,
+    *,
+    epsilon: float = 1e-06,
+    dtype: DTypeLike = "float8_e4m3fn",
+) -> _outputs.RmsNormQuantizeOutputs[Meta]:
+    """The outputs of `rms_norm_quantize`."""
+    _values, _ = _attributes.rms_norm_quantize(epsilon, dtype)
+    dtype = _values[1]
+    with _rules.Checker("rms_norm_quantize", x=x, weight=weight) as _check:
+        T = _check.bind_dtype("T", "x", x, ("float16", "bfloat16", "float32", "float64"))
+        R = T
+        if residual is not None:
+            R = _check.bind_dtype("R", "residual", residual, (T, _rules.acc(T)))
+        W = _check.bind_dtype("W", "weight", weight, (T, _rules.acc(T)))
+        _check.rank("x", x, "[*B, H]", at_least=1)
+        B = _check.bind("B", x.shape[:-1], "x", x)
+        H = _check.bind("H", x.shape[-1], "x", x)
+        _check.shape("weight", weight, "[H]", (H,))
+        if residual is not None:
+            _check.shape("residual", residual, "[*B, H]", (*B, H))
+        return _outputs.RmsNormQuantizeOutputs(
+            q=_check.output("q", (*B, H), dtype),
+            scale=_check.output("scale", B, "float32"),
+            h=_check.output("h", (*B, H), R) if residual is not None else None,
+        )
+
+
+def adaptive_layer_norm(
+    x: Meta,
+    scale: Meta,
+    shift: Meta,
+    *,
+    epsilon: float = 1e-06,
+) -> _outputs.AdaptiveLayerNormOutputs[Meta]:
+    """The outputs of `adaptive_layer_norm`."""
+    _attributes.adaptive_layer_norm(epsilon)
+    with _rules.Checker("adaptive_layer_norm", x=x, scale=scale, shift=shift) as _check:
+        T = _check.bind_dtype("T", "x", x, ("float16", "bfloat16", "float32", "float64"))
+        W = _check.bind_dtype("W", "scale", scale, (T, _rules.acc(T)))
+        _check.dtype("shift", shift, W, "W")
+        _check.rank("x", x, "[*B, H]", at_least=1)
+        B = _check.bind("B", x.shape[:-1], "x", x)
+        H = _check.bind("H", x.shape[-1], "x", x)
+        _check.shape("scale", scale, "[~*B, H]", (*_rules.or_ones(B), H))
+        _check.shape("shift", shift, "[~*B, H]", (*_rules.or_ones(B), H))
+        return _outputs.AdaptiveLayerNormOutputs(
+            y=_check.output("y", (*B, H), T),
+            row_sum=_check.output("row_sum", B, _rules.acc(T)),
+            row_sum_2=_check.output("row_sum_2", B, _rules.acc(T)),
+        )
+
+
+def adaptive_layer_norm_grad(
+    *,
+    x: Meta,
+    scale: Meta,
+    shift: Meta,
+    row_sum: Meta,
+    row_sum_2: Meta,
+    y_grad: Meta,
+    epsilon: float = 1e-06,
+) -> _outputs.AdaptiveLayerNormGradOutputs[Meta]:
+    """The outputs of `adaptive_layer_norm_grad`."""
+    with _rules.Checker(
+        "adaptive_layer_norm_grad",
+        x=x,
+        scale=scale,
+        shift=shift,
+        row_sum=row_sum,
+        row_sum_2=row_sum_2,
+        y_grad=y_grad,
+    ) as _check:
+        _forward = adaptive_layer_norm(x=x, scale=scale, shift=shift, epsilon=epsilon)
+        _check.like("row_sum", row_sum, "row_sum", _forward.row_sum)
+        _check.like("row_sum_2", row_sum_2, "row_sum_2", _forward.row_sum_2)
+        _check.like("y_grad", y_grad, "y", _forward.y)
+        return _outputs.AdaptiveLayerNormGradOutputs(x_grad=x, scale_grad=scale, shift_grad=shift)
 
 
 def fused_swiglu(gate: Meta, up: Meta) -> _outputs.FusedSwigluOutputs[Meta]:
@@ -593,8 +701,14 @@ def fused_swiglu_grad(
         return _outputs.FusedSwigluGradOutputs(gate_grad=gate, up_grad=up)
 
 
-def fused_geglu(gate: Meta, up: Meta) -> _outputs.FusedGegluOutputs[Meta]:
+def fused_geglu(
+    gate: Meta,
+    up: Meta,
+    *,
+    approximate: Literal["none", "tanh"] = "none",
+) -> _outputs.FusedGegluOutputs[Meta]:
     """The outputs of `fused_geglu`."""
+    _attributes.fused_geglu(approximate)
     with _rules.Checker("fused_geglu", gate=gate, up=up) as _check:
         T = _check.bind_dtype("T", "gate", gate, ("float16", "bfloat16", "float32", "float64"))
         _check.dtype("up", up, T, "T")
@@ -610,12 +724,422 @@ def fused_geglu_grad(
     gate: Meta,
     up: Meta,
     out_grad: Meta,
+    approximate: Literal["none", "tanh"] = "none",
 ) -> _outputs.FusedGegluGradOutputs[Meta]:
     """The outputs of `fused_geglu_grad`."""
     with _rules.Checker("fused_geglu_grad", gate=gate, up=up, out_grad=out_grad) as _check:
-        _forward = fused_geglu(gate=gate, up=up)
+        _forward = fused_geglu(gate=gate, up=up, approximate=approximate)
         _check.like("out_grad", out_grad, "out", _forward.out)
         return _outputs.FusedGegluGradOutputs(gate_grad=gate, up_grad=up)
+
+
+def fused_glu(
+    x: Meta,
+    bias: Meta | None = None,
+    *,
+    activation: Literal["silu", "gelu", "gelu_tanh"] = "silu",
+) -> _outputs.FusedGluOutputs[Meta]:
+    """The outputs of `fused_glu`."""
+    _attributes.fused_glu(activation)
+    with _rules.Checker("fused_glu", x=x) as _check:
+        T = _check.bind_dtype("T", "x", x, ("float16", "bfloat16", "float32", "float64"))
+        if bias is not None:
+            _check.dtype("bias", bias, T, "T")
+        _check.rank("x", x, "[*B, W]", at_least=1)
+        B = _check.bind("B", x.shape[:-1], "x", x)
+        W = _check.bind("W", x.shape[-1], "x", x)
+        _check.require(W % 2 == 0, "an even width", x=x)
+        if bias is not None:
+            _check.shape("bias", bias, "[W]", (W,))
+        return _outputs.FusedGluOutputs(out=_check.output("out", (*B, W // 2), T))
+
+
+def fused_glu_grad(
+    *,
+    x: Meta,
+    bias: Meta | None = None,
+    out_grad: Meta,
+    activation: Literal["silu", "gelu", "gelu_tanh"] = "silu",
+) -> _outputs.FusedGluGradOutputs[Meta]:
+    """The outputs of `fused_glu_grad`."""
+    with _rules.Checker("fused_glu_grad", x=x, out_grad=out_grad) as _check:
+        _forward = fused_glu(x=x, bias=bias, activation=activation)
+        _check.like("out_grad", out_grad, "out", _forward.out)
+        return _outputs.FusedGluGradOutputs(x_grad=x, bias_grad=bias)
+
+
+def fused_bias_act(
+    x: Meta,
+    bias: Meta | None = None,
+    *,
+    act_method: Literal["none", "relu", "gelu", "gelu_tanh", "silu", "swiglu", "geglu"] = "gelu",
+) -> _outputs.FusedBiasActOutputs[Meta]:
+    """The outputs of `fused_bias_act`."""
+    _values, _ = _attributes.fused_bias_act(act_method)
+    act_method = _values[0]
+    with _rules.Checker("fused_bias_act", x=x) as _check:
+        T = _check.bind_dtype("T", "x", x, ("float16", "bfloat16", "float32", "float64"))
+        if bias is not None:
+            _check.dtype("bias", bias, T, "T")
+        _check.rank("x", x, "[*B, W]", at_least=1)
+        B = _check.bind("B", x.shape[:-1], "x", x)
+        W = _check.bind("W", x.shape[-1], "x", x)
+        gated = _check.bind(
+            "gated",
+            act_method in ("swiglu", "geglu"),
+            "act_method in (swiglu, geglu)",
+        )
+        _check.require(
+            W % 2 == 0 or not gated,
+            "an even width for a gated activation",
+            act_method=act_method,
+            x=x,
+        )
+        if bias is not None:
+            _check.shape("bias", bias, "[W]", (W,))
+        return _outputs.FusedBiasActOutputs(
+            out=_check.output("out", (*B, W // 2 if gated else W), T),
+        )
+
+
+def rotary_embedding(
+    x: Meta,
+    cos: Meta,
+    sin: Meta,
+    *,
+    interleaved: bool = False,
+) -> _outputs.RotaryEmbeddingOutputs[Meta]:
+    """The outputs of `rotary_embedding`."""
+    _attributes.rotary_embedding(interleaved)
+    with _rules.Checker("rotary_embedding", x=x, cos=cos, sin=sin) as _check:
+        T = _check.bind_dtype("T", "x", x, ("float16", "bfloat16", "float32", "float64"))
+        C = _check.bind_dtype("C", "cos", cos, (T, _rules.acc(T)))
+        _check.dtype("sin", sin, C, "C")
+        _check.rank("x", x, "[*B, D]", at_least=1)
+        B = _check.bind("B", x.shape[:-1], "x", x)
+        D = _check.bind("D", x.shape[-1], "x", x)
+        _check.rank("cos", cos, "[~*B, R]", at_least=1)
+        R = _check.bind("R", cos.shape[-1], "cos", cos)
+        _check.require(
+            R % 2 == 0 and R <= D,
+            "tables of an even width, no wider than `x`",
+            cos=cos,
+            x=x,
+        )
+        _check.require(
+            R // 2 == (R + 1) // 2,
+            "`-head[1::2]` and `head[::2]` to have one width (R // 2 == (R + 1) // 2)",
+            cos=cos,
+        )
+        _check.shape("cos", cos, "[~*B, R]", (*_rules.or_ones(B), R))
+        _check.shape("sin", sin, "[~*B, R]", (*_rules.or_ones(B), R))
+        return _outputs.RotaryEmbeddingOutputs(y=_check.output("y", (*B, D), T))
+
+
+def rotary_embedding_grad(
+    *,
+    x: Meta,
+    cos: Meta,
+    sin: Meta,
+    y_grad: Meta,
+    interleaved: bool = False,
+) -> _outputs.RotaryEmbeddingGradOutputs[Meta]:
+    """The outputs of `rotary_embedding_grad`."""
+    with _rules.Checker("rotary_embedding_grad", x=x, cos=cos, sin=sin, y_grad=y_grad) as _check:
+        _forward = rotary_embedding(x=x, cos=cos, sin=sin, interleaved=interleaved)
+        _check.like("y_grad", y_grad, "y", _forward.y)
+        return _outputs.RotaryEmbeddingGradOutputs(x_grad=x, cos_grad=cos, sin_grad=sin)
+
+
+def rotary_tables(
+    positions: Meta,
+    width: int,
+    *,
+    base: float = 10000.0,
+    interleaved: bool = False,
+    dtype: DTypeLike = "float32",
+) -> _outputs.RotaryTablesOutputs[Meta]:
+    """The outputs of `rotary_tables`."""
+    _values, _ = _attributes.rotary_tables(width, base, interleaved, dtype)
+    width = _values[0]
+    dtype = _values[3]
+    with _rules.Checker("rotary_tables", positions=positions) as _check:
+        I = _check.bind_dtype("I", "positions", positions, ("int32", "int64"))
+        _check.rank("positions", positions, "[*B, 1]", at_least=1)
+        B = _check.bind("B", positions.shape[:-1], "positions", positions)
+        _check.shape("positions", positions, "[*B, 1]", (*B, 1))
+        return _outputs.RotaryTablesOutputs(
+            cos=_check.output("cos", (*B, width), dtype),
+            sin=_check.output("sin", (*B, width), dtype),
+        )
+
+
+def fused_rotary_position_embedding(
+    q: Meta,
+    k: Meta | None = None,
+    v: Meta | None = None,
+    sin: Meta | None = None,
+    cos: Meta | None = None,
+    position_ids: Meta | None = None,
+    use_neox_rotary_style: bool = True,
+    time_major: bool = False,
+    rotary_emb_base: float = 10000.0,
+) -> _outputs.FusedRotaryPositionEmbeddingOutputs[Meta]:
+    """The outputs of `fused_rotary_position_embedding`."""
+    _values, _ = _attributes.fused_rotary_position_embedding(
+        use_neox_rotary_style,
+        time_major,
+        rotary_emb_base,
+    )
+    time_major = _values[1]
+    with _rules.Checker("fused_rotary_position_embedding", q=q) as _check:
+        T = _check.bind_dtype("T", "q", q, ("float16", "bfloat16", "float32", "float64"))
+        if sin is not None:
+            C = _check.bind_dtype("C", "sin", sin, (T, _rules.acc(T)))
+        if cos is not None:
+            C = _check.bind_dtype("C", "cos", cos, (T, _rules.acc(T)))
+        if position_ids is not None:
+            I = _check.bind_dtype("I", "position_ids", position_ids, ("int32", "int64"))
+        if k is not None:
+            _check.dtype("k", k, T, "T")
+        if v is not None:
+            _check.dtype("v", v, T, "T")
+        _check.rank("q", q, "[X, Y, H, D]", exactly=4)
+        X = _check.bind("X", q.shape[0], "q", q)
+        Y = _check.bind("Y", q.shape[1], "q", q)
+        H = _check.bind("H", q.shape[2], "q", q)
+        D = _check.bind("D", q.shape[3], "q", q)
+        if k is not None:
+            _check.rank("k", k, "[X, Y, K, D]", exactly=4)
+            K = _check.bind("K", k.shape[2], "k", k)
+        if v is not None:
+            _check.rank("v", v, "[X, Y, V, D]", exactly=4)
+            V = _check.bind("V", v.shape[2], "v", v)
+        if sin is not None:
+            _check.rank("sin", sin, "[*P, D]", at_least=1)
+            P = _check.bind("P", sin.shape[:-1], "sin", sin)
+        if cos is not None:
+            _check.rank("cos", cos, "[*P, D]", at_least=1)
+            P = _check.bind("P", cos.shape[:-1], "cos", cos)
+        _check.require(D % 2 == 0, "heads of an even size", q=q)
+        _check.require(
+            (sin is not None) == (cos is not None),
+            "both `sin` and `cos`, or neither",
+            cos=cos,
+            sin=sin,
+        )
+        if sin is not None or cos is not None:
+            _check.require(
+                _rules.length(P) == 1 or (_rules.length(P) == 3 and P[0] == 1 and (P[2] == 1)),
+                "tables of shape [length, D] or [1, length, 1, D]",
+                cos=cos,
+                sin=sin,
+            )
+            _check.require(
+                position_ids is not None or _rules.prod(P) == (X if time_major else Y),
+                "a row of the tables for each position, or `position_ids`",
+                cos=cos,
+                position_ids=position_ids,
+                q=q,
+                sin=sin,
+                time_major=time_major,
+            )
+        if k is not None:
+            _check.shape("k", k, "[X, Y, K, D]", (X, Y, K, D))
+        if v is not None:
+            _check.shape("v", v, "[X, Y, V, D]", (X, Y, V, D))
+        if sin is not None:
+            _check.shape("sin", sin, "[*P, D]", (*P, D))
+        if cos is not None:
+            _check.shape("cos", cos, "[*P, D]", (*P, D))
+        if position_ids is not None:
+            _check.shape(
+                "position_ids",
+                position_ids,
+                "[Y, X] if time_major else [X, Y]",
+                (Y, X) if time_major else (X, Y),
+            )
+        return _outputs.FusedRotaryPositionEmbeddingOutputs(
+            out_q=_check.output("out_q", (X, Y, H, D), T),
+            out_k=_check.output("out_k", (X, Y, K, D), T) if k is not None else None,
+            out_v=_check.output("out_v", (X, Y, V, D), T) if v is not None else None,
+        )
+
+
+def cross_entropy_rows(
+    logits: Meta,
+    target: Meta,
+    *,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+) -> _outputs.CrossEntropyRowsOutputs[Meta]:
+    """The outputs of `cross_entropy_rows`."""
+    _attributes.cross_entropy_rows(ignore_index, label_smoothing, softcap, z_loss)
+    with _rules.Checker("cross_entropy_rows", logits=logits, target=target) as _check:
+        T = _check.bind_dtype("T", "logits", logits, ("float16", "bfloat16", "float32", "float64"))
+        I = _check.bind_dtype("I", "target", target, ("int32", "int64"))
+        _check.rank("logits", logits, "[*B, V]", at_least=1)
+        B = _check.bind("B", logits.shape[:-1], "logits", logits)
+        V = _check.bind("V", logits.shape[-1], "logits", logits)
+        _check.shape("target", target, "[*B]", B)
+        return _outputs.CrossEntropyRowsOutputs(
+            loss=_check.output("loss", B, _rules.acc(T)),
+            row_max=_check.output("row_max", B, _rules.acc(T)),
+            exp_sum=_check.output("exp_sum", B, _rules.acc(T)),
+        )
+
+
+def cross_entropy_rows_grad(
+    *,
+    logits: Meta,
+    target: Meta,
+    row_max: Meta,
+    exp_sum: Meta,
+    loss_grad: Meta,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+) -> _outputs.CrossEntropyRowsGradOutputs[Meta]:
+    """The outputs of `cross_entropy_rows_grad`."""
+    with _rules.Checker(
+        "cross_entropy_rows_grad",
+        logits=logits,
+        target=target,
+        row_max=row_max,
+        exp_sum=exp_sum,
+        loss_grad=loss_grad,
+    ) as _check:
+        _forward = cross_entropy_rows(
+            logits=logits,
+            target=target,
+            ignore_index=ignore_index,
+            label_smoothing=label_smoothing,
+            softcap=softcap,
+            z_loss=z_loss,
+        )
+        _check.like("row_max", row_max, "row_max", _forward.row_max)
+        _check.like("exp_sum", exp_sum, "exp_sum", _forward.exp_sum)
+        _check.like("loss_grad", loss_grad, "loss", _forward.loss)
+        return _outputs.CrossEntropyRowsGradOutputs(logits_grad=logits)
+
+
+def reduce_losses(
+    losses: Meta,
+    target: Meta,
+    *,
+    ignore_index: int = -100,
+    reduction: Literal["mean", "sum"] = "mean",
+) -> _outputs.ReduceLossesOutputs[Meta]:
+    """The outputs of `reduce_losses`."""
+    _attributes.reduce_losses(ignore_index, reduction)
+    with _rules.Checker("reduce_losses", losses=losses, target=target) as _check:
+        T = _check.bind_dtype("T", "losses", losses, ("float32", "float64"))
+        I = _check.bind_dtype("I", "target", target, ("int32", "int64"))
+        _check.rank("losses", losses, "[M]", exactly=1)
+        M = _check.bind("M", losses.shape[0], "losses", losses)
+        _check.rank("target", target, "[N]", exactly=1)
+        N = _check.bind("N", target.shape[0], "target", target)
+        return _outputs.ReduceLossesOutputs(loss=_check.output("loss", (), T))
+
+
+def reduce_losses_grad(
+    *,
+    losses: Meta,
+    target: Meta,
+    loss_grad: Meta,
+    ignore_index: int = -100,
+    reduction: Literal["mean", "sum"] = "mean",
+) -> _outputs.ReduceLossesGradOutputs[Meta]:
+    """The outputs of `reduce_losses_grad`."""
+    with _rules.Checker(
+        "reduce_losses_grad",
+        losses=losses,
+        target=target,
+        loss_grad=loss_grad,
+    ) as _check:
+        _forward = reduce_losses(
+            losses=losses,
+            target=target,
+            ignore_index=ignore_index,
+            reduction=reduction,
+        )
+        _check.like("loss_grad", loss_grad, "loss", _forward.loss)
+        return _outputs.ReduceLossesGradOutputs(losses_grad=losses)
+
+
+def cross_entropy(
+    logits: Meta,
+    target: Meta,
+    *,
+    ignore_index: int = -100,
+    reduction: Literal["mean", "sum", "none"] = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+) -> _outputs.CrossEntropyOutputs[Meta]:
+    """The outputs of `cross_entropy`."""
+    _values, _ = _attributes.cross_entropy(
+        ignore_index,
+        reduction,
+        label_smoothing,
+        softcap,
+        z_loss,
+    )
+    reduction = _values[1]
+    with _rules.Checker("cross_entropy", logits=logits, target=target) as _check:
+        T = _check.bind_dtype("T", "logits", logits, ("float16", "bfloat16", "float32", "float64"))
+        I = _check.bind_dtype("I", "target", target, ("int32", "int64"))
+        _check.rank("logits", logits, "[*B, V]", at_least=1)
+        B = _check.bind("B", logits.shape[:-1], "logits", logits)
+        V = _check.bind("V", logits.shape[-1], "logits", logits)
+        _check.shape("target", target, "[*B]", B)
+        return _outputs.CrossEntropyOutputs(
+            loss=_check.output("loss", (*B,) if reduction == "none" else (), _rules.acc(T)),
+        )
+
+
+def linear_cross_entropy(
+    x: Meta,
+    weight: Meta,
+    target: Meta,
+    bias: Meta | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: Literal["mean", "sum", "none"] = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+) -> _outputs.LinearCrossEntropyOutputs[Meta]:
+    """The outputs of `linear_cross_entropy`."""
+    _values, _ = _attributes.linear_cross_entropy(
+        ignore_index,
+        reduction,
+        label_smoothing,
+        softcap,
+        z_loss,
+    )
+    reduction = _values[1]
+    with _rules.Checker("linear_cross_entropy", x=x, weight=weight, target=target) as _check:
+        T = _check.bind_dtype("T", "x", x, ("float16", "bfloat16", "float32", "float64"))
+        I = _check.bind_dtype("I", "target", target, ("int32", "int64"))
+        _check.dtype("weight", weight, T, "T")
+        if bias is not None:
+            _check.dtype("bias", bias, T, "T")
+        _check.rank("x", x, "[*B, E]", at_least=1)
+        B = _check.bind("B", x.shape[:-1], "x", x)
+        E = _check.bind("E", x.shape[-1], "x", x)
+        _check.rank("weight", weight, "[V, E]", exactly=2)
+        V = _check.bind("V", weight.shape[0], "weight", weight)
+        _check.shape("weight", weight, "[V, E]", (V, E))
+        _check.shape("target", target, "[*B]", B)
+        if bias is not None:
+            _check.shape("bias", bias, "[V]", (V,))
+        return _outputs.LinearCrossEntropyOutputs(
+            loss=_check.output("loss", (*B,) if reduction == "none" else (), _rules.acc(T)),
+        )
 
 
 def fused_dropout_add(

@@ -93,6 +93,24 @@ class FusedRmsNormGradOutputs(NamedTuple, Generic[Value]):
     residual_grad: Value | None
 
 
+class RmsNormQuantizeOutputs(NamedTuple, Generic[Value]):
+    q: Value
+    scale: Value
+    h: Value | None
+
+
+class AdaptiveLayerNormOutputs(NamedTuple, Generic[Value]):
+    y: Value
+    row_sum: Value
+    row_sum_2: Value
+
+
+class AdaptiveLayerNormGradOutputs(NamedTuple, Generic[Value]):
+    x_grad: Value | None
+    scale_grad: Value | None
+    shift_grad: Value | None
+
+
 class FusedSwigluOutputs(NamedTuple, Generic[Value]):
     out: Value
 
@@ -109,6 +127,66 @@ class FusedGegluOutputs(NamedTuple, Generic[Value]):
 class FusedGegluGradOutputs(NamedTuple, Generic[Value]):
     gate_grad: Value | None
     up_grad: Value | None
+
+
+class FusedGluOutputs(NamedTuple, Generic[Value]):
+    out: Value
+
+
+class FusedGluGradOutputs(NamedTuple, Generic[Value]):
+    x_grad: Value | None
+    bias_grad: Value | None
+
+
+class FusedBiasActOutputs(NamedTuple, Generic[Value]):
+    out: Value
+
+
+class RotaryEmbeddingOutputs(NamedTuple, Generic[Value]):
+    y: Value
+
+
+class RotaryEmbeddingGradOutputs(NamedTuple, Generic[Value]):
+    x_grad: Value | None
+    cos_grad: Value | None
+    sin_grad: Value | None
+
+
+class RotaryTablesOutputs(NamedTuple, Generic[Value]):
+    cos: Value
+    sin: Value
+
+
+class FusedRotaryPositionEmbeddingOutputs(NamedTuple, Generic[Value]):
+    out_q: Value
+    out_k: Value | None
+    out_v: Value | None
+
+
+class CrossEntropyRowsOutputs(NamedTuple, Generic[Value]):
+    loss: Value
+    row_max: Value
+    exp_sum: Value
+
+
+class CrossEntropyRowsGradOutputs(NamedTuple, Generic[Value]):
+    logits_grad: Value | None
+
+
+class ReduceLossesOutputs(NamedTuple, Generic[Value]):
+    loss: Value
+
+
+class ReduceLossesGradOutputs(NamedTuple, Generic[Value]):
+    losses_grad: Value | None
+
+
+class CrossEntropyOutputs(NamedTuple, Generic[Value]):
+    loss: Value
+
+
+class LinearCrossEntropyOutputs(NamedTuple, Generic[Value]):
+    loss: Value
 
 
 class FusedDropoutAddOutputs(NamedTuple, Generic[Value]):

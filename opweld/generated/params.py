@@ -330,7 +330,7 @@ fused_rms_norm_grad = Struct(
         Member("H", "H", "size"),
         Member("frame", "frame", "frame"),
     ),
-    constants=(),
+    constants=(Constant("unit_offset", "unit_offset", (False, True)),),
     include=_INCLUDE,
 )
 
@@ -343,6 +343,65 @@ fused_rms_norm = Struct(
         Member("residual", "residual", "input"),
         Member("y", "y", "output"),
         Member("h", "h", "output"),
+        Member("epsilon", "epsilon", "float"),
+        Member("B", "B", "size"),
+        Member("H", "H", "size"),
+        Member("frame", "frame", "frame"),
+    ),
+    constants=(Constant("unit_offset", "unit_offset", (False, True)),),
+    include=_INCLUDE,
+)
+
+rms_norm_quantize = Struct(
+    name="RmsNormQuantizeParams",
+    header="rms_norm_quantize.cuh",
+    members=(
+        Member("x", "x", "input"),
+        Member("weight", "weight", "input"),
+        Member("residual", "residual", "input"),
+        Member("q", "q", "output"),
+        Member("scale", "scale", "output"),
+        Member("h", "h", "output"),
+        Member("epsilon", "epsilon", "float"),
+        Member("B", "B", "size"),
+        Member("H", "H", "size"),
+        Member("frame", "frame", "frame"),
+    ),
+    constants=(),
+    include=_INCLUDE,
+)
+
+adaptive_layer_norm_grad = Struct(
+    name="AdaptiveLayerNormGradParams",
+    header="adaptive_layer_norm_grad.cuh",
+    members=(
+        Member("x", "x", "input"),
+        Member("scale", "scale", "input"),
+        Member("row_sum", "row_sum", "input"),
+        Member("row_sum_2", "row_sum_2", "input"),
+        Member("y_grad", "y_grad", "input"),
+        Member("x_grad", "x_grad", "output"),
+        Member("scale_grad", "scale_grad", "output"),
+        Member("shift_grad", "shift_grad", "output"),
+        Member("epsilon", "epsilon", "float"),
+        Member("B", "B", "size"),
+        Member("H", "H", "size"),
+        Member("frame", "frame", "frame"),
+    ),
+    constants=(),
+    include=_INCLUDE,
+)
+
+adaptive_layer_norm = Struct(
+    name="AdaptiveLayerNormParams",
+    header="adaptive_layer_norm.cuh",
+    members=(
+        Member("x", "x", "input"),
+        Member("scale", "scale", "input"),
+        Member("shift", "shift", "input"),
+        Member("y", "y", "output"),
+        Member("row_sum", "row_sum", "output"),
+        Member("row_sum_2", "row_sum_2", "output"),
         Member("epsilon", "epsilon", "float"),
         Member("B", "B", "size"),
         Member("H", "H", "size"),
@@ -397,7 +456,7 @@ fused_geglu_grad = Struct(
         Member("H", "H", "size"),
         Member("frame", "frame", "frame"),
     ),
-    constants=(),
+    constants=(Constant("approximate", "approximate", ("none", "tanh")),),
     include=_INCLUDE,
 )
 
@@ -412,7 +471,167 @@ fused_geglu = Struct(
         Member("H", "H", "size"),
         Member("frame", "frame", "frame"),
     ),
+    constants=(Constant("approximate", "approximate", ("none", "tanh")),),
+    include=_INCLUDE,
+)
+
+fused_glu_grad = Struct(
+    name="FusedGluGradParams",
+    header="fused_glu_grad.cuh",
+    members=(
+        Member("x", "x", "input"),
+        Member("bias", "bias", "input"),
+        Member("out_grad", "out_grad", "input"),
+        Member("x_grad", "x_grad", "output"),
+        Member("bias_grad", "bias_grad", "output"),
+        Member("B", "B", "size"),
+        Member("W", "W", "size"),
+        Member("frame", "frame", "frame"),
+    ),
+    constants=(Constant("activation", "activation", ("silu", "gelu", "gelu_tanh")),),
+    include=_INCLUDE,
+)
+
+fused_glu = Struct(
+    name="FusedGluParams",
+    header="fused_glu.cuh",
+    members=(
+        Member("x", "x", "input"),
+        Member("bias", "bias", "input"),
+        Member("out", "out", "output"),
+        Member("B", "B", "size"),
+        Member("W", "W", "size"),
+        Member("frame", "frame", "frame"),
+    ),
+    constants=(Constant("activation", "activation", ("silu", "gelu", "gelu_tanh")),),
+    include=_INCLUDE,
+)
+
+rotary_embedding_grad = Struct(
+    name="RotaryEmbeddingGradParams",
+    header="rotary_embedding_grad.cuh",
+    members=(
+        Member("x", "x", "input"),
+        Member("cos", "cos", "input"),
+        Member("sin", "sin", "input"),
+        Member("y_grad", "y_grad", "input"),
+        Member("x_grad", "x_grad", "output"),
+        Member("cos_grad", "cos_grad", "output"),
+        Member("sin_grad", "sin_grad", "output"),
+        Member("B", "B", "size"),
+        Member("D", "D", "size"),
+        Member("R", "R", "size"),
+        Member("frame", "frame", "frame"),
+    ),
+    constants=(Constant("interleaved", "interleaved", (False, True)),),
+    include=_INCLUDE,
+)
+
+rotary_embedding = Struct(
+    name="RotaryEmbeddingParams",
+    header="rotary_embedding.cuh",
+    members=(
+        Member("x", "x", "input"),
+        Member("cos", "cos", "input"),
+        Member("sin", "sin", "input"),
+        Member("y", "y", "output"),
+        Member("B", "B", "size"),
+        Member("D", "D", "size"),
+        Member("R", "R", "size"),
+        Member("frame", "frame", "frame"),
+    ),
+    constants=(Constant("interleaved", "interleaved", (False, True)),),
+    include=_INCLUDE,
+)
+
+rotary_tables = Struct(
+    name="RotaryTablesParams",
+    header="rotary_tables.cuh",
+    members=(
+        Member("positions", "positions", "input"),
+        Member("cos", "cos", "output"),
+        Member("sin", "sin", "output"),
+        Member("width", "width", "int"),
+        Member("base", "base", "float"),
+        Member("B", "B", "size"),
+        Member("frame", "frame", "frame"),
+    ),
+    constants=(Constant("interleaved", "interleaved", (False, True)),),
+    include=_INCLUDE,
+)
+
+cross_entropy_rows_grad = Struct(
+    name="CrossEntropyRowsGradParams",
+    header="cross_entropy_rows_grad.cuh",
+    members=(
+        Member("logits", "logits", "input"),
+        Member("target", "target", "input"),
+        Member("row_max", "row_max", "input"),
+        Member("exp_sum", "exp_sum", "input"),
+        Member("loss_grad", "loss_grad", "input"),
+        Member("logits_grad", "logits_grad", "output"),
+        Member("ignore_index", "ignore_index", "int"),
+        Member("label_smoothing", "label_smoothing", "float"),
+        Member("softcap", "softcap", "optional_float"),
+        Member("z_loss", "z_loss", "float"),
+        Member("B", "B", "size"),
+        Member("V", "V", "size"),
+        Member("frame", "frame", "frame"),
+    ),
     constants=(),
+    include=_INCLUDE,
+)
+
+cross_entropy_rows = Struct(
+    name="CrossEntropyRowsParams",
+    header="cross_entropy_rows.cuh",
+    members=(
+        Member("logits", "logits", "input"),
+        Member("target", "target", "input"),
+        Member("loss", "loss", "output"),
+        Member("row_max", "row_max", "output"),
+        Member("exp_sum", "exp_sum", "output"),
+        Member("ignore_index", "ignore_index", "int"),
+        Member("label_smoothing", "label_smoothing", "float"),
+        Member("softcap", "softcap", "optional_float"),
+        Member("z_loss", "z_loss", "float"),
+        Member("B", "B", "size"),
+        Member("V", "V", "size"),
+        Member("frame", "frame", "frame"),
+    ),
+    constants=(),
+    include=_INCLUDE,
+)
+
+reduce_losses_grad = Struct(
+    name="ReduceLossesGradParams",
+    header="reduce_losses_grad.cuh",
+    members=(
+        Member("target", "target", "input"),
+        Member("loss_grad", "loss_grad", "input"),
+        Member("losses_grad", "losses_grad", "output"),
+        Member("ignore_index", "ignore_index", "int"),
+        Member("M", "M", "size"),
+        Member("N", "N", "size"),
+        Member("frame", "frame", "frame"),
+    ),
+    constants=(Constant("reduction", "reduction", ("mean", "sum")),),
+    include=_INCLUDE,
+)
+
+reduce_losses = Struct(
+    name="ReduceLossesParams",
+    header="reduce_losses.cuh",
+    members=(
+        Member("losses", "losses", "input"),
+        Member("target", "target", "input"),
+        Member("loss", "loss", "output"),
+        Member("ignore_index", "ignore_index", "int"),
+        Member("M", "M", "size"),
+        Member("N", "N", "size"),
+        Member("frame", "frame", "frame"),
+    ),
+    constants=(Constant("reduction", "reduction", ("mean", "sum")),),
     include=_INCLUDE,
 )
 

@@ -51,6 +51,13 @@ class Work(NamedTuple):
     """How many inputs it reads a row of."""
     stored: int
     """How many outputs it writes a row of."""
+    persistent: bool = False
+    """It sums over rows."""
+    one_pass: bool = False
+    short: bool = False
+    """Its chunks have fewer than 16 bytes."""
+    heavy: bool = False
+    """It has much to do once for each row."""
 
 
 class Tile(NamedTuple):
@@ -85,13 +92,19 @@ class Tile(NamedTuple):
         return self.staged_bytes(work) + staged_stores + sums
 
 
+_ONE_PASS = Tile(512, 4, 1, "streamed", 2)
+"""Two blocks to a multiprocessor, so that one loads while the other ends its row."""
+
+
 @lru_cache(maxsize=1024)
 def choose(work: Work, device: Device) -> Tile:
-    options = _with_column_sums if work.sum_bytes else _without_column_sums
+    options = _with_column_sums if work.persistent else _without_column_sums
     across = 1 if work.held else cdiv(work.chunks, _widest_unsplit(work, device))
     share = work._replace(chunks=cdiv(work.chunks, across))
     found = options(share, device, "split" if across > 1 else "resident")
-    streamed = Tile(_MAX_THREADS, 2, 1, "streamed", 1, persistent=work.sum_bytes > 0)
+    streamed = Tile(_MAX_THREADS, 2, 1, "streamed", 1, persistent=work.persistent)
+    if work.one_pass and work.chunks > _ONE_PASS.lanes * _ONE_PASS.chunks and not work.persistent:
+        return _ONE_PASS
     return min(found, default=(0, streamed))[1]
 
 
@@ -105,7 +118,8 @@ def _widest_unsplit(work: Work, device: Device) -> int:
 def _without_column_sums(work: Work, device: Device, sweep: Sweep) -> Iterator[tuple[float, Tile]]:
     """Small blocks, one pass each: the hardware balances them better than a loop can."""
     # More chunks share out a thread's set-up, where it has some; fewer keep more threads loading.
-    preferred = (4 if work.held <= 1 and (work.draws or work.ragged) else 2) + work.ragged
+    has_set_up = work.draws or work.ragged or work.short or work.heavy
+    preferred = (4 if work.held <= 1 and has_set_up else 2) + work.ragged
     for lanes, chunks, cost in _covers(work):
         groups = max(1, 128 // lanes) if lanes <= WARP or not work.held else 1
         registers = 32 + chunks * max(8, 4 * work.loaded, work.held * _words(work))
@@ -159,8 +173,8 @@ def _covers(work: Work) -> Iterator[tuple[int, int, float]]:
             # With so few lanes, one access to a row covers less than a cache line. Where rows
             # are ragged, a staged store joins them, which repairs that for the stores.
             scattered = {1: 1.0, 2: 0.5, 4: 0.03 if work.ragged else 0.3}.get(lanes, 0)
-            ends = 0.5 * work.ragged / chunks  # Each thread pays for them, whatever its share.
-            yield lanes, chunks, idle + scattered + ends
+            # Each thread pays for a row's ends and its set-up, whatever its share.
+            yield lanes, chunks, idle + scattered + (0.5 * work.ragged + 0.2 * work.heavy) / chunks
 
 
 def _can_join_rows(work: Work, lanes: int) -> bool:

@@ -18,11 +18,7 @@ def row_view(
     `vector` is the elements in a chunk. An input declared to `broadcast` gets the same compiled
     code whichever of its axes happen to be 1, so that a batch of one compiles nothing new.
     """
-    missing = len(shape) - len(operand.shape)
-    strides = [0] * missing + [
-        stride if size != 1 else 0
-        for size, stride in zip(operand.shape, operand.strides, strict=True)
-    ]
+    strides = _broadcast_strides(operand, len(shape))
     leading, trailing = (
         merge_axes(shape[:axis], strides[:axis]),
         merge_axes(shape[axis:], strides[axis:]),
@@ -47,14 +43,19 @@ def weight_view(operand: Operand, vector: int, ragged: bool) -> View:
     return View(_access(operand, stride, [1] if ragged else [], vector), (), stride, flat=True)
 
 
-def scalar_view(operand: Operand) -> View | None:
-    """An input with one value for each row."""
-    leading = merge_axes(operand.shape, operand.strides)
-    return (
-        View("strided", leading, 1, flat=len(leading) <= 1)
-        if len(leading) <= MAX_ROW_AXES
-        else None
-    )
+def scalar_view(operand: Operand, shape: Sequence[int], broadcast: bool = False) -> View | None:
+    """An input with one value for each row, where the rows have that shape."""
+    if broadcast:
+        leading = merge_axes(shape, _broadcast_strides(operand, len(shape)))
+    else:
+        leading = merge_axes(operand.shape, operand.strides)
+    flat = len(leading) <= 1 and not (broadcast and operand.shape)
+    return View("strided", leading, 1, flat) if len(leading) <= MAX_ROW_AXES else None
+
+
+def _broadcast_strides(operand: Operand, rank: int) -> list[int]:
+    own = zip(operand.shape, operand.strides, strict=True)
+    return [0] * (rank - len(operand.shape)) + [step if size != 1 else 0 for size, step in own]
 
 
 def _access(operand: Operand, column_stride: int, drifts: list[int], vector: int) -> Access:

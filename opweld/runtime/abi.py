@@ -11,7 +11,7 @@ import struct
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-ABI_VERSION = 2
+ABI_VERSION = 3
 
 MAX_ROW_AXES = 4
 """How many leading axes an input may have once the neighbours that can be merged are."""

@@ -22,8 +22,9 @@ class Axes:
     """(size, stride) of up to `MAX_ROW_AXES` axes, outermost first."""
 
 
-Arguments: TypeAlias = Mapping[str, "int | float | Divisor | Axes | Arguments"]
-"""An int is an `opweld::Index`, a float a `double`, and a mapping a nested struct.
+Arguments: TypeAlias = Mapping[str, "int | float | Divisor | Axes | Arguments | list[Arguments]"]
+"""An int is an `opweld::Index`, a float a `double`, a mapping a nested struct, and a list an array
+of like structs.
 
 The names and kinds are compiled in. The values are not.
 """
@@ -39,10 +40,13 @@ _CPP_TYPES = {
 def declare(arguments: Arguments) -> Iterator[str]:
     """The lines of the struct's body."""
     for name, value in arguments.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping | list):
+            members, count = (
+                (value[0], f"[{len(value)}]") if isinstance(value, list) else (value, "")
+            )
             yield "  struct {"
-            yield from (f"  {line}" for line in declare(value))
-            yield f"  }} {name};"
+            yield from (f"  {line}" for line in declare(members))
+            yield f"  }} {name}{count};"
         elif value.__class__ in _CPP_TYPES:
             yield f"  {_CPP_TYPES[value.__class__]} {name};"
         else:

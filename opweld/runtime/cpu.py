@@ -2,20 +2,22 @@
 
 The reference is given, by keyword, whichever of these it names: the attributes, `rng`, `needs`, and
 the inputs, widened to float32, or to float64 if any tensor is. Its results are rounded once, here.
+A generated one also takes `_checked`, which is what InferMeta found.
 """
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .bodies import by_name, resolve
-from .dtype_names import FLOAT_NAMES
-from .meta import Meta
+from .checking import Checked
+from .dtype_names import FLOAT8_NAMES, FLOAT_NAMES
+from .meta import saturate
 from .plan import memory_order
 from .protocol import Framework, State, Tensor, Tensors
 from .spec import Attributes, OpSpec
@@ -34,10 +36,11 @@ def as_given(*inputs: str) -> Callable[[_Function], _Function]:
 
 
 class ReferenceRunner:
-    def __init__(self, op: OpSpec, framework: Framework, outputs: Mapping[str, Meta]) -> None:
+    def __init__(self, op: OpSpec, framework: Framework, checked: Checked) -> None:
         self._op = op
         self._framework = framework
-        self._outputs = outputs
+        self._checked = checked
+        self._outputs = outputs = checked.outputs
         self._function = resolve(op.name, op.package, op.reference)
         parameters = inspect.signature(self._function).parameters
         takes_all = any(
@@ -49,6 +52,7 @@ class ReferenceRunner:
         self._needs = [name for output in outputs for name in op.gradient_of.get(output, ())]
         self._as_given = getattr(self._function, "as_given", ())
         self._takes = [name for name in offered if takes_all or name in parameters]
+        self._takes += ["_checked"] if "_checked" in parameters else []
 
     def run(
         self, tensors: Tensors, addresses: object, attributes: Attributes, state: State
@@ -68,7 +72,8 @@ class ReferenceRunner:
             else array
             for name, array in zip(op.inputs, arrays, strict=True)
         ]
-        offered = {"rng": state, "needs": self._needs, **op.arguments(arrays, attributes)}
+        offered = {"rng": state, "needs": self._needs, "_checked": self._checked}
+        offered |= op.arguments(arrays, attributes)
         held = [array for array in arrays if isinstance(array, np.ndarray)]
         outputs: list[Any] = []
         # Kernels overflow and spread NaN without a word, and so does this.
@@ -91,6 +96,8 @@ class ReferenceRunner:
                 f"{op.name}: `{op.reference}` gave {got} for `{name}`, "
                 f"which is declared with shape {list(meta.shape)}"
             )
+        if meta.dtype.name in FLOAT8_NAMES:
+            value = saturate(value, meta.dtype)
         order = memory_order(meta.ndim, op.layouts.get(name, ()))
         array = np.asarray(np.transpose(value, order), meta.dtype, order="C")
         if not array.flags.writeable or any(np.may_share_memory(array, other) for other in held):
@@ -101,7 +108,8 @@ class ReferenceRunner:
 
 def _widened(array: NDArray[Any], arithmetic: str) -> NDArray[Any]:
     """In C order, so that the order of NumPy's sums does not depend on the layout."""
-    return np.asarray(array, arithmetic if array.dtype.name in FLOAT_NAMES else None, order="C")
+    is_float = array.dtype.name in (*FLOAT_NAMES, *FLOAT8_NAMES)
+    return np.asarray(array, arithmetic if is_float else None, order="C")
 
 
 def _read_only(array: NDArray[Any]) -> NDArray[Any]:

@@ -14,7 +14,9 @@ HOST_DEVICES = (1, 3)
 CUDA_DEVICES = (2, 13)
 """kDLCUDA and kDLCUDAManaged."""
 
-_UNSIGNED, _BFLOAT = 1, 4
+_UNSIGNED = 1
+_EXTENSIONS = {4: ml_dtypes.bfloat16, 10: ml_dtypes.float8_e4m3fn, 12: ml_dtypes.float8_e5m2}
+"""By their `DLDataTypeCode`."""
 _VERSIONED_HEADER_BYTES = 32
 """A `DLManagedTensorVersioned` holds its version, owner, deleter and flags before the tensor."""
 
@@ -66,18 +68,19 @@ def address(array: Any) -> int:
 
 
 class _AsBits:
-    """Exports bfloat16, which NumPy does not import, as uint16."""
+    """Exports the floats that NumPy does not import as unsigned integers."""
 
     def __init__(self, array: Any) -> None:
         self._array = array
         self.__dlpack_device__ = array.__dlpack_device__
         self.relabelled: _Tensor | None = None
+        self.code = 0
 
     def __dlpack__(self, **options: object) -> Any:
         self._capsule = self._array.__dlpack__(**options)  # It keeps `relabelled` alive.
         tensor = _tensor_in(self._capsule)
-        if (tensor.code, tensor.bits) == (_BFLOAT, 16):
-            tensor.code, self.relabelled = _UNSIGNED, tensor
+        if tensor.code in _EXTENSIONS:
+            self.code, tensor.code, self.relabelled = tensor.code, _UNSIGNED, tensor
         return self._capsule
 
 
@@ -88,5 +91,5 @@ def to_numpy(array: Any) -> NDArray[Any]:
         view = np.from_dlpack(source)
     finally:
         if source.relabelled:  # The owner may hand the same description to others.
-            source.relabelled.code = _BFLOAT
-    return view.view(ml_dtypes.bfloat16) if source.relabelled else view
+            source.relabelled.code = source.code
+    return view.view(_EXTENSIONS[source.code]) if source.relabelled else view

@@ -11,6 +11,10 @@ CUDA_TYPES = {
     "bfloat16": "opweld::BFloat16",
     "float32": "float",
     "float64": "double",
+    "float8_e4m3fn": "opweld::Float8E4M3",
+    "float8_e5m2": "opweld::Float8E5M2",
 }
 DTYPE_NAMES = tuple(CUDA_TYPES)
 FLOAT_NAMES = ("float16", "bfloat16", "float32", "float64")
+"""The dtypes that carry a gradient."""
+FLOAT8_NAMES = ("float8_e4m3fn", "float8_e5m2")

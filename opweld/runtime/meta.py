@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
-import ml_dtypes  # noqa: F401  (Importing it teaches NumPy the name "bfloat16".)
+import ml_dtypes
 import numpy as np
 
 Array = TypeVar("Array")
@@ -34,6 +34,25 @@ def as_dtype(dtype: DTypeLike) -> np.dtype[Any]:
 def acc(dtype: DTypeLike) -> np.dtype[Any]:
     """The dtype that arithmetic on `dtype` is done in."""
     return np.dtype(np.float64 if as_dtype(dtype) == np.float64 else np.float32)
+
+
+def saturate(values: Any, dtype: np.dtype[Any]) -> Any:
+    """Round to nearest even. An integer or an FP8 dtype stops at its ends, where others overflow.
+
+    As an integer, a NaN is 0.
+    """
+    values = np.asarray(values)
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        if values.dtype.kind in "biu":
+            return np.clip(values.astype(np.int64), limits.min, limits.max).astype(dtype)
+        whole = np.rint(np.nan_to_num(values.astype(np.float64)))
+        below = np.where(whole < limits.max, np.maximum(whole, limits.min), 0).astype(dtype)
+        return np.where(whole < limits.max, below, dtype.type(limits.max))
+    if dtype.kind != "b" and dtype.itemsize == 1:
+        largest = float(ml_dtypes.finfo(dtype).max)
+        values = np.clip(values.astype(np.float32), -largest, largest)
+    return values.astype(dtype, copy=False)
 
 
 @dataclass(frozen=True, init=False, repr=False, slots=True)

@@ -193,10 +193,10 @@ class Op(OpSpec):
             (framework.device(tensor) for tensor in tensors if framework.owns(tensor)), None
         )
         if index is None:
-            outputs = infer(self, metas, attributes, wanted).outputs
+            checked = infer(self, metas, attributes, wanted)
             planner.check_on_cpu(self, attributes)
             return self.planned.keep(
-                signature, Bound(ReferenceRunner(self, framework, outputs).run)
+                signature, Bound(ReferenceRunner(self, framework, checked).run)
             )
 
         def build(layouts: Sequence[Layout | None], integers: Sequence[int]) -> Launches:
@@ -219,9 +219,9 @@ class Op(OpSpec):
         return self.planned.keep(signature, Bound(launches[0](*launches[1:])))
 
     def result(self, outputs: Tensors) -> Any:
-        """What the caller sees: the public outputs that exist, and one alone not in a tuple."""
-        public = self.public
-        shown = [output for i, output in enumerate(outputs) if output is not None and public[i]]
+        """What the caller sees: the public outputs, and one alone not in a tuple."""
+        public, keeps = self.public, self.returns_all
+        shown = [x for i, x in enumerate(outputs) if public[i] and (keeps or x is not None)]
         return shown[0] if len(shown) == 1 else tuple(shown)
 
     def framework(self, tensors: Tensors) -> Framework:

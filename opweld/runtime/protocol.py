@@ -198,6 +198,10 @@ def type_name(value: object) -> str:
     return "None" if value is None else f"{type(value).__module__}.{type(value).__name__}"
 
 
+Scan = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]
+"""From the totals so far and some rows, to the new totals and some results for those rows."""
+
+
 class Primitives:
     """What a composite's body runs on. The defaults suit arrays that behave as NumPy's do.
 
@@ -241,6 +245,52 @@ class Primitives:
 
     def concatenate(self, arrays: Tensors, axis: int) -> Tensor:
         """A new array, even of one."""
+        raise NotImplementedError
+
+    def arange(self, like: Tensor, count: Size) -> Tensor:
+        """int32, on the device of `like`."""
+        raise NotImplementedError
+
+    def take(self, table: Tensor, indices: Tensor) -> Tensor:
+        """Rows of a matrix that has some, and NaN for an index outside it."""
+        raise NotImplementedError
+
+    def linear_loss(self, loss: Any, tensors: Tensors) -> Tensor:
+        """Run a `LinearLoss`."""
+        return loss.value(self, tensors)
+
+    # What a `LinearLoss` runs on. Wide is float32, or float64 for float64. None is differentiated.
+
+    def scan_rows(
+        self, step: Scan, totals: Tensors, rows: Tensors, size: Size
+    ) -> tuple[Tensors, Tensors]:
+        """Run `step` on `size` of the rows at a time, and at least once. Any array may be None."""
+        count, found = int(-(-rows[0].shape[0] // size)) or 1, []
+        for i in range(count):
+            stop = (i + 1) * size if i + 1 < count else rows[0].shape[0]
+            totals, results = step(totals, [x if x is None else x[i * size : stop] for x in rows])
+            found.append(results)
+        return totals, [
+            parts[0] if count == 1 or parts[0] is None else self.concatenate(parts, 0)
+            for parts in zip(*found, strict=True)
+        ]
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor:
+        return a + b
+
+    def ones(self, like: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def wide_product(self, a: Tensor, b: Tensor, total: Tensor) -> Tensor:
+        """a @ b + total, never rounded to the factors' dtype. It may overwrite `total`, if any."""
+        raise NotImplementedError
+
+    def wide_sum(self, x: Tensor) -> Tensor:
+        """Over the first axis."""
+        raise NotImplementedError
+
+    def scaled(self, x: Tensor, factor: Tensor, dtype: Any) -> Tensor:
+        """x times an array with no axes, or times 1 for None, in the framework's `dtype`."""
         raise NotImplementedError
 
     # Groups. None of these is given None, and only `check_group` one that it would refuse.
@@ -295,8 +345,9 @@ class EagerPrimitives(Primitives):
     def zeros(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def add(self, a: Tensor, b: Tensor) -> Tensor:
-        return a + b
+    def add_rows(self, rows: Tensor, indices: Tensor, count: int) -> Tensor:
+        """The transpose of `take` from a matrix of `count` rows."""
+        raise NotImplementedError
 
     def is_contiguous(self, x: Tensor) -> bool:
         return x.flags.c_contiguous

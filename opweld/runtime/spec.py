@@ -67,6 +67,8 @@ class OpSpec:
     intermediate: tuple[str, ...] = ()
     layouts: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """The outputs that are not in C order. See `plan.memory_order`."""
+    returns_all: bool = False
+    """The result has None in place of an absent output."""
     random: bool = False
     autocast: str = "lower"
     flops: Callable[..., int] | None = None

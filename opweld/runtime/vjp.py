@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
+import numpy as np
+
 from .binding import bind
 from .checking import check_arrays
 from .dtype_names import FLOAT_NAMES
-from .protocol import EagerPrimitives, Framework, Tensor, section
+from .protocol import EagerPrimitives, Framework, Tensor, Tensors, section
 from .rules import Checker
 
 
@@ -67,11 +69,13 @@ def differentiate(
         for name, output, public in zip(op.output_names, outputs, op.public, strict=True)
         if public and output is not None
     }
+    returned = [name for name in op.output_names if name not in op.intermediate]
+    returned = returned if op.returns_all else [*shown]
 
     def pullback(*output_grads: Any, needs: Sequence[str] | None = None) -> dict[str, Any]:
-        if len(output_grads) > len(shown) or all(grad is None for grad in output_grads):
+        if len(output_grads) > len(returned) or all(grad is None for grad in output_grads):
             raise TypeError(
-                f"{op.name}: the pullback takes the gradients of {[*shown]}, "
+                f"{op.name}: the pullback takes the gradients of {returned}, "
                 f"at least one not None; got {len(output_grads)} arguments"
             )
         if needs is None:
@@ -81,14 +85,23 @@ def differentiate(
                 f"{op.name}: `needs` must be a list of the inputs that have a gradient in "
                 f"this call, {differentiable}; got {needs!r}"
             )
-        given = {k: v for k, v in zip(shown, output_grads, strict=False) if v is not None}
+        # Arithmetic on a NumPy array with no axes, such as a loss, gives a scalar.
+        grads = (
+            np.asarray(grad) if isinstance(grad, np.generic) else grad for grad in output_grads
+        )
+        given = {k: v for k, v in zip(returned, grads, strict=False) if v is not None}
+        for name in given.keys() - shown.keys():
+            raise TypeError(f"{op.name}: `{name}` is absent from this call, so it has no gradient")
         with framework.scope(op, [f"{name}_grad" for name in given], [*given.values()]) as views:
             for name, grad in zip(given, views, strict=True):
                 _check_cotangent(op.name, framework, name, grad, *shown[name])
                 given[name] = framework.detach(grad)
             wanted = tuple(name in needs for name in op.inputs)
-            cotangents = [*map(given.get, op.output_names)]
-            found = call.backward(framework, [*saved], cotangents, wanted, exclusive=copies)
+            carried = {k: v for k, v in given.items() if shown[k][0].dtype.name in FLOAT_NAMES}
+            cotangents = [*map(carried.get, op.output_names)]
+            found: Tensors = [None] * len(wanted)
+            if carried:
+                found = call.backward(framework, [*saved], cotangents, wanted, exclusive=copies)
             gradients = dict(zip(op.inputs, found, strict=True))
             for name in needs:
                 if gradients[name] is None:  # No output that got a gradient depends on this input.

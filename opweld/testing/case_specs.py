@@ -8,10 +8,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from ..codegen.ir.ops import Attribute, Op
+from ..codegen.ir.ops import Attribute, Expr, Op
 from ..runtime.abi import AUTO, BACKEND
 from ..runtime.checking import infer
-from ..runtime.dtype_names import FLOAT_NAMES
+from ..runtime.dtype_names import DTYPE_NAMES, FLOAT8_NAMES, FLOAT_NAMES
 from ..runtime.meta import Meta
 from .libraries import Subject
 from .shapes import Shapes, free_lets
@@ -165,6 +165,19 @@ def attribute_values(attribute: Attribute) -> list[Any]:
     if attribute.is_list:
         others = [tuple(others[start:stop]) for start, stop in ((0, 2), (1, 2), (0, 3))]
     return list(dict.fromkeys([default, *others] if attribute.has_default else others))
+
+
+def rules_on(attribute: Attribute, op: Op) -> list[Expr]:
+    return [each.rule for each in op.requirements if attribute.name in each.rule.names]
+
+
+def other_dtypes(attribute: Attribute, op: Op) -> list[str]:
+    """Beside the floats, those that a rule names, and some that any formula can store."""
+    if attribute.kind != "dtype" or attribute.is_list:
+        return []
+    named = {word for rule in rules_on(attribute, op) for word in rule.words}
+    named |= {"int8", *FLOAT8_NAMES} if op.formula else set()
+    return [name for name in DTYPE_NAMES if name in named and name not in FLOAT_NAMES]
 
 
 def _format(value: Any) -> str:

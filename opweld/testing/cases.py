@@ -17,7 +17,7 @@ from ..runtime.meta import DTypeLike, Meta
 from ..runtime.op import Op
 from ..runtime.random import RandomState
 from .faults import blamed_on
-from .tensors import is_float, layout_of, tensor
+from .tensors import is_coarse, is_float, layout_of, tensor
 
 STATE = RandomState(seed=0x5EED_0123_4567_89AB, offset=(3 << 32) + 1)
 _GRADIENT_SEED = 1 << 20
@@ -41,6 +41,7 @@ class Case:
         self.metas = {name: NUMPY.meta(tensor) for name, tensor in self.inputs.items()}
         """What InferMeta says of every tensor, the gradient op's too."""
         self.metas |= checked.outputs
+        self._checked = {self.op.name: checked}
         self.needs: list[str] = []
         """The inputs that get a gradient."""
         if gradient := self.op.gradient:
@@ -50,7 +51,8 @@ class Case:
             }
             metas = [known.get(name) for name in gradient.op.inputs]
             wanted = gradient.op.everything
-            self.metas = known | infer(gradient.op, metas, on_cpu, wanted).outputs
+            checked = self._checked[gradient.op.name] = infer(gradient.op, metas, on_cpu, wanted)
+            self.metas = known | checked.outputs
 
     @property
     def kernel_names(self) -> list[str]:
@@ -74,21 +76,27 @@ class Case:
         """The inputs of `op`, with a `Meta` for each whose data it was not promised."""
         return op.operands(NUMPY, [known.get(name) for name in op.inputs])
 
-    def reference(self, op: Op, known: Tensors, precision: DTypeLike = None) -> Tensors:
+    def reference(
+        self, op: Op, known: Tensors, precision: DTypeLike = None, unrounded: bool = False
+    ) -> Tensors:
         """Run the reference of the op or of its gradient op.
 
-        With a `precision`, every float has that dtype, even one that the op does not accept.
+        With a `precision`, every float has that dtype, even one that the op does not accept. With
+        `unrounded`, so has each integer or FP8 output.
         """
-        outputs = {name: self.metas[name] for name in op.output_names if name in self.metas}
+        checked = self._checked[op.name]
+        inputs, outputs = checked.inputs, checked.outputs
         if precision is not None:
             known = {k: v.astype(precision) if is_float(v) else v for k, v in known.items()}
+            inputs = {k: Meta(v.shape, precision) if is_float(v) else v for k, v in inputs.items()}
             outputs = {
-                k: Meta(v.shape, precision) if is_float(v) else v for k, v in outputs.items()
+                k: Meta(v.shape, precision) if is_float(v) or (unrounded and is_coarse(v)) else v
+                for k, v in outputs.items()
             }
         if not outputs:  # Every gradient is passed through.
             return {}
         with blamed_on("reference", op):
-            runner = ReferenceRunner(op, NUMPY, outputs)
+            runner = ReferenceRunner(op, NUMPY, checked._replace(inputs=inputs, outputs=outputs))
             results = runner.run(self.operands(op, known), [], self.attributes, self.state)
         return _present(op.output_names, results)
 

@@ -44,7 +44,9 @@ class CompositeCase(Case):
         if all(call.op.gradient for call in calls):
             self.needs = [name for name, tensor in self.inputs.items() if is_float(tensor)]
 
-    def reference(self, op: Op, known: Tensors, precision: DTypeLike = None) -> Tensors:
+    def reference(
+        self, op: Op, known: Tensors, precision: DTypeLike = None, unrounded: bool = False
+    ) -> Tensors:
         inputs = _cast(known, precision and self._exact)
         with blamed_on("composite", op):
             tensors = [inputs.get(name) for name in op.inputs]
@@ -77,7 +79,7 @@ class CompositeCase(Case):
         )
         results = [self._differentiate(inputs, outputs, given) for given in ({}, grads)]
         for name, result in ((k, download(v)) for found in results for k, v in found.items()):
-            unit = float(ml_dtypes.finfo(result.dtype).eps) if is_float(result) else 0
+            unit = float(ml_dtypes.finfo(result.dtype).eps) if result.dtype.kind not in "biu" else 0
             allowed = _PLAIN_ERRORS * plain_error[name] + _UNITS * unit * _largest(exact[name])
             finite = np.isfinite(_wide(exact[name].astype(result.dtype)))
             error = np.abs(_wide(result) - _wide(exact[name]))[finite].max(initial=0)
@@ -96,7 +98,8 @@ class CompositeCase(Case):
             **dict(zip(self.op.attributes, self.attributes, strict=True)),
             **({"generator": self.state} if self.state else {}),
         }
-        shown = [name for name in outputs if self.takes_grad(name)]
+        names = self.op.output_names if self.op.returns_all else outputs
+        shown = [name for name in names if self.takes_grad(name)]
         found = {}
         with blamed_on("composite", self.op):
             if grads:
@@ -105,7 +108,8 @@ class CompositeCase(Case):
                 found = {f"{name}_grad": grad for name, grad in given.items()}
             else:
                 result = self.function(**arguments)
-        return found | dict(zip(shown, result if len(shown) > 1 else [result], strict=True))
+        results = zip(shown, result if len(shown) > 1 else [result], strict=True)
+        return found | {name: array for name, array in results if array is not None}
 
 
 def _cast(tensors: Tensors, precision: DTypeLike) -> Tensors:

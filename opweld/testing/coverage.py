@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator
 
 from ..codegen.ir.ops import Attribute, Op
-from .case_specs import CaseSpec, attribute_values
+from .case_specs import CaseSpec, attribute_values, rules_on
 
 _ENUMERABLE = ("bool", "enum", "dtype")
 
@@ -22,6 +22,8 @@ def _offered(op: Op) -> Iterator[tuple[Hashable, str]]:
     for name, dtypes in op.dtypes:
         yield from (((name, dtype), f"`{name}` = {dtype}") for dtype in dtypes)
     for attribute in op.attributes:
+        if attribute.kind == "dtype" and rules_on(attribute, op):
+            continue  # Its type offers no choices, and a rule may refuse any dtype.
         for value in attribute_values(attribute):
             if attribute.kind in _ENUMERABLE and not attribute.is_list:
                 yield _setting(attribute, value), f"`{attribute.name}` = {value!r}"

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..kernels.tape import Tape
 from .cases import Case, Tensors
 from .faults import Fault
 from .tensors import is_float
@@ -43,7 +44,8 @@ class _Point:
             else tensor
             for name, tensor in case.inputs.items()
         }
-        self._outputs = case.reference(case.op, self._inputs, np.float64)
+        self._tape = Tape()
+        self._outputs = self._forward(self._inputs)
         self._finite = {
             name: np.isfinite(output)
             for name, output in self._outputs.items()
@@ -65,9 +67,13 @@ class _Point:
         )
         return _Slope((ahead - behind) / 2, abs(ahead + behind), _ROUNDING * size / _STEP)
 
+    def _forward(self, inputs: Tensors) -> Tensors:
+        with self._tape.playing():
+            return self._case.reference(self._case.op, inputs, np.float64)
+
     def _rise(self, name: str, step: NDArray[Any]) -> float:
         moved = {**self._inputs, name: np.asarray(self._inputs[name] + step)}
-        outputs = self._case.reference(self._case.op, moved, np.float64)
+        outputs = self._forward(moved)
         return sum(
             float(
                 ((outputs[output] - self._outputs[output]) * self._grads[f"{output}_grad"])[

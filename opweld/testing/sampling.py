@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 from ..codegen.ir.ops import Expr, Op
-from .case_specs import CaseSpec, attribute_values, size_symbols, width_symbols
+from .case_specs import CaseSpec, attribute_values, other_dtypes, size_symbols, width_symbols
 from .coverage import choices_of, covering, untried
 from .faults import Fault, blamed_on
 from .libraries import Subject
@@ -147,8 +147,10 @@ def _random_spec(
             values[name] = size(name in widths)
         shapes += [values[name]] if variadic else []
     for attribute in op.attributes:
-        options = attribute_values(attribute) + named * (
-            attribute.kind == "int" and not attribute.is_list
+        options = (
+            attribute_values(attribute)
+            + other_dtypes(attribute, op)
+            + named * (attribute.kind == "int" and not attribute.is_list)
         )
         options += more_values.get(attribute.name, ())
         if op.composite and attribute.kind == "float" and not attribute.is_list:

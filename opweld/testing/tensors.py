@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from ..runtime.dtype_names import FLOAT_NAMES
+from ..runtime.dtype_names import FLOAT8_NAMES, FLOAT_NAMES
 from ..runtime.meta import DTypeLike, as_dtype
 from ..runtime.plan import VECTOR_BYTES
 
@@ -23,6 +23,11 @@ POISON = 0xFF
 def is_float(value: Any) -> bool:
     """Whether `value` is a floating-point array or `Meta`."""
     return value is not None and value.dtype.name in FLOAT_NAMES
+
+
+def is_coarse(value: Any) -> bool:
+    """Whether `value` holds integers or FP8, where one step is far more than any rounding error."""
+    return value.dtype.kind in "iu" or value.dtype.name in FLOAT8_NAMES
 
 
 def tensor(
@@ -42,12 +47,12 @@ def tensor(
     ranges, which include their ends.
     """
     rng, shape, dtype = np.random.default_rng(seed), tuple(shape), as_dtype(dtype)
+    is_whole = dtype.name not in (*FLOAT_NAMES, *FLOAT8_NAMES)
     values: Any
     if within:
         low, high = np.moveaxis(np.array(within)[rng.integers(len(within), size=shape)], -1, 0)
-        is_whole = dtype.name not in FLOAT_NAMES
         values = rng.integers(low, high, endpoint=True) if is_whole else rng.uniform(low, high)
-    elif dtype.name in FLOAT_NAMES:
+    elif not is_whole:
         values = rng.uniform(0.1, 0.9, shape) if positive else rng.standard_normal(shape)
     elif dtype.kind == "b":
         values = rng.random(shape) < 0.7

@@ -8,6 +8,9 @@ against it. An element may be off by the sum of:
 - 8 times the error of the reference itself in float32, on inputs that are off by a rounding.
   That measures cancellation and kinks where they happen, and nowhere else;
 - if its plan says `rounds_operands`, 4 units of the coarsest input, at that same size.
+
+An integer or an FP8 element must be what some value that near the unrounded one rounds to. There,
+the first term is a sixteenth of a unit of the coarsest input.
 """
 
 from __future__ import annotations
@@ -19,23 +22,27 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from ..runtime.meta import saturate
 from ..runtime.op import Op
 from .cases import Case, Tensors
 from .faults import Fault
-from .tensors import POISON, is_float
+from .tensors import POISON, is_coarse, is_float
 
 _ARITHMETIC_UNITS = 16
 _PLAIN_ERRORS = 8
 _PROBES = 6
 _ROUNDED_UNITS = 4
 _SHORT_ROW = 8
+_COARSE_UNITS = 1 / 16
 _SINGLE, _DOUBLE = (float(np.finfo(dtype).eps) for dtype in (np.float32, np.float64))
 
 
 class Oracle:
     def __init__(self, case: Case, op: Op, known: Tensors, rounds_operands: bool = False) -> None:
         self._op = op
-        self._exact = case.reference(op, known, np.float64)
+        self._rounded = self._exact = case.reference(op, known, np.float64)
+        if any(map(is_coarse, self._rounded.values())):
+            self._exact = case.reference(op, known, np.float64, unrounded=True)
         read = [operand for operand in case.operands(op, known) if isinstance(operand, np.ndarray)]
         floats = [array for array in read if is_float(array)]
         self._double = all(tensor.dtype == np.float64 for tensor in floats)
@@ -44,6 +51,7 @@ class Oracle:
         short = all(tensor.shape[-1:] <= (_SHORT_ROW,) for tensor in floats[-1:])
         self._terms = _largest(floats) if short else 0
         coarsest = max((float(ml_dtypes.finfo(tensor.dtype).eps) for tensor in floats), default=0)
+        self._coarsest = coarsest
         self._rounding = _ROUNDED_UNITS * coarsest * rounds_operands
         self._plain_error = {name: np.zeros(array.shape) for name, array in self._exact.items()}
         rng = np.random.default_rng(0)
@@ -54,7 +62,7 @@ class Oracle:
                 else array
                 for name, array in known.items()
             }
-            for name, plain in case.reference(op, nudged, np.float32).items():
+            for name, plain in case.reference(op, nudged, np.float32, unrounded=True).items():
                 error = np.abs(plain.astype(np.float64) - self._exact[name])
                 error = np.where(np.isfinite(error), error, 0)
                 self._plain_error[name] = np.maximum(self._plain_error[name], error)
@@ -71,8 +79,13 @@ class Oracle:
     def _hold_one(self, name: str, result: NDArray[Any]) -> None:
         exact, allowed = self._exact[name], self._allowed(name, result)
         got = result.astype(np.float64)
-        right = (result == exact.astype(result.dtype)) | (np.isnan(got) & np.isnan(exact))
-        right |= np.isfinite(exact) & (np.abs(got - exact) < allowed)
+        right = result == self._rounded[name].astype(result.dtype)
+        right |= np.isnan(got) & np.isnan(exact)
+        if is_coarse(result):
+            least, most = (saturate(exact + side * allowed, result.dtype) for side in (-1, 1))
+            right |= (allowed > 0) & (least <= result) & (result <= most)
+        else:
+            right |= np.isfinite(exact) & (np.abs(got - exact) < allowed)
         if right.all():
             return
         at = tuple(int(i) for i in np.argwhere(~right)[0])
@@ -87,7 +100,11 @@ class Oracle:
 
     def _allowed(self, name: str, result: NDArray[Any]) -> NDArray[Any]:
         exact, plain_error = self._exact[name], self._plain_error[name]
+        if is_coarse(result) and not np.array_equal(exact, self._rounded[name], equal_nan=True):
+            near = _COARSE_UNITS * self._coarsest * np.abs(exact) + _PLAIN_ERRORS * plain_error
+            return near + (_ARITHMETIC_UNITS * _SINGLE + self._rounding) * _largest([exact])
         if not is_float(result):
+            plain_error = plain_error * (np.abs(exact) < 2**24)  # float32 holds no larger integer.
             return np.where(plain_error > 0, np.inf, 0)
         limits = ml_dtypes.finfo(result.dtype)
         unit = _DOUBLE if self._double and result.dtype == np.float64 else _SINGLE

@@ -113,8 +113,11 @@ def test_bad_options(gain, command, option, value, reason):
 def test_default_calls_suit_every_shipped_op():
     subjects = libraries.subjects([opweld, ROTARY / "rotary"])
     specs = Selection().specs(subjects, every_dtype=False)
-    firsts = [next(iter(spec.metas.values())) for spec in specs]
-    assert [math.prod(meta.shape) for meta in firsts] == [2**26] * len(subjects)
+    firsts = {spec.subject.op.name: next(iter(spec.metas.values())) for spec in specs}
+    narrow = {"reduce_losses": 2**24, "rotary_tables": 2**14}
+    assert {name: math.prod(meta.shape) for name, meta in firsts.items()} == {
+        subject.op.name: narrow.get(subject.op.name, 2**26) for subject in subjects
+    }
     assert max(spec.elements() for spec in specs) < 2**29  # A whole attention mask is larger.
 
 

@@ -35,9 +35,9 @@ SIGNATURES = {
     "fused_bias_dropout_residual_layer_norm": "(x, residual, bias=None, ln_scale=None, "
     f"ln_bias=None, dropout_rate=0.5, ln_epsilon=1e-05, {MODE}, *, generator=None)",
     "skip_layernorm": "(x, y=None, scale=None, bias=None, epsilon=1e-05, begin_norm_axis=-1)",
-    "fused_rms_norm": "(x, weight, residual=None, *, epsilon=1e-06)",
+    "fused_rms_norm": "(x, weight=None, residual=None, *, epsilon=1e-06, unit_offset=False)",
     "fused_swiglu": "(gate, up)",
-    "fused_geglu": "(gate, up)",
+    "fused_geglu": "(gate, up, *, approximate='none')",
     "fused_dropout_add": "(x, y, p=0.5, training=True, *, generator=None)",
 }
 

@@ -93,10 +93,8 @@ def test_a_familys_code_launches_what_planning_would(name):
         (rng.choice([1, 2, 3, 70]), rng.choice([1, 2, 5, 33, 64, 129, 400])) for _ in range(25)
     ]
     calls = [torch_calls.make(name, batch=b, length=n, dtype="float16") for b, n in sizes]
-    if "fused_attention" in name or "feedforward" in name or name in ("fc", "fused_gemm_epilogue"):
-        comparable = slice(0, 4, 3)  # A product's result has another address each time.
-    else:
-        comparable = slice(None)
+    # A composite's inner results have another address each time.
+    comparable = slice(0, 4, 3) if name in torch_calls.COMPOSITES else slice(None)
 
     def launches(card, call):
         card.launches.clear()

@@ -40,6 +40,9 @@ def test_a_tile_fits_its_card_and_covers_its_row(
         32 * weights,
         tensors,
         tensors,
+        persistent=sums > 0 or chunks % 5 == 0,
+        one_pass=held == 1 and chunks % 3 == 0,
+        heavy=weights == 1,
     )
     tile = tiles.choose(work, device)
     assert tile.threads % 32 == 0

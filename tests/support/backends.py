@@ -4,7 +4,6 @@ import copy
 import functools
 import importlib.util
 
-import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -121,15 +120,12 @@ class Torch(Numpy):
 
     def array(self, host):
         host = np.array(host, order="C")
-        if host.dtype == ml_dtypes.bfloat16:
-            return torch.from_numpy(host.view(np.int16)).view(torch.bfloat16).to(self.device)
-        return torch.from_numpy(host).to(self.device)
+        bits = torch.from_numpy(host.view(f"i{host.itemsize}"))
+        return bits.view(getattr(torch, host.dtype.name)).to(self.device)
 
     def host(self, array):
-        array = array.detach().cpu()
-        if array.dtype == torch.bfloat16:
-            return array.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
-        return array.numpy()
+        bits = array.detach().cpu().view(getattr(torch, f"int{8 * array.itemsize}"))
+        return bits.numpy().view(str(array.dtype).removeprefix("torch."))
 
     def differentiate(self, op, arguments, output_grads):
         leaves = {

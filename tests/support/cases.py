@@ -77,7 +77,7 @@ CASES = [
         "dropout_rate",
     ),
     Case("skip_layernorm", ("x", "y"), ("scale", "bias"), ("y", "scale", "bias")),
-    Case("fused_rms_norm", ("x", "residual"), ("weight",), ("residual",), outputs=2),
+    Case("fused_rms_norm", ("x", "residual"), ("weight",), ("weight", "residual"), outputs=2),
     Case("fused_swiglu", ("gate", "up")),
     Case("fused_geglu", ("gate", "up")),
     Case("fused_dropout_add", ("x", "y"), rate="p"),

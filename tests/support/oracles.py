@@ -80,8 +80,9 @@ def skip_layernorm(keep, x, y, scale, bias, epsilon, begin_norm_axis):
     return functional.layer_norm(rows, rows.shape[-1:], scale, bias, epsilon).reshape(x.shape)
 
 
-def fused_rms_norm(keep, x, weight, residual, epsilon):
+def fused_rms_norm(keep, x, weight, residual, epsilon, unit_offset):
     h = add(x, residual)
+    weight = 1 + weight if unit_offset and weight is not None else weight
     y = functional.rms_norm(h, h.shape[-1:], weight, epsilon)
     return y if residual is None else (y, h)
 
@@ -90,8 +91,8 @@ def fused_swiglu(keep, gate, up):
     return functional.silu(gate) * up
 
 
-def fused_geglu(keep, gate, up):
-    return functional.gelu(gate) * up
+def fused_geglu(keep, gate, up, approximate):
+    return (gelu_tanh if approximate == "tanh" else functional.gelu)(gate) * up
 
 
 def fused_dropout_add(keep, x, y, p, training):

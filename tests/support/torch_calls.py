@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import opweld
-from support import attention, backends
+from support import attention, backends, model_ops
 from support.backends import as_tuple
 from support.cases import CASES, STATE
 
@@ -80,10 +80,12 @@ COMPOSITES = {
     "fused_gemm_epilogue": _gemm,
     "fused_feedforward": _feedforward,
     "fused_attention": _attention_block,
+    **model_ops.COMPOSITES,
 }
 _ARGUMENTS = {
     **{case.name: functools.partial(_row, case) for case in CASES},
     "scaled_dot_product_attention": _attention,
+    **model_ops.KERNELS,
     **COMPOSITES,
 }
 NAMES = list(_ARGUMENTS)

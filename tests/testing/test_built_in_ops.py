@@ -5,13 +5,15 @@ import pytest
 import opweld
 from support.backends import needs_nvrtc
 from support.libraries import on_gpu, without_gpu
+from support.model_ops import WITHOUT_GRADIENT
 
 each_op = pytest.mark.parametrize("op", opweld.testing.op_names(opweld))
 
 
 @each_op
 def test_references(op):
-    assert opweld.testing.check_op(opweld, op, kernels=False).gradients
+    result = opweld.testing.check_op(opweld, op, kernels=False)
+    assert bool(result.gradients) == (op not in WITHOUT_GRADIENT)
 
 
 @on_gpu

@@ -73,6 +73,9 @@ def _compare_names(old: Op, new: Op) -> Iterator[Change]:
 
 
 def _compare_outputs(old: Op, new: Op, renamed: Mapping[str, str]) -> Iterator[Change]:
+    if old.returns != new.returns:
+        may_differ = any(output.optional for output in old.public_outputs)
+        yield (breaking if may_differ else compatible)(f"`returns` is now `{new.returns}`")
     known = {output.name for output in old.outputs}
     now = []
     for output in new.outputs:

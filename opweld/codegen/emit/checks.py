@@ -264,7 +264,10 @@ def _bindings(tensor: Tensor) -> Iterator[Code]:
         return
     count = len(tensor.dims)
     star = next((i for i, dim in enumerate(tensor.dims) if dim.variadic), count)
-    rank = f"exactly={count}" if star == count else f"at_least={count - 1}"
+    fewest = count - 1
+    if star < count and tensor.dims[star].broadcast:
+        fewest = count - next(i for i, dim in enumerate(tensor.dims) if not dim.broadcast)
+    rank = f"exactly={count}" if star == count else f"at_least={fewest}"
     if rank != "at_least=0":
         yield call("_check.rank", *_named(tensor), literal(tensor.shape_text), rank)
     for i, dim in enumerate(tensor.dims):

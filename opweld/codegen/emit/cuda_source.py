@@ -1,233 +1,233 @@
 """Write a formula as a kernel on `opweld/row.cuh`.
 
 The kernel loads every input, makes one pass over its registers for each depth of reduction (all
-the sums of one depth share it), and then one more pass that stores the outputs.
+the reductions of one depth share it), and then one more pass that stores the outputs.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
-from ..ir.graph import REDUCTIONS, Formula, Node, Varies
-from ..ir.ops import Op
-from ..source.names import camel_case, cpp_name
-from .statements import OPERATORS, Block, Names, Text
+from ..ir.graph import REDUCTIONS, Kind, Node, Store, Window, reachable
+from ..ir.sizes import Size
+from ..source.names import cpp_name
+from . import cuda_values
+from .cuda_values import TYPES
+from .cuda_values import definitions as definitions
+from .formula_body import Body
+from .statements import Block, Names, Text
 
-_RESERVED = (
-    "Acc",
-    "F",
-    "V",
-    "c",
-    "infinity",
-    "make_dropout",
-    "column_sums",
-    "p",
-    "Row",
-    "row",
-    "sums",
-    "where",
-)
+_RESERVED = """
+    Acc ArgMax ExpSum F Index Max Min Row Sum Totals V Window arguments broadcast broadcast_sums c
+    column_sums infinity kIsFloat make_dropout p part round row sums where
+"""
+_TOTALS = {"sum": "row_sums", "max": "row_maxima", "min": "row_minima"}
 
 
-def function_name(op: Op) -> str:
-    return f"{op.name}_kernel"
-
-
-def column_sums(op: Op, formula: Formula) -> list[str]:
-    """The members that are sums over rows."""
-    return [
-        f"p.{cpp_name(output.name)}"
-        for output in op.outputs
-        if formula.roles[output.name] == "weight"
-    ]
-
-
-def kernel(op: Op, formula: Formula) -> list[str]:
+def kernel(body: Body) -> list[str]:
     """The lines of the function's body."""
-    return list(_Kernel(op, formula).lines())
+    return list(_Kernel(body).lines())
+
+
+def targets(body: Body, stores: Iterable[Store]) -> str:
+    """The outputs as arguments, or their parts, each on a line of its own."""
+    separator = ",\n      " if body.kernel.in_parts else ", "
+    return "".join(f"{separator}{_target(body, store)}" for store in stores)
+
+
+def _target(body: Body, store: Store) -> str:
+    member = f"p.{cpp_name(store.output)}"
+    if not (store.width and body.kernel.in_parts):
+        return member
+    sizes = body.formula.widths[store.output], store.offset, store.width
+    return f"part({member}, {', '.join(map(body.cpp, sizes))})"
 
 
 class _Kernel:
-    def __init__(self, op: Op, formula: Formula) -> None:
-        self._op = op
-        self._formula = formula
-        self._nodes = formula.nodes
-        self._names = Names(_RESERVED, cpp_name)
-        self._outer = Block(self._emit, formula.names, self._names)
+    def __init__(self, body: Body) -> None:
+        self._body = body
+        self._nodes = body.kernel.nodes
+        self._names = Names(_RESERVED.split(), cpp_name)
+        self._outer = Block(self._emit, body.kernel.names, self._names)
         self._dropouts: dict[int, str] = {}
-        by_element = (node for node in self._nodes if node.varies == Varies.BY_ELEMENT)
-        # What a pass reads from outside it is computed once, before it.
-        self._shared = {arg for node in by_element for arg in node.args} | {
-            *formula.results.values()
+        # What a pass, or a later depth, reads from outside it is computed once, before it.
+        self._shared = {store.value for store in body.kernel.stores} | {
+            arg for node in self._nodes for arg in node.args if node.width or node.depth > arg.depth
         }
 
     def lines(self) -> Iterator[str]:
-        formula, sums = self._formula, column_sums(self._op, self._formula)
+        body = self._body
         yield "Row<Tile> row(p.frame);"
         for node in self._nodes:
-            if node.op in ("attribute", "size"):
-                member = (
-                    f"p.{cpp_name(node.value)}"
-                    if node.op == "attribute"
-                    else f"p.sizes.{cpp_name(node.value)}.value"
-                )
-                yield "const Acc {} = {};".format(*self._outer.bind(node, member, node.value))
-            elif node.op == "dropout" and node.value not in self._dropouts:
-                name = self._dropouts[node.value] = self._names.new("dropout")
-                rate = _of_attributes(formula.rates[node.value])
-                yield f"const auto {name} = make_dropout<Tile>(p, {rate}, {node.value});"
-        yield from self._inputs("weight")
-        if sums:
-            yield f"const auto sums = column_sums<Tile>(p.frame, {', '.join(sums)});"
-        yield "for (; row.exists(); row.advance()) {"
-        yield from _indented(self._row(sums))
-        yield "}"
-        if sums:
+            if node.op == "attribute" and node.kind != Kind.BOOL:
+                optional = any(a.name == node.value and a.optional for a in body.op.attributes)
+                member = f"p.{cpp_name(node.value)}{'.value' * optional}"
+                name, _ = self._outer.bind(node, "", node.value)
+                yield f"const {TYPES[node.kind]} {name} = {member};"
+            elif node.op.startswith("dropout") and (stream := node.value[0]) not in self._dropouts:
+                name = self._dropouts[stream] = self._names.new("dropout")
+                rate = cuda_values.of_attributes(body.formula.rates[stream])
+                yield f"const auto {name} = make_dropout<Tile>(p, {rate}, {stream});"
+        yield from self._inputs(before_rows=True)
+        if body.column_sums:
+            yield f"const auto sums = column_sums<Tile>(p.frame{targets(body, body.column_sums)});"
+        if body.broadcast_sums:
+            outputs = targets(body, body.broadcast_sums)
+            yield f"auto broadcast = broadcast_sums<V>(p.frame, arguments{outputs});"
+            yield "broadcast.each_row(row, [&](auto round) {"
+        else:
+            yield "for (; row.exists(); row.advance()) {"
+        yield from _indented(self._row())
+        yield "});" if body.broadcast_sums else "}"
+        if body.column_sums:
             yield "sums.flush();"
 
-    def _row(self, sums: list[str]) -> Iterator[str]:
-        for role in ("full", "per_row", "broadcast"):
-            yield from self._inputs(role)
-        outer = [node for node in self._nodes if node.varies != Varies.BY_ELEMENT]
-        for _, group in groupby(
-            sorted(outer, key=lambda node: node.depth), lambda node: node.depth
-        ):
+    def _row(self) -> Iterator[str]:
+        yield from self._inputs(before_rows=False)
+        reductions = sorted((n for n in self._nodes if n.op in REDUCTIONS), key=lambda n: n.depth)
+        for _, group in groupby(reductions, lambda node: node.depth):
             nodes = list(group)
-            for kind in REDUCTIONS:
-                yield from self._reduction(kind, [node for node in nodes if node.op == kind])
-            wanted = [node for node in nodes if node in self._shared or self._used_later(node)]
-            yield from _assignments(self._outer.write(wanted, named=wanted))
-
-        results = self._formula.results
-        per_row = [name for name in results if self._formula.roles[name] == "per_row"]
-        if others := [name for name in results if name not in per_row]:
+            yield from self._per_row_values(node.args[0] for node in nodes)
+            yield from self._reductions(nodes)
+        stores = self._body.kernel.stores
+        yield from self._per_row_values(store.value for store in stores)
+        if along_row := [store for store in stores if store.width]:
             inner = self._inner()
             yield "row.each([&](auto c) {"
-            yield from _indented(_assignments(inner.write([results[name] for name in others])))
-            for name in others:
-                member, value = f"p.{cpp_name(name)}", _spread(results[name], inner)
-                if member in sums:
-                    yield f"  sums.template add<{sums.index(member)}>(c, {value});"
-                else:
-                    yield f"  row.store({member}, c, {value});"
+            yield from _indented(_assignments(inner.write([store.value for store in along_row])))
+            yield from _indented(self._stores(along_row, inner))
             yield "});"
-        for name in per_row:
-            yield f"row.store(p.{cpp_name(name)}, {self._outer.known[results[name]].code});"
+        per_row = [store for store in stores if not store.width]
+        yield from _assignments(self._outer.write([store.value for store in per_row]))
+        yield from self._stores(per_row, self._outer)
 
-    def _used_later(self, node: Node) -> bool:
-        return any(node in user.args and user.depth > node.depth for user in self._nodes)
+    def _per_row_values(self, roots: Iterable[Node]) -> list[str]:
+        """Each as late as it can be, so that no pass waits for a load that it does not need."""
+        needed = reachable(roots, self._outer.known)
+        wanted = [n for n in needed if n in self._shared and not n.width and n.op != "size"]
+        return _assignments(self._outer.write(wanted, [node for node in wanted if node.varies]))
 
-    def _inputs(self, role: str) -> Iterator[str]:
-        absent = dict(self._formula.absent)
-        for tensor in self._op.inputs:
-            node = next(
-                (node for node in self._nodes if (node.op, node.value) == ("tensor", tensor.name)),
-                None,
+    def _stores(self, stores: Sequence[Store], block: Block) -> Iterator[str]:
+        body, once = self._body, []
+        for store in stores:
+            value = (
+                f"c, {_spread(store.value, block)}"
+                if store.width
+                else block.known[store.value].code
             )
-            if node is None or self._formula.roles[tensor.name] != role:
+            if store in body.broadcast_sums:
+                yield f"round.template add<{body.broadcast_sums.index(store)}>({value});"
+            elif store in body.column_sums:
+                once.append(f"sums.template add<{body.column_sums.index(store)}>({value});")
+            else:
+                once.append(f"row.store({_target(body, store)}, {value});")
+        if once and body.broadcast_sums:
+            once = ["if (round.first()) {", *_indented(once), "}"]
+        yield from once
+
+    def _inputs(self, before_rows: bool) -> Iterator[str]:
+        body = self._body
+        order = {tensor.name: i for i, tensor in enumerate(body.op.inputs)}
+        reads = [(n.value[0], n.value[1], n) for n in self._nodes if n.op == "load"]
+        reads += [(n.value, Window(), n) for n in self._nodes if n.op == "tensor"]
+        rows: dict[str, str] = {}
+        for tensor, window, node in sorted(reads, key=lambda r: (not r[2].width, order[r[0]])):
+            role, member = body.formula.roles[tensor], f"p.{cpp_name(tensor)}"
+            if before_rows != (role == "weight" and not body.kernel.in_parts):
                 continue
-            method = {"weight": "weight", "per_row": "scalar"}.get(role, "load")
-            default = f", {_number(absent.get(tensor.name, 0.0))}" if tensor.optional else ""
-            name, code = self._outer.bind(
-                node, f"row.{method}(p.{cpp_name(tensor.name)}{default})", tensor.name
-            )
-            if role != "per_row":
+            if not node.width:
+                method = "flag" if node.kind == Kind.BOOL else "scalar"
+            elif body.kernel.in_parts:
+                if tensor not in rows:
+                    rows[tensor] = self._names.new(f"{tensor}_row")
+                    yield f"const auto {rows[tensor]} = row.of({member});"
+                seen = cuda_values.window(body, body.formula.widths[tensor], window)
+                method, member = "load", f"{rows[tensor]}, {seen}"
+            else:
+                is_mask = role == "broadcast" and node.kind == Kind.BOOL
+                method = "load" if role == "full" or is_mask else role
+            code = f"row.{method}({member}{cuda_values.absent(body, node)})"
+            name, _ = self._outer.bind(node, code, tensor)
+            if node.width:
                 self._outer.known[node] = Text(f"{name}(c)")
             yield f"const auto {name} = {code};"
 
-    def _reduction(self, kind: str, nodes: list[Node]) -> Iterator[str]:
-        if not nodes:
-            return
-        terms = []
+    def _reductions(self, nodes: list[Node]) -> Iterator[str]:
+        """One pass. Reductions of one kind share their exchange between threads."""
+        groups: dict[tuple[object, ...], list[Node]] = defaultdict(list)
         for node in nodes:
-            inner = self._inner()
-            body = [
-                *_assignments(inner.write(node.args)),
-                f"return {inner.known[node.args[0]].code};",
-            ]
-            terms.append(
-                [f"[&](auto c) {{ {body[0]} }}"]
-                if len(body) == 1
-                else ["[&](auto c) {", *_indented(body), "}"]
+            alike = (
+                (node.op, node.kind)
+                if node.op in _TOTALS
+                else (node.op[:3], *node.args, node.value)
             )
-        if len(nodes) == 1:
-            name, _ = self._outer.bind(nodes[0], "")
-            yield from f"const Acc {name} = row.{kind}({chr(10).join(terms[0])});".split("\n")
-            return
-        name = self._names.new("row_sums" if kind == "sum" else "row_maxima")
-        yield f"const auto {name} = row.{kind}("
-        listed = ",\n".join("\n".join(term) for term in terms) + ");"
-        yield from (f"    {line}" for line in listed.split("\n"))
-        self._outer.known |= {node: Text(f"{name}[{i}]") for i, node in enumerate(nodes)}
+            groups[alike].append(node)
+        totals = [(self._names.new(_label(group)), group) for group in groups.values()]
+        yield from (f"{_accumulator(group)} {name};" for name, group in totals)
+        inner = self._inner()
+        terms = list(dict.fromkeys(node.args[0] for node in nodes))
+        yield "row.each([&](auto c) {"
+        yield from _indented(_assignments(inner.write(terms)))
+        for name, group in totals:
+            for i, node in enumerate(group if group[0].op in _TOTALS else group[:1]):
+                first = {"argmax": "c, "}.get(node.op, f"{i}, " * (node.op in _TOTALS))
+                term = _spread(node.args[0], inner)
+                yield f"  {name}.add({first}{self._inside(node.value)}, {term});"
+        yield "});"
+        for name, group in totals:
+            yield f"row.combine({name});"
+            for i, node in enumerate(group):
+                member = {"argmax": ".column", "exp_shift": ".shift", "exp_sum": ".sum"}
+                self._outer.known[node] = Text(name + member.get(node.op, f"[{i}]"))
+
+    def _inside(self, width: Size) -> str:
+        """Which elements of a chunk count in a row of this width."""
+        kernel, facts = self._body.kernel, self._body.formula.graph.facts
+        if not kernel.in_parts or all(facts.at_most(other, width) for other in kernel.widths):
+            return "c.inside()"
+        return f"F::before(c, {self._body.cpp(width)})"
 
     def _inner(self) -> Block:
-        return Block(self._emit, self._formula.names, self._names.nested(), self._outer.known)
+        return Block(self._emit, self._body.kernel.names, self._names.nested(), self._outer.known)
 
     def _emit(self, node: Node, args: Sequence[str]) -> str | None:
-        match node.op:
-            case "/" if node.varies == Varies.BY_ELEMENT:
-                return f"F::divide({', '.join(args)})"
-            case operator if operator in OPERATORS:
-                return None
-            case "number":
-                return _number(node.value)
-            case "flag":
-                return _of_attributes(node)
-            case "is":
-                return f"({_of_attributes(node)})"
-            case "present":
-                return f"V::{cpp_name(node.value)}::kPresent"
-            case "width":
-                return "row.width()"
-            case "dropout":
-                value = (
-                    args[0] if node.args[0].varies == Varies.BY_ELEMENT else f"F::spread({args[0]})"
-                )
-                return f"{self._dropouts[node.value]}(c, {value})"
-            case "where":
-                return f"where({', '.join(args)})"
-            case "and" | "or" | "not":
-                return f"F::logical_{node.op}({', '.join(args)})"
-        return f"F::{node.op}({', '.join(args)})"
+        if not node.op.startswith("dropout"):
+            return cuda_values.expression(self._body, node, args)
+        dropout, width = self._dropouts[node.value[0]], node.value[1]
+        if node.op == "dropout_at":
+            return (
+                f"{dropout}.at(row.index() * Index({self._body.cpp(width)}) + {args[1]}, {args[0]})"
+            )
+        value = args[0] if node.args[0].width else f"F::spread({args[0]})"
+        if not self._body.kernel.in_parts:
+            return f"{dropout}(c, {value})"
+        window = cuda_values.window(self._body, width, node.value[2])
+        return f"F::drop({dropout}, row.index(), {window}, c, {value})"
 
 
-def _of_attributes(node: Node) -> str:
-    """An expression of the parameter struct `p`, in float64, such as a dropout's rate."""
-    args = [
-        f"({_of_attributes(arg)})" if arg.args or arg.op == "is" else _of_attributes(arg)
-        for arg in node.args
-    ]
-    match node.op:
-        case "number":
-            return repr(node.value)
-        case "attribute" | "flag":
-            return f"p.{cpp_name(node.value)}"
-        case "is":
-            member = f"p.{cpp_name(node.value[0])}"
-            return f"{member} == decltype({member})::k{camel_case(node.value[1])}"
-        case "where":
-            return "{} ? {} : {}".format(*args)
-        case "not":
-            return f"not {args[0]}"
-    return f" {node.op} ".join(args)
+def _label(group: list[Node]) -> str:
+    return _TOTALS.get(group[0].op) or ("largest" if group[0].op == "argmax" else "exponentials")
+
+
+def _accumulator(group: list[Node]) -> str:
+    first = group[0]
+    if first.op in _TOTALS:
+        return f"Totals<{first.op.title()}, {TYPES[first.kind]}, {len(group)}>"
+    if first.op == "argmax":
+        return f"ArgMax<{TYPES[first.args[0].kind]}>"
+    return "ExpSum<typename Tile::Element>"
 
 
 def _spread(node: Node, block: Block) -> str:
     code = block.known[node].code
-    return code if node.varies == Varies.BY_ELEMENT else f"F::spread({code})"
-
-
-def _number(value: float) -> str:
-    if math.isinf(value):
-        return "Acc(-infinity())" if value < 0 else "Acc(infinity())"
-    return f"Acc({int(value) if value and value.is_integer() and abs(value) < 1e9 else value!r})"
+    return code if node.width else f"F::spread({code})"
 
 
 def _assignments(pairs: list[tuple[str, str]]) -> list[str]:
     return [f"const auto {name} = {code};" for name, code in pairs]
 
 
-def _indented(lines: Iterator[str] | list[str]) -> list[str]:
+def _indented(lines: Iterable[str]) -> list[str]:
     return [f"  {line}" for line in lines]

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from ..frontend.backward import default_doc
-from ..frontend.formulas import is_mask
 from ..ir.ops import Library, Op
 from ..source.printing import Inline, dump_entries
 
@@ -22,6 +22,8 @@ def declaration(op: Op) -> str:
 
 
 def _forward_entry(op: Op) -> dict[str, Any]:
+    derived = op.formula.saved if op.formula else ()
+    op = replace(op, outputs=tuple(out for out in op.outputs if out.name not in derived))
     tensors = (*op.inputs, *op.outputs)
     return {
         "op": op.name,
@@ -50,6 +52,7 @@ def _forward_entry(op: Op) -> dict[str, Any]:
             **dict(op.arg_aliases),
             **_value_aliases(op),
         },
+        "returns": "" if op.returns == "present" else op.returns,
         "autocast": "" if op.autocast == "lower" else op.autocast,
         **_body(op),
         "backward": op.gradient and ("auto" if op.gradient.op.formula else op.gradient.op.name),
@@ -61,10 +64,8 @@ def _body(op: Op) -> dict[str, Any]:
         return {"composite": op.composite, "infer_meta": op.infer_meta}
     if not op.formula:
         return {**_functions(op), "infer_meta": op.infer_meta}
-    masks = {tensor.name for tensor in op.inputs if is_mask(tensor)}
-    absent = {name: bool(value) if name in masks else value for name, value in op.formula.absent}
     return {
-        "absent": absent,
+        "absent": dict(op.formula.absent),
         "compute": f"{op.formula.text}\n",
         "flops": op.flops and op.flops.text,
     }

@@ -36,6 +36,7 @@ def op_descriptor(op: Op, forward: Op, library: str) -> Code:
         "dtypes": _table((name, tuple_of(map(_dtype, choices))) for name, choices in op.dtypes),
         "shapes": None if op.composite else _shapes(op, forward),
         "random": "True" if op.random else None,
+        "returns_all": "True" if op.returns == "all" else None,
         "autocast": None if op.autocast == "lower" else literal(op.autocast),
         "layouts": _mapping((output.name, output.layout) for output in op.outputs if output.layout),
         "check_attributes": f"_attributes.{forward.name}",

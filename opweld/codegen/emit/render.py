@@ -19,12 +19,14 @@ from . import (
     cuda_source,
     descriptors,
     numpy_source,
+    plan_source,
     python_code,
     schema,
     signatures,
     structs,
 )
 from .aliases import with_gradient_aliases
+from .formula_body import Body
 
 TEMPLATES = Path(__file__).parent / "templates"
 
@@ -54,6 +56,7 @@ _IMPORTS: tuple[dict[str, tuple[str, str]], ...] = (
         "NamedTuple": ("typing", "NamedTuple"),
         "TypeVar": ("typing", "TypeVar"),
     },
+    {"_np": ("", "numpy as _np")},
     {
         "INCLUDE": ("opweld.kernels", "INCLUDE"),
         "_formula": ("opweld.kernels", "formula as _formula"),
@@ -130,9 +133,9 @@ def package_init(library: Library) -> str:
 
 
 def _compute_files(op: Op) -> dict[str, str]:
-    bodies = [(op, "forward", "reference")]
+    bodies = [Body.of(op, "forward", "reference")]
     if op.gradient and op.gradient.op.formula:
-        bodies.append((op.gradient.op, "backward", "reference_grad"))
+        bodies.append(Body.of(op.gradient.op, "backward", "reference_grad"))
     files = {"compute/__init__.py": '"""The bodies of the ops that are written as a formula."""\n'}
     for kind in ("py", "cu"):
         template = _environment().get_template(f"compute.{kind}.j2")
@@ -199,6 +202,7 @@ def _environment() -> jinja2.Environment:
         cuda_source=cuda_source,
         descriptors=descriptors,
         numpy_source=numpy_source,
+        plan_source=plan_source,
         signatures=signatures,
         python_code=python_code,
         structs=structs,

@@ -57,8 +57,10 @@ def synopsis(op: Op) -> Group:
 
 
 def public_result(op: Op) -> str:
-    """The public function's return type. An absent output is left out of the result."""
-    most = len(op.public_outputs)
+    """The public function's return type."""
+    if (most := len(op.public_outputs)) > 1 and op.returns == "all":
+        types = ("Array | None" if output.optional else "Array" for output in op.public_outputs)
+        return f"tuple[{', '.join(types)}]"
     fewest = sum(not output.optional for output in op.public_outputs)
     counts = range(fewest, most + 1)
     return " | ".join("Array" if n == 1 else f"tuple[{', '.join(['Array'] * n)}]" for n in counts)

@@ -114,8 +114,12 @@ _WORDS = {
     "where": "chosen",
     "dropout": "dropped",
     "sum": "row_sum",
+    "divide": "quotient",
     "max": "row_max",
-    **dict.fromkeys((*COMPARISONS, "and", "or", "not"), "test"),
+    "min": "row_min",
+    "exp_shift": "row_max",
+    "to_float": "real",
+    **dict.fromkeys((*COMPARISONS, "logical_and", "logical_or", "logical_not"), "test"),
 }
 
 

@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 
-from ...runtime.dtype_names import FLOAT_NAMES
 from ..formula import rates
+from ..formula.build import Builder
+from ..formula.kinds import kinds_of
 from ..formula.liveness import report_unused
+from ..formula.lower import MAX_LOADS, TooLargeError, lower
 from ..formula.parse import Parser
-from ..ir.graph import Formula, Graph, Node, Role, Varies
-from ..ir.ops import DType, Op, Requirement, Tensor
+from ..formula.reading import Condition, Reader
+from ..ir.graph import Formula, Graph, Kind, Node
+from ..ir.ops import Op, Requirement, Tensor
 from ..source.diagnostics import Report, Span, brief
 from ..source.fields import Fields
 from ..source.nodes import Scalar
 from ..source.syntax import parse_formula
+from . import expressions
 from .attributes import read_attribute
+from .expressions import Symbol
+from .roles import Rows, read_rows
+
+_ATTRIBUTE_KINDS = {"bool": Kind.BOOL, "int": Kind.INT, "float": Kind.FLOAT}
 
 
 def module_of(op_name: str) -> str:
@@ -22,59 +31,75 @@ def module_of(op_name: str) -> str:
     return f"generated.compute.{op_name}"
 
 
-def read_compute(fields: Fields, op: Op) -> Op | None:
+def read_compute(fields: Fields, op: Op, scope: Mapping[str, Symbol]) -> Op | None:
     report, text = fields.report, fields.scalar("compute")
     errors = report.errors
-    absent = _read_absent(fields, op)
-    if text is None or (layout := _roles(op, report)) is None:
+    rows = read_rows(op, scope, fields.text("backward") == "auto", report)
+    if text is None or report.errors != errors:
         return None
-    like, roles = layout
-    graph = Graph()
+    absent = _read_absent(fields, op)
     if (parsed := parse_formula(text, report)) is None:
         return None
-    parser = Parser(parsed, op, graph, _leaves(op, roles, graph))
+    f = Builder(Graph(rows.facts))
+    reader = Reader(parsed, op, f, rows.widths[rows.like])
+    parser = Parser(reader, _leaves(op, rows, f))
     parser.read()
-    results = {}
-    for output in op.outputs:
-        if output.name not in parser.scope:
-            message = f"the formula never assigns the output `{output.name}`"
-            report.error(
-                output.span, "unbound-name", message, report.suggest(output.name, parser.places)
-            )
-        elif value := parser.scope[output.name]:
-            if roles[output.name] == "per_row" and value.varies == Varies.BY_ELEMENT:
-                message = (
-                    f"`{output.name}` has one value for each row, but this varies along the row"
-                )
-                report.error(
-                    parser.places[output.name],
-                    "wrong-type",
-                    message,
-                    "reduce it with `sum`, `mean` or `max`",
-                )
-            results[output.name] = (
-                graph.apply("where", value, 1, 0) if value.is_condition else value
-            )
-    declared, op = op, _with_randomness(op, parser.rates, report)
+    results = {
+        output.name: value
+        for output in op.outputs
+        if (value := _result(output, parser, reader, rows))
+    }
+    declared, op = op, _with_randomness(op, reader.rates, report)
+    op = _with_conditions(op, reader.conditions, scope, report)
     if report.errors != errors:
         return None
     report_unused(parsed, declared)
     formula = Formula(
         text.text.strip(),
         absent,
-        like,
-        roles,
+        rows.like,
+        rows.roles,
+        rows.widths,
         results,
-        tuple(rate for rate, _ in parser.rates),
+        tuple(rate for rate, _ in reader.rates),
         parser.names,
-        graph,
+        f.graph,
     )
+    if not fits_a_kernel(formula, text.span, report):
+        return None
     module = module_of(op.name)
     return replace(op, formula=formula, kernel=f"{module}.forward", reference=f"{module}.reference")
 
 
-def is_mask(tensor: Tensor) -> bool:
-    return tensor.dtype == DType("bool", literal=True)
+def fits_a_kernel(formula: Formula, span: Span, report: Report) -> bool:
+    try:
+        lower(formula)
+    except TooLargeError:
+        message = f"the kernel would read its inputs at more than the limit of {MAX_LOADS} offsets"
+        report.error(span, "limit", message, "each slice computes its value again: use two ops")
+        return False
+    return True
+
+
+def _result(output: Tensor, parser: Parser, reader: Reader, rows: Rows) -> Node | None:
+    report, name = reader.parsed.report, output.name
+    if name not in parser.scope:
+        message = f"the formula never assigns the output `{name}`"
+        report.error(output.span, "unbound-name", message, report.suggest(name, parser.places))
+    if not (value := parser.scope.get(name)):
+        return None
+    width, place = rows.widths.get(name), parser.places.get(name, output.span)
+    if value.width and not width:
+        message = f"`{name}` has one value for each row, but this varies along the row"
+        report.error(place, "wrong-type", message, "reduce it with `sum`, `mean` or `max`")
+    elif (
+        value.width
+        and width
+        and not reader.match((name, width), (f"{name} = ...", value.width), place)
+    ):
+        message = f"`{name}` is declared {width} wide, but this is {value.width}"
+        report.error(place, "wrong-type", message, "change its shape under `output`")
+    return reader.f.spread(value, width)
 
 
 def _read_absent(fields: Fields, op: Op) -> tuple[tuple[str, float], ...]:
@@ -83,12 +108,12 @@ def _read_absent(fields: Fields, op: Op) -> tuple[tuple[str, float], ...]:
     for name, value in fields.scalar_mapping("absent"):
         if not fields.knows(name, "absent", optional, f"an optional input of `{op.name}`"):
             continue
-        kind = "bool" if is_mask(optional[name.text]) else "float"
+        kind = max(kinds_of(optional[name.text].dtype, op)).name.lower()
         read = read_attribute(name, Scalar(value.span, f"{kind} = {value.text}"), Report())
-        if read and isinstance(read.default, bool | float):
-            found.append((name.text, float(read.default)))
+        if read and isinstance(read.default, int | float):
+            found.append((name.text, read.default))
         else:
-            expected = "`true` or `false`" if kind == "bool" else "a number"
+            expected = {"bool": "`true` or `false`", "int": "an integer"}.get(kind, "a number")
             message = (
                 f"`absent` gives `{name.text}` the value `{brief(value.text)}`; expected {expected}"
             )
@@ -96,98 +121,37 @@ def _read_absent(fields: Fields, op: Op) -> tuple[tuple[str, float], ...]:
     return tuple(found)
 
 
-def _roles(op: Op, report: Report) -> tuple[str, dict[str, Role]] | None:
-    """A required input with the longest shape, and what each tensor is to a row of it."""
-    errors = report.errors
-    plain = [
-        tensor
-        for tensor in op.inputs
-        if not tensor.optional and not any(dim.broadcast for dim in tensor.dims)
-    ]
-    like = max(
-        plain,
-        key=lambda tensor: (
-            len(tensor.dims),
-            any(dim.variadic for dim in tensor.dims),
-            not is_mask(tensor),
-        ),
-        default=op.inputs[0],
-    )
-    full = [str(dim) for dim in like.dims]
-    shapes: dict[tuple[str, ...], Role] = {}
-    if full and not like.dims[-1].variadic:
-        shapes = {(full[-1],): "weight", tuple(full[:-1]): "per_row"}
-    shapes[tuple(full)] = "full"
-    roles: dict[str, Role] = {}
-    for tensor in (*op.inputs, *op.outputs):
-        is_input = tensor in op.inputs
-        allowed = {dims: role for dims, role in shapes.items() if is_input or role != "weight"}
-        dims = tuple(str(dim).removeprefix("~") for dim in tensor.dims)
-        if any(dim.broadcast for dim in tensor.dims):
-            allowed = {tuple(full): "broadcast"} if is_mask(tensor) and tensor is not like else {}
-        if dims in allowed and not op.infer_meta:
-            roles[tensor.name] = allowed[dims]
-        else:
-            expected = " or ".join(
-                f"[{', '.join(shape)}]"
-                for shape in reversed(shapes)
-                if is_input or shapes[shape] != "weight"
-            )
-            message = (
-                f"a formula works on rows of `{like.name}`, so `{tensor.name}` must be "
-                f"{expected}, not {tensor.shape_text}"
-            )
-            report.error(
-                tensor.span,
-                "wrong-type",
-                message,
-                "only a bool mask may broadcast" if "~" in tensor.shape_text else "",
-            )
-        if not (_is_float(tensor.dtype, op) or (is_input and is_mask(tensor))):
-            message = (
-                f"a formula needs `{tensor.name}` to be "
-                f"floating-point{' or bool' if is_input else ''}, and `{tensor.dtype}` may not be"
-            )
-            report.error(tensor.span, "wrong-type", message)
-    return (like.name, roles) if report.errors == errors else None
-
-
-def _is_float(dtype: DType, op: Op) -> bool:
-    if dtype.accumulator or dtype.literal:
-        return dtype.accumulator or dtype.name in FLOAT_NAMES
-    choices = dict(op.dtypes).get(dtype.name)
-    return choices is not None and all(_is_float(choice, op) for choice in choices)
-
-
-def _leaves(op: Op, roles: dict[str, Role], graph: Graph) -> dict[str, Node]:
-    leaves = {
-        tensor.name: graph.tensor(tensor.name, roles[tensor.name], is_mask(tensor))
-        for tensor in op.inputs
-    }
+def _leaves(op: Op, rows: Rows, f: Builder) -> dict[str, Node]:
+    leaves = {name: f.size(size) for name, size in rows.facts.names.items()}
+    for tensor in op.inputs:
+        kind = max(kinds_of(tensor.dtype, op))
+        leaves[tensor.name] = f.tensor(tensor.name, kind, rows.widths.get(tensor.name))
     for attribute in op.attributes:
-        if attribute.kind in ("bool", "float", "int") and not (
-            attribute.is_list or attribute.optional
-        ):
-            leaves[attribute.name] = graph.leaf(
-                "flag" if attribute.kind == "bool" else "attribute", attribute.name
-            )
-    bound = {
-        dim.size.text
-        for tensor in op.inputs
-        if not tensor.optional
-        for dim in tensor.dims
-        if dim.binds and not dim.variadic
-    }
-    full = next(tensor for tensor in op.inputs if roles[tensor.name] == "full")
-    leaves |= {str(dim): graph.leaf("size", str(dim)) for dim in full.dims if str(dim) in bound}
+        kind_of = None if attribute.is_list else _ATTRIBUTE_KINDS.get(attribute.kind)
+        if kind_of is not None and not (kind_of == Kind.BOOL and attribute.optional):
+            leaves.setdefault(attribute.name, f.leaf("attribute", attribute.name, kind_of))
     return leaves
+
+
+def _with_conditions(
+    op: Op, conditions: list[Condition], scope: Mapping[str, Symbol], report: Report
+) -> Op:
+    """Have each call check the widths that could not be compared here."""
+    requirements = {known.rule.text: known for known in op.requirements}
+    for rule, means, span in conditions:
+        if checked := expressions.read(Scalar(span, rule), scope, ("bool",), report):
+            requirements.setdefault(checked[0].text, Requirement(checked[0], means))
+    return replace(op, requirements=tuple(requirements.values()))
 
 
 def _with_randomness(op: Op, found: list[tuple[Node, Span]], report: Report) -> Op:
     """Require each rate to lie in [0, 1]. By default, the op draws when one of them is not 0."""
     requirements, valid = list(op.requirements), []
+    attributes = {attribute.name for attribute in op.attributes if not attribute.optional}
     for rate, span in found:
-        if not rates.is_rate(rate) or (rate.op == "number" and not 0 <= rate.value <= 1):
+        if not rates.is_rate(rate, attributes) or (
+            rate.op == "number" and not 0 <= rate.value <= 1
+        ):
             message = (
                 "a dropout's rate must lie in [0, 1], and be a number or a short "
                 "expression of attributes"

@@ -149,7 +149,8 @@ class _Reader:
             infer_meta,
             composite=function_path(fields, "composite"),
             flops=read_flops(fields, self.scope),
-            autocast=self._autocast(),
+            autocast=self._choice("autocast", "lower", "keep"),
+            returns=self._choice("returns", "present", "all"),
         )
         if len(marked) == len(everything) and args and outputs:
             self._check_signature(op)
@@ -167,10 +168,10 @@ class _Reader:
             op if clean else None,
         )
 
-    def _autocast(self) -> str:
-        if policy := self.fields.scalar("autocast"):
-            self.fields.knows(policy, "autocast", ("lower", "keep"), "`lower` or `keep`")
-        return policy.text if policy else "lower"
+    def _choice(self, key: str, default: str, other: str) -> str:
+        if chosen := self.fields.scalar(key):
+            self.fields.knows(chosen, key, (default, other), f"`{default}` or `{other}`")
+        return chosen.text if chosen else default
 
     def _check_output_order(
         self, outputs: Mapping[str, tuple[Scalar, Scalar]], hidden: Collection[str]

@@ -59,6 +59,10 @@ FORWARD = {
     "intermediate": Key("list", "Outputs for the gradient, hidden from the public function."),
     "keyword_only": Key("list", "The arguments that can be given only by keyword."),
     "when": Key("mapping", "An output, and the condition under which it exists."),
+    "returns": Key(
+        "name",
+        "`present`, the default, leaves an absent output out of the result. With `all` it is None.",
+    ),
     "let": Key("mapping", "Derived sizes, shapes and conditions, as in `D: H // heads`."),
     "require": Key(
         "conditions",

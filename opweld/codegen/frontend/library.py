@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from ..ir.ops import Gradient, Library, Op
+from ..ir.ops import Library, Op
 from ..source.diagnostics import Report, brief
 from ..source.fields import Fields, within_limits
 from ..source.names import PACKAGE_NAMES, Namespace, camel_case, check_name
@@ -15,7 +15,7 @@ from ..source.nodes import Document, Mapping, Node, Scalar, Sequence, read_file
 from ..source.placeholders import report_placeholders
 from . import backward, forward, keys
 from .derive import derive
-from .formulas import is_mask, read_compute
+from .formulas import read_compute
 from .forward import Forward
 from .keys import FORMAT
 
@@ -127,7 +127,7 @@ class _Loader:
             return
         read = forward.read_forward(fields, name)
         if read.op and fields.get("compute"):
-            read = replace(read, op=read_compute(fields, read.op))
+            read = replace(read, op=read_compute(fields, read.op, read.scope))
         for alias, _ in fields.scalar_mapping("aliases"):
             if read.op and alias.text in read.op.aliases:
                 self._claim(alias, "an alias of an op")
@@ -154,29 +154,25 @@ class _Loader:
         for op in self.forwards.values():
             self.declared.append(Declared(op.fields, op.op))
             link = None if op.fields.get("composite") else op.fields.scalar("backward")
-            gradient = None
+            linked = op.op
             if link and link.text == "auto":
-                gradient = self._derive(op, link)
+                linked = self._derive(op, link) or linked
             elif link:
                 self._check_backward_link(op, link)
-                gradient = gradients.get(link.text)
-            if op.op:
-                ops.append(replace(op.op, gradient=gradient))
+                linked = linked and replace(linked, gradient=gradients.get(link.text))
+            if linked:
+                ops.append(linked)
         return tuple(ops)
 
-    def _derive(self, entry: Forward, link: Scalar) -> Gradient | None:
+    def _derive(self, entry: Forward, link: Scalar) -> Op | None:
         if not entry.fields.get("compute"):
             message = "`backward: auto` needs a formula to differentiate"
             hint = "give the op a `compute`, or name a `backward_op`"
             self.report.error(link.span, "not-differentiable", message, hint)
         if not (entry.op and entry.op.formula):
             return None
-        if all(map(is_mask, entry.op.inputs)):
-            message = f"`{entry.op.name}` has no floating-point input to differentiate"
-            self.report.error(link.span, "not-differentiable", message)
-            return None
         self._claim(Scalar(link.span, f"{entry.op.name}_grad"), "a derived gradient")
-        return derive(entry.op, link.span, entry.names)
+        return derive(entry.op, link.span, entry.names, self.report)
 
     def _forward_of(self, fields: Fields, name: Scalar) -> Forward | None:
         if not (link := fields.scalar("forward")):

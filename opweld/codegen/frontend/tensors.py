@@ -27,12 +27,12 @@ class TensorSyntax:
 
     def bare_symbols(self) -> Iterator[tuple[int, ast.Name, bool]]:
         """The dimensions that could bind a symbol: (position, name, variadic)."""
-        if sum(variadic for _, variadic, _ in self.dims) <= 1 and not any(
-            variadic and broadcast for _, variadic, broadcast in self.dims
-        ):
-            for position, (size, variadic, broadcast) in enumerate(self.dims):
-                if isinstance(size, ast.Name) and not broadcast and size.id not in CONSTANTS:
-                    yield position, size, variadic
+        stars = [i for i, (_, variadic, _) in enumerate(self.dims) if variadic]
+        # Axes that broadcast may be missing, so only those after them have a known place.
+        first = next((i for i in stars if self.dims[i][2]), 0)
+        for position, (size, variadic, broadcast) in enumerate(self.dims if len(stars) < 2 else ()):
+            if position >= first and not broadcast and isinstance(size, ast.Name):
+                yield from [] if size.id in CONSTANTS else [(position, size, variadic)]
 
     @property
     def is_open(self) -> bool:

@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from ...runtime.dtype_names import FLOAT_NAMES
+from ...runtime.dtype_names import FLOAT8_NAMES, FLOAT_NAMES
 from ..ir.ops import DType, Expr, Op, Tensor
 from ..source.fields import Fields
 from ..source.syntax import parse
@@ -25,7 +25,8 @@ def with_values(op: Op, fields: Fields, scope: Mapping[str, Symbol]) -> Op:
             message = f"`{name.text}` holds bools, and `values` is for numbers"
             report.error(name.span, "wrong-type", message)
         elif parsed := parse(text, "a condition", report):
-            element = Symbol("int" if dtypes.isdisjoint(FLOAT_NAMES) else "float")
+            is_whole = dtypes.isdisjoint((*FLOAT_NAMES, *FLOAT8_NAMES))
+            element = Symbol("int" if is_whole else "float")
             known, present = {**scope, name.text: element}, frozenset([name.text])
             checked = expressions.check(parsed, parsed.tree, known, ("bool",), report, present)
             if checked and not _compares_only(checked[0], tensor):

@@ -1,18 +1,32 @@
-"""A formula as a graph in which equal subexpressions are one node."""
+"""A formula as a typed graph, in which equal subexpressions are one node."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-Role = Literal["full", "weight", "per_row", "broadcast"]
-"""What a tensor is to a row: `[*B, H]`, `[H]`, `[*B]`, or a mask that broadcasts."""
+from .sizes import ZERO, Facts, Size
+
+Role = Literal["full", "weight", "broadcast", "per_row", "broadcast_per_row"]
+"""What a tensor is to the rows of `[*B, H]`. The first three have columns: `[*B, W]`, `[W]`, and
+`[~*B, W]` or a tail of it. The last two are `[*B]`, and `[~*B]` or a tail of it."""
+PER_ROW: tuple[Role, ...] = ("per_row", "broadcast_per_row")
 
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
-REDUCTIONS = ("sum", "max")
-_CONDITIONS = frozenset((*COMPARISONS, "and", "or", "not", "present", "is", "flag"))
+REDUCTIONS = ("sum", "max", "min", "argmax", "exp_shift", "exp_sum")
+"""`exp_shift` is the maximum made finite, and `exp_sum` the sum of exp(value - exp_shift)."""
+
+
+class Kind(IntEnum):
+    """A value's type. Each promotes to those after it."""
+
+    BOOL = 0
+    INT = 1
+    """64 bits."""
+    FLOAT = 2
+    """float32, or float64 in a call that has a float64 tensor."""
 
 
 class Varies(IntEnum):
@@ -27,9 +41,15 @@ class Varies(IntEnum):
 class Node:
     """An operation on other nodes, or a leaf.
 
-    The leaves, with their `value`: `number` (a float), `attribute`, `flag`, `size`, `tensor` and
-    `present` (a name), `is` (an enum attribute and one of its values), and `width` (none).
-    A `dropout` has its position among the formula's as its `value`.
+    | `op` | `value` |
+    |---|---|
+    | `number` | The number |
+    | `tensor`, `attribute`, `present`, `tangent` | A name |
+    | `is` | An enum attribute and one of its values |
+    | `size`, `columns`, and each of `REDUCTIONS` | A `Size`: its value, or the row's width |
+    | `slice`, `pad` | The first column and the step. Each is the other's transpose |
+    | `dropout` | Its position among the formula's |
+    | `cast` | A `DType` |
     """
 
     index: int
@@ -37,47 +57,73 @@ class Node:
     op: str
     args: tuple[Node, ...] = field(repr=False)
     value: Any
+    kind: Kind
     varies: Varies
-    is_condition: bool
+    width: Size | None
+    """How many columns it has, if it varies by element."""
     depth: int
     """How many reductions must finish, one after another, before it is known."""
 
 
 class Graph:
-    def __init__(self) -> None:
+    def __init__(self, facts: Facts) -> None:
+        self.facts = facts
         self._nodes: dict[tuple[Any, ...], Node] = {}
 
     def __len__(self) -> int:
         return len(self._nodes)
 
-    def number(self, value: float) -> Node:
-        return self.leaf("number", float(value))
-
-    def leaf(self, op: str, value: Any = None) -> Node:
-        return self._node(op, (), value, Varies.BY_CALL, op in _CONDITIONS)
-
-    def tensor(self, name: str, role: Role, is_condition: bool = False) -> Node:
-        varies = Varies.BY_ROW if role == "per_row" else Varies.BY_ELEMENT
-        return self._node("tensor", (), name, varies, is_condition)
-
-    def apply(self, op: str, *operands: Node | float, value: Any = None) -> Node:
-        args = tuple(
-            operand if isinstance(operand, Node) else self.number(operand) for operand in operands
-        )
-        varies = max(arg.varies for arg in args)
-        varies = (
-            Varies.BY_ROW if op in REDUCTIONS else Varies.BY_ELEMENT if op == "dropout" else varies
-        )
-        return self._node(op, args, value, varies, op in _CONDITIONS)
-
-    def _node(
-        self, op: str, args: tuple[Node, ...], value: Any, varies: Varies, is_condition: bool
+    def node(
+        self,
+        op: str,
+        args: tuple[Node, ...],
+        kind: Kind,
+        value: Any = None,
+        width: Size | None = None,
+        by_row: bool = False,
     ) -> Node:
-        key = (op, args, repr(value))  # Its text tells 0.0 from -0.0.
+        # A number's text tells 0.0 from -0.0.
+        key = (op, args, repr(value) if op == "number" else value, kind, width)
         if key not in self._nodes:
+            by_row = by_row or any(arg.varies for arg in args)
+            varies = Varies.BY_ELEMENT if width is not None else Varies(by_row)
             depth = max((arg.depth for arg in args), default=0) + (op in REDUCTIONS)
-            self._nodes[key] = Node(len(self._nodes), op, args, value, varies, is_condition, depth)
+            self._nodes[key] = Node(len(self), op, args, value, kind, varies, width, depth)
         return self._nodes[key]
+
+
+class Window(NamedTuple):
+    """The column that a kernel reads at column j: offset + step * ((j + shift) // repeat)."""
+
+    offset: Size = ZERO
+    step: int = 1
+    shift: Size = ZERO
+    repeat: int = 1
+
+
+class Store(NamedTuple):
+    """An output, or the part of its row that starts at `offset`."""
+
+    output: str
+    value: Node
+    offset: Size = ZERO
+    width: Size | None = None
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A formula in which every value is a function of the column that a thread has."""
+
+    stores: tuple[Store, ...]
+    widths: tuple[Size, ...]
+    """Those that its threads must cover."""
+    in_parts: bool
+    """Its tensors have several widths, or it reads one at other columns than it writes."""
+    names: Mapping[Node, str]
+
+    @property
+    def nodes(self) -> list[Node]:
+        return reachable(store.value for store in self.stores)
 
 
 @dataclass(frozen=True)
@@ -88,14 +134,18 @@ class Formula:
     absent: tuple[tuple[str, float], ...]
     """What an absent input reads as, where that is not 0."""
     like: str = field(compare=False)
-    """A required input with the full shape."""
+    """A required input with every leading axis."""
     roles: Mapping[str, Role] = field(compare=False)
+    widths: Mapping[str, Size] = field(compare=False)
+    """Of each tensor that has columns."""
     results: Mapping[str, Node] = field(compare=False, repr=False)
-    """Each output's value. That of a weight's gradient is yet to be summed over rows."""
+    """Each output's value. A gradient's is yet to be summed over the rows that share its input."""
     rates: tuple[Node, ...] = field(compare=False, repr=False)
     names: Mapping[Node, str] = field(compare=False, repr=False)
     """What the author called a node."""
     graph: Graph = field(compare=False, repr=False)
+    saved: tuple[str, ...] = ()
+    """The intermediate outputs that `backward: auto` has added."""
 
     @property
     def nodes(self) -> list[Node]:

@@ -189,6 +189,8 @@ class Op:
     flops: Expr | None = None
     autocast: str = "lower"
     """`keep` if autocast must not lower the precision of any input."""
+    returns: str = "present"
+    """`all` if the result has None in place of an absent output."""
     gradient: Gradient | None = None
     forward: str | None = None
     """On a gradient op, the op that it differentiates."""

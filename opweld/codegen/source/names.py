@@ -85,6 +85,9 @@ class Namespace:
         self._report = report
         self._taken: dict[str, tuple[str, str, Span]] = {}
 
+    def __contains__(self, name: str) -> bool:
+        return cpp_name(name) in self._taken
+
     def claim(self, name: str, what: str, span: Span, spelling: str | None = None) -> bool:
         spelling = spelling or cpp_name(name)
         if spelling not in self._taken:

@@ -8,11 +8,17 @@
 
 using namespace opweld;
 
+template <class Tile>
+struct Functions : Formula<Tile> {
+  using T = typename Tile::Element;
+  using Acc = typename Tile::Acc;
+};
+
 template <class V>
 void fused_dropout_add_kernel(const FusedDropoutAddParams<V>& p) {
   using Tile = typename V::Tile;
   using Acc = typename Tile::Acc;
-  using F = Formula<Tile>;
+  using F = Functions<Tile>;
   Row<Tile> row(p.frame);
   const auto dropout = make_dropout<Tile>(p, p.p, 0);
   for (; row.exists(); row.advance()) {
@@ -29,7 +35,7 @@ template <class V>
 void fused_dropout_add_grad_kernel(const FusedDropoutAddGradParams<V>& p) {
   using Tile = typename V::Tile;
   using Acc = typename Tile::Acc;
-  using F = Formula<Tile>;
+  using F = Functions<Tile>;
   Row<Tile> row(p.frame);
   const auto dropout = make_dropout<Tile>(p, p.p, 0);
   for (; row.exists(); row.advance()) {

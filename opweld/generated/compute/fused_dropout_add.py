@@ -10,25 +10,27 @@ from typing import Any
 from opweld.kernels import formula as _formula
 from opweld.runtime.plan import Call, NeedsCopy, Plan
 
-SOURCE = Path(__file__).with_suffix(".cu")
+_SOURCE = Path(__file__).with_suffix(".cu")
 
 
-def forward(call: Call) -> Plan | NeedsCopy:
-    return _formula.plan(call, SOURCE, function="fused_dropout_add_kernel", like="x", held=0)
+def forward(_call: Call) -> Plan | NeedsCopy:
+    return _formula.plan(_call, _SOURCE, function="fused_dropout_add_kernel", like="x", held=0)
 
 
-def reference(x: Any, y: Any, p: Any, rng: Any) -> dict[str, Any]:
-    _rows = _formula.Rows(x, y)
+def reference(x: Any, y: Any, p: Any, rng: Any, _checked: Any) -> dict[str, Any]:
+    H: Any = _checked.symbols.get("H")
+    _rows = _formula.Rows(_checked, "x")
     _dropout_1 = _rows.dropout(rng, p, stream=0)
-    out = _dropout_1(x) + y
-    return {"out": _rows.full(out)}
+    out = _dropout_1(_rows.spread(x, H)) + y
+    return _rows.outputs({"out": out})
 
 
-def backward(call: Call) -> Plan | NeedsCopy:
-    return _formula.plan(call, SOURCE, function="fused_dropout_add_grad_kernel", like="x", held=0)
+def backward(_call: Call) -> Plan | NeedsCopy:
+    return _formula.plan(_call, _SOURCE, function="fused_dropout_add_grad_kernel", like="x", held=0)
 
 
-def reference_grad(x: Any, out_grad: Any, p: Any, rng: Any) -> dict[str, Any]:
-    _rows = _formula.Rows(x, out_grad)
+def reference_grad(out_grad: Any, p: Any, rng: Any, _checked: Any) -> dict[str, Any]:
+    H: Any = _checked.symbols.get("H")
+    _rows = _formula.Rows(_checked, "x")
     _dropout_1 = _rows.dropout(rng, p, stream=0)
-    return {"x_grad": _rows.full(_dropout_1(out_grad))}
+    return _rows.outputs({"x_grad": _dropout_1(_rows.spread(out_grad, H))})

@@ -7,29 +7,45 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+import numpy as _np
+
 from opweld.kernels import formula as _formula
 from opweld.runtime.plan import Call, NeedsCopy, Plan
 
-SOURCE = Path(__file__).with_suffix(".cu")
+_SOURCE = Path(__file__).with_suffix(".cu")
 
 
-def forward(call: Call) -> Plan | NeedsCopy:
-    return _formula.plan(call, SOURCE, function="fused_geglu_kernel", like="gate", held=0)
+def forward(_call: Call) -> Plan | NeedsCopy:
+    return _formula.plan(_call, _SOURCE, function="fused_geglu_kernel", like="gate", held=0)
 
 
-def reference(gate: Any, up: Any) -> dict[str, Any]:
-    _rows = _formula.Rows(gate, up)
-    out = _formula.gelu(gate) * up
-    return {"out": _rows.full(out)}
+def reference(gate: Any, up: Any, approximate: Any, _checked: Any) -> dict[str, Any]:
+    _rows = _formula.Rows(_checked, "gate")
+    gelu_tanh = _formula.gelu_tanh(gate)
+    gelu = _formula.gelu(gate)
+    chosen = _rows.where(_np.bool_(approximate == "tanh"), gelu_tanh, gelu)
+    out = chosen * up
+    return _rows.outputs({"out": out})
 
 
-def backward(call: Call) -> Plan | NeedsCopy:
-    return _formula.plan(call, SOURCE, function="fused_geglu_grad_kernel", like="gate", held=0)
+def backward(_call: Call) -> Plan | NeedsCopy:
+    return _formula.plan(_call, _SOURCE, function="fused_geglu_grad_kernel", like="gate", held=0)
 
 
-def reference_grad(gate: Any, up: Any, out_grad: Any) -> dict[str, Any]:
-    _rows = _formula.Rows(gate, up, out_grad)
-    return {
-        "gate_grad": _rows.full(_formula.gelu_gradient(gate, out_grad * up)),
-        "up_grad": _rows.full(out_grad * _formula.gelu(gate)),
-    }
+def reference_grad(
+    gate: Any,
+    up: Any,
+    out_grad: Any,
+    approximate: Any,
+    _checked: Any,
+) -> dict[str, Any]:
+    _rows = _formula.Rows(_checked, "gate")
+    gelu_tanh = _formula.gelu_tanh(gate)
+    gelu = _formula.gelu(gate)
+    chosen = _rows.where(_np.bool_(approximate == "tanh"), gelu_tanh, gelu)
+    product = out_grad * up
+    test = _np.logical_not(_np.bool_(approximate == "tanh"))
+    gelu_tanh_gradient = _formula.gelu_tanh_gradient(gate, product)
+    chosen_2 = _rows.where(_np.bool_(approximate == "tanh"), gelu_tanh_gradient, 0.0)
+    chosen_3 = _rows.where(test, _formula.gelu_gradient(gate, product), 0.0)
+    return _rows.outputs({"gate_grad": chosen_3 + chosen_2, "up_grad": out_grad * chosen})

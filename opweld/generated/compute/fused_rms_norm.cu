@@ -3,32 +3,57 @@
 //
 //   h = x + residual
 //   inv_rms = rsqrt(mean(h * h) + epsilon)
-//   y = h * inv_rms * weight
+//   y = h * inv_rms * (1 + weight if unit_offset and present(weight) else weight)
 #include "fused_rms_norm.cuh"
 #include "fused_rms_norm_grad.cuh"
 #include "opweld/formula.cuh"
 
 using namespace opweld;
 
+template <class Tile>
+struct Functions : Formula<Tile> {
+  using T = typename Tile::Element;
+  using Acc = typename Tile::Acc;
+
+  static auto logical_and(const auto& x, const auto& y) {
+    const auto f = [](bool a, bool b) -> bool { return a && b; };
+    return map(f, x, y);
+  }
+
+  static auto logical_not(const auto& x) {
+    const auto f = [](bool a) -> bool { return !a; };
+    return map(f, x);
+  }
+
+  static auto rsqrt(const auto& x) {
+    const auto f = [](Acc a) -> Acc { return ::rsqrt(a); };
+    return map(f, x);
+  }
+};
+
 template <class V>
 void fused_rms_norm_kernel(const FusedRmsNormParams<V>& p) {
   using Tile = typename V::Tile;
   using Acc = typename Tile::Acc;
-  using F = Formula<Tile>;
+  using F = Functions<Tile>;
   Row<Tile> row(p.frame);
   const Acc epsilon = p.epsilon;
-  const auto weight = row.weight(p.weight);
+  const auto weight = row.weight(p.weight, Acc(1));
   for (; row.exists(); row.advance()) {
     const auto x = row.load(p.x);
     const auto residual = row.load(p.residual, Acc(0.0));
-    const Acc row_sum = row.sum([&](auto c) {
-      const auto h = x(c) + residual(c);
-      return h * h;
-    });
-    const auto inv_rms = F::rsqrt(row_sum / row.width() + epsilon);
+    Totals<Sum, Acc, 1> row_sums;
     row.each([&](auto c) {
       const auto h = x(c) + residual(c);
-      const auto y = h * inv_rms * weight(c);
+      row_sums.add(0, c.inside(), h * h);
+    });
+    row.combine(row_sums);
+    const auto real = row.width();
+    const auto inv_rms = F::rsqrt(row_sums[0] / real + epsilon);
+    row.each([&](auto c) {
+      const auto h = x(c) + residual(c);
+      const auto test = F::logical_and(p.unit_offset, V::weight::kPresent);
+      const auto y = h * inv_rms * (test ? Acc(1) + weight(c) : weight(c));
       row.store(p.y, c, y);
       row.store(p.h, c, h);
     });
@@ -39,35 +64,39 @@ template <class V>
 void fused_rms_norm_grad_kernel(const FusedRmsNormGradParams<V>& p) {
   using Tile = typename V::Tile;
   using Acc = typename Tile::Acc;
-  using F = Formula<Tile>;
+  using F = Functions<Tile>;
   Row<Tile> row(p.frame);
   const Acc epsilon = p.epsilon;
-  const auto weight = row.weight(p.weight);
+  const auto weight = row.weight(p.weight, Acc(1));
   const auto sums = column_sums<Tile>(p.frame, p.weight_grad);
   for (; row.exists(); row.advance()) {
     const auto x = row.load(p.x);
     const auto residual = row.load(p.residual, Acc(0.0));
     const auto y_grad = row.load(p.y_grad, Acc(0.0));
     const auto h_grad = row.load(p.h_grad, Acc(0.0));
-    const auto row_sums = row.sum(
-        [&](auto c) {
-          const auto h = x(c) + residual(c);
-          return h * h;
-        },
-        [&](auto c) {
-          const auto h = x(c) + residual(c);
-          return y_grad(c) * weight(c) * h;
-        });
-    const auto inv_rms = F::rsqrt(row_sums[0] / row.width() + epsilon);
-    const auto product = row_sums[1] * inv_rms * inv_rms * inv_rms * Acc(-0.5);
-    const auto product_2 = product / row.width() * Acc(2);
+    Totals<Sum, Acc, 2> row_sums;
+    row.each([&](auto c) {
+      const auto test = F::logical_and(p.unit_offset, V::weight::kPresent);
+      const auto h = x(c) + residual(c);
+      row_sums.add(0, c.inside(), h * h);
+      row_sums.add(1, c.inside(), y_grad(c) * (test ? Acc(1) + weight(c) : weight(c)) * h);
+    });
+    row.combine(row_sums);
+    const auto real = row.width();
+    const auto inv_rms = F::rsqrt(row_sums[0] / real + epsilon);
+    const auto quotient = row_sums[1] * inv_rms * inv_rms * inv_rms * Acc(-0.5) / real;
+    const auto product = quotient * Acc(2);
+    const auto test = F::logical_and(p.unit_offset, V::weight::kPresent);
     row.each([&](auto c) {
       const auto h = x(c) + residual(c);
-      const auto product_3 = y_grad(c) * weight(c) * inv_rms;
-      const auto total = h_grad(c) + where(V::y_grad::kPresent, product_3, Acc(0.0));
-      const auto d_h = total + where(V::y_grad::kPresent, h * product_2, Acc(0.0));
+      const auto product_2 = y_grad(c) * (test ? Acc(1) + weight(c) : weight(c)) * inv_rms;
+      const auto total = h_grad(c) + where(V::y_grad::kPresent, product_2, Acc(0.0));
+      const auto d_h = total + where(V::y_grad::kPresent, product * h, Acc(0.0));
+      const auto product_3 = y_grad(c) * (h * inv_rms);
+      const auto chosen = where(F::logical_not(test), product_3, Acc(0.0));
+      const auto total_2 = chosen + where(test, product_3, Acc(0.0));
       row.store(p.x_grad, c, d_h);
-      sums.template add<0>(c, where(V::y_grad::kPresent, y_grad(c) * (h * inv_rms), Acc(0.0)));
+      sums.template add<0>(c, where(V::y_grad::kPresent, total_2, Acc(0.0)));
       row.store(p.residual_grad, c, d_h);
     });
   }

@@ -7,16 +7,18 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+import numpy as _np
+
 from opweld.kernels import formula as _formula
 from opweld.runtime.plan import Call, NeedsCopy, Plan
 
-SOURCE = Path(__file__).with_suffix(".cu")
+_SOURCE = Path(__file__).with_suffix(".cu")
 
 
-def forward(call: Call) -> Plan | NeedsCopy:
+def forward(_call: Call) -> Plan | NeedsCopy:
     return _formula.plan(
-        call,
-        SOURCE,
+        _call,
+        _SOURCE,
         function="fused_rms_norm_kernel",
         like="x",
         weights=("weight",),
@@ -24,20 +26,33 @@ def forward(call: Call) -> Plan | NeedsCopy:
     )
 
 
-def reference(x: Any, weight: Any, residual: Any, epsilon: Any) -> dict[str, Any]:
-    _rows = _formula.Rows(x, weight, residual)
-    residual = _rows.number(0.0) if residual is None else residual
+def reference(
+    x: Any,
+    weight: Any,
+    residual: Any,
+    epsilon: Any,
+    unit_offset: Any,
+    _checked: Any,
+) -> dict[str, Any]:
+    H: Any = _checked.symbols.get("H")
+    _rows = _formula.Rows(_checked, "x")
+    has_weight = weight is not None
+    weight_value = _rows.number(1.0) if weight is None else weight
+    residual_value = _rows.number(0) if residual is None else residual
     epsilon = _rows.number(epsilon)
-    h = x + residual
-    inv_rms = _formula.rsqrt(_rows.sum(h * h) / _rows.width + epsilon)
-    y = h * inv_rms * weight
-    return {"y": _rows.full(y), "h": _rows.full(h)}
+    h = x + residual_value
+    quotient = _formula.row_sum(_rows.spread(h * h, H)) / _rows.number(H)
+    inv_rms = _formula.rsqrt(quotient + epsilon)
+    test = _np.logical_and(unit_offset, has_weight)
+    chosen = _rows.where(test, 1.0 + weight_value, weight_value)
+    y = h * inv_rms * chosen
+    return _rows.outputs({"y": y, "h": h})
 
 
-def backward(call: Call) -> Plan | NeedsCopy:
+def backward(_call: Call) -> Plan | NeedsCopy:
     return _formula.plan(
-        call,
-        SOURCE,
+        _call,
+        _SOURCE,
         function="fused_rms_norm_grad_kernel",
         like="x",
         weights=("weight",),
@@ -53,22 +68,34 @@ def reference_grad(
     y_grad: Any,
     h_grad: Any,
     epsilon: Any,
+    unit_offset: Any,
+    _checked: Any,
 ) -> dict[str, Any]:
-    _rows = _formula.Rows(x, weight, residual, y_grad, h_grad)
+    H: Any = _checked.symbols.get("H")
+    _rows = _formula.Rows(_checked, "x")
+    has_weight = weight is not None
     has_y_grad = y_grad is not None
-    residual = _rows.number(0.0) if residual is None else residual
+    weight_value = _rows.number(1.0) if weight is None else weight
+    residual_value = _rows.number(0) if residual is None else residual
     epsilon = _rows.number(epsilon)
-    y_grad = _rows.number(0.0) if y_grad is None else y_grad
-    h_grad = _rows.number(0.0) if h_grad is None else h_grad
-    h = x + residual
-    inv_rms = _formula.rsqrt(_rows.sum(h * h) / _rows.width + epsilon)
-    product = y_grad * weight
-    d_inv_rms = _rows.sum(product * h)
-    quotient = d_inv_rms * inv_rms * inv_rms * inv_rms * -0.5 / _rows.width
-    total = h_grad + _formula.where(has_y_grad, product * inv_rms, 0.0)
-    d_h = total + _formula.where(has_y_grad, h * (quotient * 2.0), 0.0)
-    return {
-        "x_grad": _rows.full(d_h),
-        "weight_grad": _rows.column_sum(_formula.where(has_y_grad, y_grad * (h * inv_rms), 0.0)),
-        "residual_grad": _rows.full(d_h),
-    }
+    y_grad_value = _rows.number(0) if y_grad is None else y_grad
+    h_grad_value = _rows.number(0) if h_grad is None else h_grad
+    h = x + residual_value
+    real = _rows.number(H)
+    total = _formula.row_sum(_rows.spread(h * h, H)) / real + epsilon
+    inv_rms = _formula.rsqrt(total)
+    test = _np.logical_and(unit_offset, has_weight)
+    product = y_grad_value * (h * inv_rms)
+    chosen = _rows.where(test, 1.0 + weight_value, weight_value)
+    product_2 = y_grad_value * chosen
+    d_inv_rms = _formula.row_sum(_rows.spread(product_2 * h, H))
+    product_3 = d_inv_rms * inv_rms * inv_rms * inv_rms * -0.5 / real * 2.0 * h
+    total_2 = h_grad_value + _rows.where(has_y_grad, product_2 * inv_rms, 0.0)
+    d_h = total_2 + _rows.where(has_y_grad, product_3, 0.0)
+    chosen_2 = _rows.where(_np.logical_not(test), product, 0.0)
+    total_3 = chosen_2 + _rows.where(test, product, 0.0)
+    return _rows.outputs({
+        "x_grad": d_h,
+        "weight_grad": _rows.where(has_y_grad, total_3, 0.0),
+        "residual_grad": d_h,
+    })

@@ -8,11 +8,27 @@
 
 using namespace opweld;
 
+template <class Tile>
+struct Functions : Formula<Tile> {
+  using T = typename Tile::Element;
+  using Acc = typename Tile::Acc;
+
+  static auto silu(const auto& x) {
+    const auto f = [](Acc a) -> Acc { return Silu<T>::value(a); };
+    return map(f, x);
+  }
+
+  static auto silu_gradient(const auto& x, const auto& y) {
+    const auto f = [](Acc a, Acc b) -> Acc { return Silu<T>::gradient(a, b); };
+    return map(f, x, y);
+  }
+};
+
 template <class V>
 void fused_swiglu_kernel(const FusedSwigluParams<V>& p) {
   using Tile = typename V::Tile;
   using Acc = typename Tile::Acc;
-  using F = Formula<Tile>;
+  using F = Functions<Tile>;
   Row<Tile> row(p.frame);
   for (; row.exists(); row.advance()) {
     const auto gate = row.load(p.gate);
@@ -28,7 +44,7 @@ template <class V>
 void fused_swiglu_grad_kernel(const FusedSwigluGradParams<V>& p) {
   using Tile = typename V::Tile;
   using Acc = typename Tile::Acc;
-  using F = Formula<Tile>;
+  using F = Functions<Tile>;
   Row<Tile> row(p.frame);
   for (; row.exists(); row.advance()) {
     const auto gate = row.load(p.gate);

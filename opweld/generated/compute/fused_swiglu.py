@@ -10,26 +10,26 @@ from typing import Any
 from opweld.kernels import formula as _formula
 from opweld.runtime.plan import Call, NeedsCopy, Plan
 
-SOURCE = Path(__file__).with_suffix(".cu")
+_SOURCE = Path(__file__).with_suffix(".cu")
 
 
-def forward(call: Call) -> Plan | NeedsCopy:
-    return _formula.plan(call, SOURCE, function="fused_swiglu_kernel", like="gate", held=0)
+def forward(_call: Call) -> Plan | NeedsCopy:
+    return _formula.plan(_call, _SOURCE, function="fused_swiglu_kernel", like="gate", held=0)
 
 
-def reference(gate: Any, up: Any) -> dict[str, Any]:
-    _rows = _formula.Rows(gate, up)
+def reference(gate: Any, up: Any, _checked: Any) -> dict[str, Any]:
+    _rows = _formula.Rows(_checked, "gate")
     out = _formula.silu(gate) * up
-    return {"out": _rows.full(out)}
+    return _rows.outputs({"out": out})
 
 
-def backward(call: Call) -> Plan | NeedsCopy:
-    return _formula.plan(call, SOURCE, function="fused_swiglu_grad_kernel", like="gate", held=0)
+def backward(_call: Call) -> Plan | NeedsCopy:
+    return _formula.plan(_call, _SOURCE, function="fused_swiglu_grad_kernel", like="gate", held=0)
 
 
-def reference_grad(gate: Any, up: Any, out_grad: Any) -> dict[str, Any]:
-    _rows = _formula.Rows(gate, up, out_grad)
-    return {
-        "gate_grad": _rows.full(_formula.silu_gradient(gate, out_grad * up)),
-        "up_grad": _rows.full(out_grad * _formula.silu(gate)),
-    }
+def reference_grad(gate: Any, up: Any, out_grad: Any, _checked: Any) -> dict[str, Any]:
+    _rows = _formula.Rows(_checked, "gate")
+    return _rows.outputs({
+        "gate_grad": _formula.silu_gradient(gate, out_grad * up),
+        "up_grad": out_grad * _formula.silu(gate),
+    })

@@ -9,6 +9,11 @@ template <class Variant>
 struct FusedGegluParams {
   static constexpr int kBytes = 368;
 
+  struct Choices {
+    enum class approximate { kNone, kTanh };
+  };
+  static constexpr auto approximate = static_cast<typename Choices::approximate>(Variant::approximate);
+
   typename Variant::gate gate;  // T[*B, H]
   typename Variant::up up;  // T[*B, H]
   typename Variant::out out;  // T[*B, H]

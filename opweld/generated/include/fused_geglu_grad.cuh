@@ -9,6 +9,11 @@ template <class Variant>
 struct FusedGegluGradParams {
   static constexpr int kBytes = 512;
 
+  struct Choices {
+    enum class approximate { kNone, kTanh };
+  };
+  static constexpr auto approximate = static_cast<typename Choices::approximate>(Variant::approximate);
+
   typename Variant::gate gate;  // T[*B, H]
   typename Variant::up up;  // T[*B, H]
   typename Variant::out_grad out_grad;  // T[*B, H]

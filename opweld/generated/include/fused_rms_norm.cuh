@@ -8,6 +8,7 @@
 template <class Variant>
 struct FusedRmsNormParams {
   static constexpr int kBytes = 520;
+  static constexpr bool unit_offset = Variant::unit_offset;
 
   typename Variant::x x;  // T[*B, H]
   typename Variant::weight weight;  // W[H]

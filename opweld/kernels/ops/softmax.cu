@@ -21,12 +21,19 @@ void softmax(Row<Tile>& row, X x, Visible visible, double scale, double fill, Em
   const Acc hidden = kSame<Acc, double> ? fill : __double2float_rz(fill);
   const auto scores =
       row.keep([&](auto c) { return where(visible(c), x(c) * Acc(scale), hidden); });
-  const Acc largest = row.max(scores);
+  constexpr bool kStreamed = Tile::kSweep == Sweep::kStreamed;
+  ExpSum<typename Tile::Element> exponentials;
+  if constexpr (kStreamed) {  // A second exponential costs less than reading the row again.
+    row.each([&](auto c) { exponentials.add(c.inside(), scores(c)); });
+    row.combine(exponentials);
+  }
+  const Acc largest = kStreamed ? exponentials.shift : row.max(scores);
   // A row with nothing visible has weights of exp(-inf - 0), and a total of 0.
   const Acc shift = largest == -infinity() ? 0 : largest;
   const auto weights =
       row.keep([&](auto c) { return map([](Acc s) { return M::exp(s); }, scores(c) - shift); });
-  const Acc total = row.sum(weights);
+  // A score of inf makes the whole row NaN either way.
+  const Acc total = kStreamed ? exponentials.sum + 0 * exponentials.sum : row.sum(weights);
   const Acc share = total == 0 ? 0 : M::reciprocal(total);
   row.each([&](auto c) { emit(c, weights(c) * share); });
 }

@@ -67,6 +67,8 @@ class Product(NamedTuple):
     bias: bool = False
     activation: str = "none"
     accumulate: bool = False
+    wide: bool = False
+    """`out` is float32, though the factors are in half precision."""
 
 
 @cache
@@ -119,13 +121,14 @@ class Matmul:
             _set(lt.matmul_desc_set_attribute, description, lt.MatmulDescAttribute[name], value)
         if product.bias:  # The heuristic reads nothing through it, but wants it set.
             self._set_bias(BIAS_ALIGNMENT)
-        element = nvmath.CudaDataType[_DATA_TYPES[product.dtype.name]]
+        dtypes = product.dtype, product.dtype, wide if product.wide else product.dtype
+        elements = (nvmath.CudaDataType[_DATA_TYPES[dtype.name]] for dtype in dtypes)
         self._layouts = [
             self._own(
                 lt.matrix_layout_create(element, *_extents(matrix), matrix.leading),
                 lt.matrix_layout_destroy,
             )
-            for matrix in (product.b, product.a, product.out)
+            for element, matrix in zip(elements, (product.b, product.a, product.out), strict=True)
         ]
         self._choice = np.zeros(1, lt.matmul_heuristic_result_dtype)
         self.exists = self._choose(product)

@@ -91,7 +91,7 @@ def _fields(member: Member, call: Call, plan: Plan) -> Iterator[bytes | _Open]:
             yield bytes(SLOT_BYTES[slot])
 
 
-def _packed(value: int | float | Divisor | Axes | Arguments) -> Iterator[bytes]:
+def _packed(value: int | float | Divisor | Axes | Arguments | list[Arguments]) -> Iterator[bytes]:
     match value:
         case Divisor():
             yield lift(pack_size, value.value)
@@ -99,6 +99,8 @@ def _packed(value: int | float | Divisor | Axes | Arguments) -> Iterator[bytes]:
             yield from _row_layout(value.axes)
         case Mapping():
             yield from (field for item in value.values() for field in _packed(item))
+        case list():
+            yield from (field for item in value for field in _packed(item))
         case _:
             yield lift(struct.pack, "<d" if isinstance(value, float) else "<q", value)
 

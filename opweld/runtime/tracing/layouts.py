@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..checking import infer
+from ..linear_loss import LinearLoss
 from ..meta import Meta
 from ..op import Op
 from ..plan import VECTOR_BYTES, Operand, contiguous_strides, dense
@@ -72,6 +73,13 @@ class _Walk:
             case "concatenate":
                 joined = [*x.shape[:first], sum(parameters[1]), *x.shape[first + 1 :]]
                 return self._new(joined, x.dtype, f"concatenate to {joined}: a copy")
+            case "arange":
+                return self._new((first,), "int32", f"the integers below {first}")
+            case "take":
+                shape = (*inputs[1].shape, x.shape[1])
+                return self._new(shape, x.dtype, f"take {list(shape)} from {list(x.shape)}: a copy")
+            case "linear_loss":
+                return self._linear_loss(step, first, inputs)
             case "cast":
                 return self._new(x.shape, first, f"cast {list(x.shape)} to {first}: a copy")
             case "copy":
@@ -96,6 +104,19 @@ class _Walk:
             dense(outputs[name], op.layouts.get(name, ())) if name in outputs else None
             for name in op.output_names
         ]
+
+    def _linear_loss(self, step: Step, loss: LinearLoss, operands: list[Any]) -> Tensors:
+        x, weight, _, *others = operands
+        size = loss.chunk_size(x, weight)
+        counts = [min(size, x.shape[0]), x.shape[0] % size or min(size, x.shape[0])]
+        self.work.append(
+            f"{list(x.shape)} @ {list(weight.shape[::-1])}, {counts[0]} rows at a time: "
+            f"{self._product}"
+        )
+        for count in dict.fromkeys(counts):
+            rows = (other and other._replace(shape=(count, *other.shape[1:])) for other in others)
+            self._op(step, [dense(Meta((count, weight.shape[0]), x.dtype)), *rows], loss.attributes)
+        return [dense(loss.result(operands))]
 
     def _new(self, shape: Sequence[int], dtype: Any, text: str) -> list[Operand]:
         self.work.append(text)

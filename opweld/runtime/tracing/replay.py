@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache, lru_cache
 from typing import Any
 
+from ..linear_loss import SavedLoss
 from ..protocol import Tensors
 from ..spec import OpSpec
 from ..straight_line import define, listed
@@ -22,7 +23,7 @@ class Program:
 
     def __init__(self, topology: Topology) -> None:
         self.topology = topology
-        self.has_ops = any(step.kind == "op" for step in topology.steps)
+        self.has_ops = any(step.op for step in topology.steps)
         self.run = self._define(None)
         """From a framework, the parameters and the arguments, to every output. Each step runs as
         the caller could have run it, so the framework's autograd can follow."""
@@ -39,16 +40,15 @@ class Program:
         for i, step in enumerate(steps):
             is_saving = any(needed[slot] for slot in step.inputs)
             body += _saving(i, step, needed) if is_saving else [_plain(i, step)]
-            if step.op and step.op.undecided:
+            if step.kind == "op" and step.op and step.op.undecided:
                 body.append(f"check_outputs(op{i}, {step.outputs}, {_outputs(step, read=True)})")
             body += [f"del {value(slot)}" for slot in step.dead]
         body.append(
             f"return [*{listed(map(value, results))}]{'' if needs is None else ', saved, notes'}"
         )
         ops = {f"op{i}": step.op for i, step in enumerate(steps)}
-        return define(
-            "replay", "framework, parameters, arguments", body, **ops, check_outputs=_check_outputs
-        )
+        helpers = {"check_outputs": _check_outputs, "SavedLoss": SavedLoss}
+        return define("replay", "framework, parameters, arguments", body, **ops, **helpers)
 
 
 def value(slot: int) -> str:
@@ -75,11 +75,13 @@ def _plain(i: int, step: Step) -> str:
             call = first
         case "concatenate":
             call = f"arrays.concatenate({listed(inputs)}, {first})"
+        case "linear_loss":
+            call = f"arrays.linear_loss({first}, {listed(inputs)})"
         case "copy":
             call = f"framework.copy({x}, 'C')"
         case "fold":
             call = f"arrays.fold({x}, {first}, {inputs[1]})"
-        case "all_reduce" | "all_reduce_gradient":
+        case "take" | "all_reduce" | "all_reduce_gradient":
             call = f"arrays.{step.kind}({', '.join(inputs)})"
         case _:
             call = f"arrays.{step.kind}({', '.join(inputs)}, {first})"
@@ -94,6 +96,15 @@ def _saving(i: int, step: Step, needed: Sequence[bool]) -> Iterator[str]:
             yield f"{_outputs(step)}, kept, notes[{i}] = op{i}.forward({arguments})"
             yield "saved += kept"
             return
+        case "linear_loss":
+            needs = tuple(needed[slot] for slot in step.inputs)
+            arguments = f"parameters[{i}][0], framework, {listed(inputs)}, {needs}"
+            yield f"{value(step.outputs[0])}, kept, notes[{i}] = SavedLoss.forward({arguments})"
+            yield "saved += kept"
+            return
+        case "take":
+            yield f"saved.append({inputs[1]})"
+            yield f"notes[{i}] = ()"
         case "refuse_gradient":
             yield f"raise ValueError(parameters[{i}][0])"
         case "fan_out":  # Each factor is read only for the other's gradient.

@@ -36,6 +36,10 @@ class SavedReplay:
                 slots += [(*step.inputs[:-1], *step.outputs)[i] for i in note.saving.saved]
             elif note is not None and step.kind == "fan_out":
                 slots += step.inputs[:2]
+            elif note is not None and step.kind == "take":
+                slots += step.inputs[1:]
+            elif note is not None and step.kind == "linear_loss":
+                slots += [-1] * len(step.inputs) if note.loss.summed else step.inputs
         return [slot in topology.exposed for slot in slots]
 
     def backward(
@@ -96,7 +100,8 @@ class _Writer:
         """Each step takes its saved tensors off the end of the list, which frees them after it."""
         arriving = [f"g{slot}" if slot in self.owned else "None" for slot in step.outputs]
         given = [cotangent for cotangent in arriving if cotangent != "None"]
-        count = {"op": f"len(notes[{i}].saving.saved)", "fan_out": "2"}.get(step.kind)
+        counts = {"fan_out": 2, "take": 1, "linear_loss": len(step.inputs)}
+        count = f"len(notes[{i}].saving.saved)" if step.kind == "op" else counts.get(step.kind)
         if count:
             self.lines.append(f"start = len(saved) - {count}")
         if given:
@@ -124,6 +129,14 @@ class _Writer:
                 for position, slot in enumerate(step.inputs):
                     self.add(slot, f"found[{position}]")
                 self.lines.append("del found")
+            case "linear_loss":
+                call = f"backward(framework, saved[start:], {arriving[0]}, {needs})"
+                self.lines.append(f"found = notes[{i}].{call}")
+                for position, slot in enumerate(step.inputs):
+                    self.add(slot, f"found[{position}]", owned=position < 3)
+                self.lines.append("del found")
+            case "take":
+                self.add(first, f"arrays.add_rows({arriving[0]}, saved[start], *parameters[{i}])")
             case "reshape" | "permute" | "cast":
                 call = f"arrays.{step.kind}({arriving[0]}, parameters[{i}][1])"
                 self.add(first, call, owned or step.kind == "cast")

@@ -15,6 +15,7 @@ from .. import registry
 from ..bodies import by_name, resolve
 from ..checking import check_inputs, infer
 from ..dtype_names import FLOAT_NAMES
+from ..linear_loss import LinearLoss
 from ..meta import Meta, Size
 from ..protocol import Framework, Handler, Primitives, Tensors
 from ..random import RandomState
@@ -296,6 +297,17 @@ class _TracerPrimitives(Primitives):
         first, sizes = arrays[0], tuple(array.shape[axis] for array in arrays)
         meta = Meta((*first.shape[:axis], sum(sizes), *first.shape[axis + 1 :]), first.dtype)
         return first.trace.record("concatenate", arrays, [meta], axis, sizes)[0]
+
+    def arange(self, like: Tracer, count: Size) -> Tracer:
+        return like.trace.record("arange", [like], [Meta((count,), np.int32)], count)[0]
+
+    def take(self, table: Tracer, indices: Tracer) -> Tracer:
+        meta = Meta((*indices.shape, table.shape[1]), table.dtype)
+        return table.trace.record("take", [table, indices], [meta], table.shape[0])[0]
+
+    def linear_loss(self, loss: LinearLoss, tensors: Tensors) -> Tracer:
+        result = loss.result(tensors)
+        return tensors[0].trace.record("linear_loss", tensors, [result], loss, op=loss.op)[0]
 
     def check_group(self, op: str, name: str, group: object) -> None:
         if not isinstance(group, _Group):

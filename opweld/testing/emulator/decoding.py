@@ -25,9 +25,11 @@ DTYPES = {
     "bf16": np.dtype(ml_dtypes.bfloat16),
     "f16x2": np.dtype(np.float16),
     "bf16x2": np.dtype(ml_dtypes.bfloat16),
+    "e4m3x2": np.dtype(ml_dtypes.float8_e4m3fn),
+    "e5m2x2": np.dtype(ml_dtypes.float8_e5m2),
 }
 """The dtype of each PTX type's elements."""
-FLOATS = frozenset(name for name in DTYPES if "f" in name)
+FLOATS = frozenset(name for name in DTYPES if "f" in name or name.startswith("e"))
 INTEGERS = frozenset(DTYPES) - FLOATS
 """And bits, and predicates."""
 

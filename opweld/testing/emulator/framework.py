@@ -36,6 +36,29 @@ class EmulatedPrimitives(EagerPrimitives):
     def concatenate(self, arrays: Sequence[Array], axis: int) -> Array:
         return Array.of(arrays[0].device, np.concatenate([part.view for part in arrays], axis))
 
+    def arange(self, like: Array, count: int) -> Array:
+        return Array.of(like.device, _HOST.arange(None, count))
+
+    def take(self, table: Array, indices: Array) -> Array:
+        return Array.of(table.device, _HOST.take(table.view, indices.view))
+
+    def add_rows(self, rows: Array, indices: Array, count: int) -> Array:
+        return Array.of(rows.device, _HOST.add_rows(rows.view, indices.view, count))
+
+    def ones(self, like: Array) -> Array:
+        return Array.of(like.device, _HOST.ones(like))
+
+    def wide_product(self, a: Array, b: Array, total: Array | None) -> Array:
+        product = Array.of(a.device, _HOST.wide_product(a.view, b.view, None))
+        return product if total is None else self.add(total, product)
+
+    def wide_sum(self, x: Array) -> Array:
+        return Array.of(x.device, _HOST.wide_sum(x.view))
+
+    def scaled(self, x: Array, factor: Array | None, dtype: Any) -> Array:
+        by = None if factor is None else factor.view
+        return Array.of(x.device, _HOST.scaled(x.view, by, dtype))
+
     def empty(self, shape: tuple[int, ...], like: Array) -> Array:
         return Array.empty(like.device, Meta(shape, like.dtype))
 

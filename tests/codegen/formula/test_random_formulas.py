@@ -7,13 +7,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from opweld.codegen.formula.parse import ARITY
+from opweld.codegen.formula.calls import ARITY
+from opweld.kernels.tape import Tape
 from opweld.runtime.cuda import nvrtc
 from support import backends, formulas, planning
 from support.cases import STATE, epsilon
 
-SEEDS = range(60)
-SAMPLE = [*range(12), 14, 15, 25]
+SEEDS = range(72)
+SAMPLE = [*range(12), 24, 31, 34, 45, 47, 50]
 
 
 @pytest.fixture(scope="module")
@@ -57,12 +58,15 @@ def test_the_sample_uses_every_function():
 def test_derived_gradients_match_finite_differences(library, seed):
     op, arguments, output_grads = prepare(library, seed, (2, 3, 7), "float64")
     _, grads = backends.get("numpy").differentiate(op, arguments, output_grads)
-    rng, step = np.random.default_rng(seed), 1e-6
+    rng, step, tape = np.random.default_rng(seed), 1e-6, Tape()
 
     def loss(name, change):
-        pairs = zip(op(**arguments | {name: arguments[name] + change}), output_grads, strict=True)
+        with tape.playing():
+            outputs = op(**arguments | {name: np.asarray(arguments[name] + change)})
+        pairs = zip(outputs, output_grads, strict=True)
         return sum((y * dy).sum() for y, dy in pairs if dy is not None)
 
+    loss("x", 0)
     assert grads["x"].any()
     for name, grad in grads.items():
         direction = rng.standard_normal(grad.shape)
@@ -72,7 +76,7 @@ def test_derived_gradients_match_finite_differences(library, seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_references_match_pytorch(library, seed):
-    shape = [(2, 3, 7), (5, 1), (9,)][seed % 3]
+    shape = [(2, 3, 7), (5, 1), (9,)][seed // 3 % 3]
     hold_to_pytorch(backends.get("numpy"), library, seed, shape, "float64", 1e-13)
 
 
@@ -81,10 +85,9 @@ def test_references_match_pytorch(library, seed):
     "seed", [pytest.param(seed, marks=() if seed in SAMPLE else pytest.mark.slow) for seed in SEEDS]
 )
 def test_kernels_on_the_emulator(library, seed):
-    dtype, shape = [("float16", (7, 512)), ("float32", (2, 9, 37)), ("float64", (2, 1030))][
-        seed % 3
-    ]
-    shape = (2, 16391) if seed % 12 == 11 else shape  # Too wide to stay in registers.
+    dtype = ["float16", "float32", "float64"][(seed + seed // 3) % 3]
+    shape = [(7, 512), (2, 19, 37), (2, 1030), (18, 2, 48)][seed // 2 % 4]
+    shape = (2, 16391 + seed % 2) if seed % 13 == 11 else shape  # Too wide to stay in registers.
     tolerance = epsilon(dtype) if dtype == "float16" else 64 * epsilon(dtype)
     hold_to_pytorch(backends.get("emulated"), library, seed, shape, dtype, tolerance)
 

@@ -406,3 +406,13 @@ def test_a_reshape_is_outlined_as_a_view_exactly_when_numpy_makes_one():
             assert all(
                 a == b or n == 1 for a, b, n in zip(strides, reshaped.strides, shape, strict=True)
             )
+
+
+def test_the_manuals_loss_behind_a_linear_layer(command, tmp_path):
+    text = (ROOT / "docs" / "composites.md").read_text().partition("## A loss behind")[2]
+    (tmp_path / "focal").mkdir()
+    for block in re.findall(r"```\w+\n(.*?)```", text, re.DOTALL)[:2]:
+        (tmp_path / "focal" / block.split()[1]).write_text(block)
+    assert (command("check", "--strict", "focal").status, command("gen", "focal").status) == (0, 0)
+    result = opweld.testing.check_op(tmp_path / "focal", "linear_focal_loss", kernels=False)
+    assert result.gradients == ("weight", "x")

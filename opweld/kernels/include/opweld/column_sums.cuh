@@ -7,12 +7,62 @@
 // block's partial sum itself.
 #pragma once
 
+#include "opweld/parts.cuh"
 #include "opweld/reduce.cuh"
-#include "opweld/tile.cuh"
 
 namespace opweld {
 
-// `Outputs` are the gradients, in order. An absent one costs nothing.
+// The slots in which one thread adds up one chunk.
+template <class Tile>
+struct SumSlots {
+  using Acc = typename Tile::Acc;
+  static constexpr int kMost = kVectorBytes / sizeof(Acc);
+  static constexpr int kQuadLength = Tile::kVector < kMost ? Tile::kVector : kMost;
+  static constexpr int kQuads = Tile::kVector / kQuadLength;
+
+  struct alignas(kQuadLength * sizeof(Acc)) Quad {
+    Acc values[kQuadLength];
+  };
+
+  Quad* first;
+  int stride;
+
+  // Threads are innermost, so a warp's 16-byte accesses never share a bank.
+  static SumSlots shared(int sum, int slot, int thread) {
+    Quad* all = shared_memory<Quad>(Tile::kStagedBytes + Tile::kStagedStoreBytes);
+    return {all + sum * kQuads * Tile::kSlots + slot * Tile::kThreads + thread, Tile::kSlots};
+  }
+  static SumSlots global(Acc* address) { return {reinterpret_cast<Quad*>(address), 1}; }
+
+  Acc at(int i) const { return first[i / kQuadLength * stride].values[i % kQuadLength]; }
+
+  Vec<Acc, Tile::kVector> values() const {
+    const auto quads = generate<kQuads>([&](int q) { return first[q * stride]; });
+    return generate<Tile::kVector>(
+        [&](int i) { return quads[i / kQuadLength].values[i % kQuadLength]; });
+  }
+
+  void clear() const {
+#pragma unroll
+    for (int q = 0; q < kQuads; ++q) {
+      first[q * stride] = {};
+    }
+  }
+
+  void add(const Vec<Acc, Tile::kVector>& values) const {
+#pragma unroll
+    for (int q = 0; q < kQuads; ++q) {
+      Quad quad = first[q * stride];
+#pragma unroll
+      for (int i = 0; i < kQuadLength; ++i) {
+        quad.values[i] += values[q * kQuadLength + i];
+      }
+      first[q * stride] = quad;
+    }
+  }
+};
+
+// `Outputs` are the gradients or their parts, in order. An absent one costs nothing.
 template <class Tile, class... Outputs>
 class ColumnSums {
  public:
@@ -20,8 +70,8 @@ class ColumnSums {
 
   explicit ColumnSums(const Frame& frame, const Outputs&...) : frame_(frame) {
     if constexpr (kCount > 0 && Tile::kSharedSums) {
-      for (int i = threadIdx.x; i < kCount * kQuads * Tile::kSlots; i += Tile::kThreads) {
-        shared()[i] = {};
+      for (int i = threadIdx.x; i < kCount * Slots::kQuads * Tile::kSlots; i += Tile::kThreads) {
+        Slots::shared(0, 0, 0).first[i] = {};
       }
     } else if constexpr (kCount > 0) {
       static_assert(Tile::kGroups == 1 && Tile::kSweep != Sweep::kSplit);
@@ -39,19 +89,10 @@ class ColumnSums {
   void add(const Chunk<Tile>& c, const Vec<Acc, Tile::kVector>& values) const {
     constexpr int kSum = wanted_before(kPosition);
     if constexpr (wanted_before(kPosition + 1) > kSum) {
-#pragma unroll
-      for (int q = 0; q < kQuads; ++q) {
-        Quad* slot = Tile::kSharedSums
-                         ? &shared()[shared_index(kSum, c.slot, q, threadIdx.x)]
-                         : reinterpret_cast<Quad*>(partial(blockIdx.x, kSum) + c.column +
-                                                   part_phase(blockIdx.x)) +
-                               q;
-        Quad quad = *slot;
-#pragma unroll
-        for (int i = 0; i < kQuadLength; ++i) {
-          quad.values[i] += values[q * kQuadLength + i];
-        }
-        *slot = quad;
+      if constexpr (Tile::kSharedSums) {
+        Slots::shared(kSum, c.slot, threadIdx.x).add(values);
+      } else {
+        Slots::global(partial(blockIdx.x, kSum) + c.column + part_phase(blockIdx.x)).add(values);
       }
     }
   }
@@ -106,7 +147,7 @@ class ColumnSums {
       int next = 0;
       const auto store = [&]<class Tensor>(const Tensor& output) {
         if constexpr (Tensor::kPresent) {
-          if (next++ == sum) {
+          if (next++ == sum && column < as_part(output, frame.width).width) {
             store_scalar(output.data + column, total);
           }
         }
@@ -116,14 +157,9 @@ class ColumnSums {
   }
 
  private:
+  using Slots = SumSlots<Tile>;
   static constexpr int kFinishWarps = 16;
   static constexpr int kCount = (int{Outputs::kPresent} + ...);
-  static constexpr int kQuadLength = kVectorBytes / sizeof(Acc);
-  static constexpr int kQuads = Tile::kVector / kQuadLength;
-
-  struct alignas(kVectorBytes) Quad {
-    Acc values[kQuadLength];
-  };
 
   ColumnSums(const Frame& frame, decltype(nullptr)) : frame_(frame) {}
 
@@ -134,22 +170,11 @@ class ColumnSums {
     return count;
   }
 
-  static Quad* shared() {
-    return shared_memory<Quad>(Tile::kStagedBytes + Tile::kStagedStoreBytes);
-  }
-
-  // Threads are innermost, so a warp's 16-byte accesses never share a bank.
-  static int shared_index(int sum, int slot, int quad, int thread) {
-    return (sum * kQuads + quad) * Tile::kSlots + slot * Tile::kThreads + thread;
-  }
-
   // A group's sum at `position` along the tile.
   static Acc shared_value(int sum, int group, Word position) {
     const Word chunk = position / Tile::kVector;
     const int thread = group * Tile::kLanes + chunk % Tile::kLanes;
-    const int quad = position % Tile::kVector / kQuadLength;
-    return shared()[shared_index(sum, chunk / Tile::kLanes, quad, thread)]
-        .values[position % kQuadLength];
+    return Slots::shared(sum, chunk / Tile::kLanes, thread).at(position % Tile::kVector);
   }
 
   Index pitch() const { return Tile::padded(frame_.width); }

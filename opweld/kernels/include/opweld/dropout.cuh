@@ -23,31 +23,50 @@ class RandomDropout {
 
   Vec<Acc, Tile::kVector> operator()(const Chunk<Tile>& c,
                                      const Vec<Acc, Tile::kVector>& values) const {
-    const DoubleWord element = c.element;
-    Vec<Word, 4> bits = philox_(first_draw_ | element / kElementsPerDraw);
-    // A chunk of wider elements is only part of a draw.
-    if (Tile::kVector <= 4 && (element & 4)) {
-      bits = {bits[2], bits[3]};
-    }
-    if (Tile::kVector <= 2 && (element & 2)) {
-      bits = {bits[1]};
-    }
-    // With the bound in the high half, the low half of a word cannot change the comparison.
-    const auto keep = generate<Tile::kVector>(
-        [&](int i) { return (i % 2 ? bits[i / 2] : bits[i / 2] << 16) < bound_ || keeps_all_; });
-    return where(keep, values * scale_, Acc(0));
+    return where(keep<Tile::kVector>(c.element), values * scale_, Acc(0));
   }
+
+  // For one element of the contiguous tensor.
+  Acc at(Index element, Acc value) const { return keep<1>(element)[0] ? value * scale_ : 0; }
 
  private:
   static constexpr Word kLevels = 1 << 16;
   static constexpr int kElementsPerDraw = 8;
   static constexpr int kStreamShift = 48;
 
+  // Whether each of N elements is kept. The first is a multiple of N.
+  template <int N>
+  Vec<bool, N> keep(DoubleWord element) const {
+    Vec<Word, 4> bits = philox_(first_draw_ | element / kElementsPerDraw);
+    // A short chunk is only part of a draw.
+    if (N <= 4 && (element & 4)) {
+      bits = {bits[2], bits[3]};
+    }
+    if (N <= 2 && (element & 2)) {
+      bits = {bits[1]};
+    }
+    if (N == 1 && (element & 1)) {
+      bits = {bits[0] >> 16};
+    }
+    // With the bound in the high half, the low half of a word cannot change the comparison.
+    return generate<N>(
+        [&](int i) { return (i % 2 ? bits[i / 2] : bits[i / 2] << 16) < bound_ || keeps_all_; });
+  }
+
   Philox<> philox_;
   Word bound_;
   Acc scale_;
   bool keeps_all_;  // Another dropout of the same op draws, and this one's rate is 0.
   DoubleWord first_draw_;
+};
+
+// Stands in for it in a call that draws nothing.
+template <class Tile>
+struct NoDropout {
+  typename Tile::Acc scale;
+
+  auto operator()(const Chunk<Tile>&, const auto& values) const { return values * scale; }
+  auto at(Index, typename Tile::Acc value) const { return value * scale; }
 };
 
 // Dropout as a function of (chunk, values). It is linear, so it is its own gradient.
@@ -59,8 +78,7 @@ auto make_dropout(const Params& p, double rate, int stream = 0) {
   if constexpr (Params::kRandom) {
     return RandomDropout<Tile>(p.rng, rate, kUpscale ? Math<Acc>::reciprocal(1 - rate) : 1, stream);
   } else {
-    const Acc scale = kUpscale ? 1 : Acc(1 - rate);
-    return [scale](const Chunk<Tile>&, const auto& values) { return values * scale; };
+    return NoDropout<Tile>{kUpscale ? 1 : Acc(1 - rate)};
   }
 }
 

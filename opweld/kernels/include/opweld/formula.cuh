@@ -1,7 +1,8 @@
-// The functions of the formula language, on chunks and on single values alike.
-// kernels/formula.py has their twins.
+// What the kernel of a formula calls, beside the pointwise functions that are generated with it.
+// kernels/formula.py is its twin.
 #pragma once
 
+#include "opweld/broadcast_sums.cuh"
 #include "opweld/column_sums.cuh"
 #include "opweld/dropout.cuh"
 #include "opweld/math.cuh"
@@ -9,47 +10,93 @@
 
 namespace opweld {
 
+// Python's `//` and `%`, except that a divisor of 0 gives 0.
+inline Index floor_remainder(Index a, Index b) {
+  const Index remainder = b == 0 || b == -1 ? 0 : a % b;
+  return remainder != 0 && (remainder ^ b) < 0 ? remainder + b : remainder;
+}
+inline Index floor_quotient(Index a, Index b) {
+  return b == 0 || b == -1 ? a * b : a / b - (a % b != 0 && (a ^ b) < 0);
+}
+
+inline Index whole_below(Index a) { return a; }
+inline auto whole_below(auto a) { return ::floor(a); }
+inline Index nearest_whole(Index a) { return a; }
+inline auto nearest_whole(auto a) { return ::rint(a); }
+
+// Each of these takes chunks and single values alike.
 template <class Tile>
 struct Formula {
   using T = typename Tile::Element;
   using Acc = typename Tile::Acc;
+  static constexpr int kVector = Tile::kVector;
+
+  static Acc nan() { return __int_as_float(0x7fffffff); }
 
   // The same value in every position of a chunk.
-  static auto spread(Acc value) {
-    return generate<Tile::kVector>([&](int) { return value; });
+  static auto spread(auto value) {
+    return generate<kVector>([&](int) { return value; });
   }
 
-#define OPWELD_UNARY(name, Type, result)                \
-  static auto name(const auto& operand) {               \
-    return map([](Type a) { return result; }, operand); \
+  static auto to_float(const auto& x) {
+    return map([](Index a) { return Acc(a); }, x);
   }
-#define OPWELD_BINARY(name, Type, result)                           \
-  static auto name(const auto& left, const auto& right) {           \
-    return map([](Type a, Type b) { return result; }, left, right); \
+
+  static auto is_odd(const auto& x) {
+    return map([](Index a) { return (a & 1) != 0; }, x);
   }
-  OPWELD_UNARY(abs, Acc, ::fabs(a))
-  OPWELD_UNARY(erf, Acc, ::erf(a))
-  OPWELD_UNARY(exp, Acc, Math<T>::exp(a))
-  OPWELD_UNARY(gelu, Acc, Gelu<T>::value(a))
-  OPWELD_UNARY(log, Acc, ::log(a))
-  OPWELD_UNARY(logical_not, bool, !a)
-  OPWELD_UNARY(relu, Acc, Relu<T>::value(a))
-  OPWELD_UNARY(rsqrt, Acc, ::rsqrt(a))
-  OPWELD_UNARY(sigmoid, Acc, Math<T>::sigmoid(a))
-  OPWELD_UNARY(silu, Acc, Silu<T>::value(a))
-  OPWELD_UNARY(sqrt, Acc, ::sqrt(a))
-  OPWELD_UNARY(tanh, Acc, ::tanh(a))
-  OPWELD_BINARY(divide, Acc, Math<T>::kCoarse ? a * Math<T>::reciprocal(b) : a / b)
-  OPWELD_BINARY(gelu_gradient, Acc, Gelu<T>::gradient(a, b))
-  OPWELD_BINARY(logical_and, bool, a&& b)
-  OPWELD_BINARY(logical_or, bool, a || b)
-  OPWELD_BINARY(maximum, Acc, Max::combine(a, b))
-  OPWELD_BINARY(minimum, Acc, -Max::combine(-a, -b))
-  OPWELD_BINARY(pow, Acc, ::pow(a, b))
-  OPWELD_BINARY(relu_gradient, Acc, Relu<T>::gradient(a, b))
-  OPWELD_BINARY(silu_gradient, Acc, Silu<T>::gradient(a, b))
-#undef OPWELD_UNARY
-#undef OPWELD_BINARY
+
+  // Rounds to the dtype `Stored`, and back.
+  template <class Stored, class Result, class X>
+  static auto cast(const X& x) {
+    if constexpr (kLength<X> == 0) {
+      return cast<Stored, Result>(Vec<X, 1>{x})[0];
+    } else {
+      return map([](auto a) { return Result(a); }, unpack(pack<Stored>(x)));
+    }
+  }
+
+  // Half precision takes a reciprocal, which a whole row may share, and has no branch. One step of
+  // correction keeps an exact quotient exact, as `floor` and a tie in rounding need.
+  static auto divide(const auto& x, const auto& y) {
+    const auto f = [](Acc a, Acc b) {
+      if constexpr (Math<T>::kCoarse) {
+        const Acc reciprocal = Math<T>::reciprocal(b);
+        const Acc estimate = a * reciprocal;
+        const Acc corrected = fmaf(fmaf(-estimate, b, a), reciprocal, estimate);
+        return corrected == corrected ? corrected : estimate;
+      } else {
+        return a / b;
+      }
+    };
+    return map(f, x, y);
+  }
+
+  // Each element's place in its chunk, and the place of a column, or one just past the chunk.
+  static auto lanes() {
+    return generate<kVector>([](int i) { return i; });
+  }
+  static int lane_of(const Chunk<Tile>& c, Index column) {
+    return column < c.column ? -1 : int(min(DoubleWord(column) - c.column, DoubleWord(kVector)));
+  }
+
+  // Whether each element's column is below `bound`.
+  static auto before(const Chunk<Tile>& c, Index bound) { return lanes() < lane_of(c, bound); }
+
+  // Dropout of a value that is seen through a window.
+  template <int kStep, int kRepeat>
+  static auto drop(const auto& dropout, Index row, const Window<kStep, kRepeat>& window,
+                   Chunk<Tile> c, const Vec<Acc, kVector>& values) {
+    if constexpr (kStep == 1 && kRepeat == 1) {
+      c.element = row * window.width + window.column(c.column);
+      return dropout(c, values);
+    } else {
+      const auto f = [&](Index column, Acc a) {
+        return dropout.at(row * window.width + column, a);
+      };
+      return map(f, window.columns(c), values);
+    }
+  }
 };
 
 }  // namespace opweld

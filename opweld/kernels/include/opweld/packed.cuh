@@ -2,7 +2,7 @@
 // arithmetic type. Values stay packed until they are used, so a load in flight costs few registers.
 #pragma once
 
-#include "opweld/vec.cuh"
+#include "opweld/convert.cuh"
 
 namespace opweld {
 
@@ -20,55 +20,54 @@ struct Packed {
 
 // Conversion
 
-inline float half_to_float(unsigned short bits) {
-  float value;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
-  return value;
-}
-
-template <class T>
-Word round_pair(float low, float high) {
-  Word pair;
-  if constexpr (kSame<T, Half>) {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  } else {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  }
-  return pair;
-}
-
 template <class T, int N>
 auto unpack(const Packed<T, N>& packed) {
   return generate<N>([&](int i) {
     const Word word = packed.words[i * sizeof(T) / 4];
+    const int bit = i * sizeof(T) % 4 * 8;
     if constexpr (kSame<T, bool>) {
-      return (word & (0xffu << (i % 4 * 8))) != 0;
+      return (word & (0xffu << bit)) != 0;
+    } else if constexpr (kSame<T, Index>) {
+      return Index(DoubleWord(packed.words[2 * i + 1]) << 32 | word);
+    } else if constexpr (kIsInteger<T>) {
+      return T(word >> bit);
+    } else if constexpr (sizeof(T) == 1) {
+      return float8_to_float<T>(word >> bit & 0xff);
     } else if constexpr (kSame<T, Half>) {
-      return half_to_float(i % 2 ? word >> 16 : word);
+      return half_to_float(word >> bit);
     } else if constexpr (kSame<T, BFloat16>) {
       return __uint_as_float(i % 2 ? word & 0xffff0000u : word << 16);
     } else if constexpr (kSame<T, float>) {
       return __uint_as_float(word);
     } else {
-      static_assert(kSame<T, double>, "rows hold bools or floating-point numbers");
       return __hiloint2double(packed.words[2 * i + 1], word);
     }
   });
 }
 
-// Rounds to nearest.
-template <class T, class Acc, int N>
-Packed<T, N> pack(const Vec<Acc, N>& values) {
+template <class T, class Value, int N>
+Packed<T, N> pack(const Vec<Value, N>& values) {
   Packed<T, N> packed;
 #pragma unroll
   for (int w = 0; w < packed.kWords; ++w) {
-    if constexpr (sizeof(T) == 2) {
-      packed.words[w] = round_pair<T>(values[2 * w], values[(2 * w + 1) % N]);
+    const auto at = [&](int i) { return values[(4 * w / sizeof(T) + i) % N]; };
+    if constexpr (kSame<T, Index>) {
+      packed.words[w] = DoubleWord(round_to_integer<T>(at(0))) >> (w % 2 * 32);
+    } else if constexpr (!kIsFloat<T>) {
+      constexpr int kBits = 8 * sizeof(T);
+      packed.words[w] = 0;
+#pragma unroll
+      for (int i = 0; i < 32 / kBits; ++i) {
+        packed.words[w] |= (Word(round_to_integer<T>(at(i))) & ~0u >> (32 - kBits)) << (i * kBits);
+      }
+    } else if constexpr (sizeof(T) == 1) {
+      packed.words[w] = round_pair<T>(at(0), at(1)) | round_pair<T>(at(2), at(3)) << 16;
+    } else if constexpr (sizeof(T) == 2) {
+      packed.words[w] = round_pair<T>(at(0), at(1));
     } else if constexpr (kSame<T, float>) {
-      packed.words[w] = __float_as_uint(values[w]);
+      packed.words[w] = __float_as_uint(at(0));
     } else {
-      static_assert(kSame<T, double>, "rows store floating-point numbers");
-      packed.words[w] = w % 2 ? __double2hiint(values[w / 2]) : __double2loint(values[w / 2]);
+      packed.words[w] = w % 2 ? __double2hiint(at(0)) : __double2loint(at(0));
     }
   }
   return packed;
@@ -77,15 +76,16 @@ Packed<T, N> pack(const Vec<Acc, N>& values) {
 // Memory
 
 enum class Reuse {
-  kOnce,    // Read once: keep it out of L1, where the weights live.
-  kAtEnds,  // Read once, but the same thread's next load shares a sector with it.
-  kOften,   // Read by many rows.
+  kOnce,      // Read once: keep it out of L1, where the weights live.
+  kAtEnds,    // Read once, but the same thread's next load shares a sector with it.
+  kOften,     // Read by many rows.
+  kIfNeeded,  // It may overlap another load, or go unused: the compiler may merge it or drop it.
 };
 
 // The assembler is free to move a read-only load anywhere, which suits only what is cached.
 template <Reuse kReuse, class T>
 T load(const T* address) {
-  return kReuse == Reuse::kOften ? __ldg(address) : __ldca(address);
+  return kReuse >= Reuse::kOften ? __ldg(address) : __ldca(address);
 }
 
 template <int kBytes, Reuse kReuse>
@@ -94,6 +94,10 @@ void load_granule(const void* address, Word* words) {
     asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                  : "l"(address));
+  } else if constexpr (kBytes == 16 && kReuse == Reuse::kIfNeeded) {
+    asm("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+        : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+        : "l"(address));
   } else if constexpr (kBytes == 16) {
     const uint4 v = load<kReuse>(static_cast<const uint4*>(address));
     words[0] = v.x;
@@ -198,7 +202,11 @@ Packed<T, N> gather_in_a_loop(const T* address, int first, int last) {
 template <class T, int N>
 void store_aligned(T* address, const Packed<T, N>& packed) {
   const Word* words = packed.words;
-  if constexpr (Packed<T, N>::kWords == 1) {
+  if constexpr (Packed<T, N>::kBytes == 1) {
+    *reinterpret_cast<unsigned char*>(address) = words[0];
+  } else if constexpr (Packed<T, N>::kBytes == 2) {
+    *reinterpret_cast<unsigned short*>(address) = words[0];
+  } else if constexpr (Packed<T, N>::kWords == 1) {
     __stcs(reinterpret_cast<Word*>(address), words[0]);
   } else if constexpr (Packed<T, N>::kWords == 2) {
     __stcs(reinterpret_cast<uint2*>(address), uint2{words[0], words[1]});
@@ -219,8 +227,8 @@ void scatter(T* address, const Packed<T, N>& packed, int first, int last) {
 #pragma unroll
   for (int i = 0; i < N; ++i) {
     if (first <= i && i < last) {
-      if constexpr (sizeof(T) == 2) {
-        address[i].bits = packed.words[i / 2] >> (i % 2 * 16);
+      if constexpr (kIsFloat<T> && sizeof(T) <= 2) {
+        address[i].bits = packed.words[i * sizeof(T) / 4] >> (i * sizeof(T) % 4 * 8);
       } else {
         address[i] = unpack(packed)[i];
       }
@@ -272,9 +280,9 @@ auto load_scalar(const T* address) {
   return unpack(load_aligned<1, Reuse::kOnce>(address))[0];
 }
 
-template <class T, class Acc>
-void store_scalar(T* address, Acc value) {
-  scatter(address, pack<T>(Vec<Acc, 1>{value}), 0, 1);
+template <class T, class Value>
+void store_scalar(T* address, Value value) {
+  scatter(address, pack<T>(Vec<Value, 1>{value}), 0, 1);
 }
 
 }  // namespace opweld

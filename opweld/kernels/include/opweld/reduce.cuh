@@ -11,8 +11,13 @@ constexpr Word kWholeWarp = 0xffffffffu;
 
 inline float infinity() { return __int_as_float(0x7f800000); }
 
+constexpr Index kLargestIndex = 0x7fffffffffffffff;
+
 struct Sum {
-  static float identity() { return -0.0f; }  // Adding it changes nothing, not even a sign.
+  template <class T = float>
+  static T identity() {
+    return -T(0);  // Adding it changes nothing, not even a sign.
+  }
   template <class T>
   static T combine(T a, T b) {
     return a + b;
@@ -21,13 +26,31 @@ struct Sum {
 
 // A NaN spreads, as it does in a sum.
 struct Max {
-  static float identity() { return -infinity(); }
+  template <class T = float>
+  static T identity() {
+    return kSame<T, Index> ? T(-kLargestIndex - 1) : T(-infinity());
+  }
   static float combine(float a, float b) {
     float larger;
     asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
     return larger;
   }
   static double combine(double a, double b) { return a > b || a != a ? a : b; }
+  static Index combine(Index a, Index b) { return max(a, b); }
+};
+
+struct Min {
+  template <class T = float>
+  static T identity() {
+    return kSame<T, Index> ? T(kLargestIndex) : T(infinity());
+  }
+  static float combine(float a, float b) {
+    float smaller;
+    asm("min.NaN.f32 %0, %1, %2;" : "=f"(smaller) : "f"(a), "f"(b));
+    return smaller;
+  }
+  static double combine(double a, double b) { return a < b || a != a ? a : b; }
+  static Index combine(Index a, Index b) { return min(a, b); }
 };
 
 // Folds a vector pairwise: the chains are short, and so is the growth of rounding error.
@@ -64,6 +87,13 @@ class GroupReducer {
   // Leaves out of later reductions the lanes that pass false.
   void keep_only(bool staying) { mask_ = __ballot_sync(mask_, staying); }
 
+  // Lets the groups of one warp go their own ways.
+  void leave_warp() {
+    if constexpr (kLanes < kWarpSize) {
+      mask_ = ((1u << kLanes) - 1) << (threadIdx.x % kWarpSize / kLanes * kLanes);
+    }
+  }
+
   template <class Op, class T, int M>
   Vec<T, M> reduce(Vec<T, M> v) {
     if constexpr (kLanes <= kWarpSize) {
@@ -91,7 +121,7 @@ class GroupReducer {
         return v;
       } else {
         v = generate<M>(
-            [&](int m) { return lane < kWarps ? partials[lane][m] : T(Op::identity()); });
+            [&](int m) { return lane < kWarps ? partials[lane][m] : Op::template identity<T>(); });
         return reduce_in_warp<Op, kWarpSize>(v);
       }
     }

@@ -11,12 +11,13 @@
 //   }
 //
 // If the row fits in registers, `load` and `keep` hold their values there. If not, each pass
-// reads and computes them again.
+// reads and computes them again. A float is read as an Acc, an integer as an Index, and a bool as
+// it is; any of them is stored to any dtype.
 #pragma once
 
-#include "opweld/reduce.cuh"
+#include "opweld/parts.cuh"
 #include "opweld/staged_store.cuh"
-#include "opweld/tile.cuh"
+#include "opweld/totals.cuh"
 
 namespace opweld {
 
@@ -52,27 +53,39 @@ class Row {
     finished_ = !Tile::kPersistent;
   }
 
+  // For a kernel that takes its rows in an order of its own: `leave_warp` once, and then `seek`
+  // each row. `next` is the one after it, or past the last.
+  void leave_warp() { reducer_.leave_warp(); }
+  void seek(RowIndex index, RowIndex next) {
+    index_ = index;
+    step_ = next - index;
+  }
+
   RowIndex index() const { return index_; }
+  RowIndex step() const { return step_; }
+  // Whether this is the first of the row's threads.
+  bool leads() const { return lane() == 0 && (Tile::kSweep != Sweep::kSplit || origin_ <= 0); }
   Acc width() const { return width_; }
 
   // An input that all rows share. Every thread calls this, before the loop over rows.
   // An absent input reads as `absent`: -0, unlike 0, is an addition that the compiler can drop.
-  template <class Tensor>
-  auto weight(const Tensor& tensor, Acc absent = -Acc(0)) {
+  // It has the type of `absent` if that is an Index or a bool.
+  template <class Tensor, class Absent = Acc>
+  auto weight(const Tensor& tensor, Absent absent = -Acc(0)) {
     if constexpr (!Tensor::kPresent) {
       return constant(absent);
     } else if constexpr (Tile::kStagedBytes > 0) {
       return stage(tensor);
     } else {
       return [&tensor](const Chunk<Tile>& c) {
-        return widen(read_chunk<Reuse::kOften>(tensor, tensor.data, c));
+        return widen(unpack(read_chunk<Reuse::kOften>(tensor, tensor.data, c)));
       };
     }
   }
 
   // An input's row. Its loads are all issued here, so call this for each input before using any.
-  template <class Tensor>
-  auto load(const Tensor& tensor, Acc absent = -Acc(0)) const {
+  template <class Tensor, class Absent = Acc>
+  auto load(const Tensor& tensor, Absent absent = -Acc(0)) const {
     return load_where(tensor, absent, [](const Chunk<Tile>&) { return true; });
   }
 
@@ -83,16 +96,78 @@ class Row {
                       [bound](const Chunk<Tile>& c) { return Column(c.column) < bound; });
   }
 
-  // An input with one value for each row.
+  // An input's row, to `load` through windows, in a kernel whose plan has `parts`.
   template <class Tensor>
-  Acc scalar(const Tensor& tensor, Acc absent = 0) const {
+  auto of(const Tensor& tensor) const {
+    if constexpr (Tensor::kPresent) {
+      return InputRow<Tensor>{tensor, tensor.row(index_)};
+    } else {
+      return InputRow<Tensor>{tensor};
+    }
+  }
+
+  template <class Tensor, int kStep, int kRepeat, class Absent = Acc>
+  auto load(const InputRow<Tensor>& row, Window<kStep, kRepeat> window,
+            Absent absent = -Acc(0)) const {
+    if constexpr (!Tensor::kPresent) {
+      return constant(absent);
+    } else {
+      const Tensor& tensor = row.tensor;
+      const auto* start = static_cast<const typename Tensor::Element*>(row.start);
+      const auto raw = hold([&tensor, start, window](const Chunk<Tile>& c) {
+        if (kStreamed && window.holds(window.column(c.column + Tile::kSpan))) {
+          prefetch_column(tensor, start, window.column(c.column + Tile::kSpan));
+        }
+        return window.read(tensor, start, c);
+      });
+      prefetch_next_row(tensor, [&](const Chunk<Tile>& c, const auto* next) {
+        if (window.holds(window.column(c.column))) {
+          prefetch_to_l2(next + window.column(c.column));
+        }
+      });
+      loading_ = true;
+      return [raw, window](const Chunk<Tile>& c) {
+        return widen(window.template values<kVector>(raw(c)));
+      };
+    }
+  }
+
+  // The row of an input that many rows share. It is read from the cache wherever it is used.
+  template <class Tensor, class Absent = Acc>
+  auto broadcast(const Tensor& tensor, Absent absent = -Acc(0)) const {
+    if constexpr (!Tensor::kPresent) {
+      return constant(absent);
+    } else {
+      return [&tensor, start = tensor.row(index_)](const Chunk<Tile>& c) {
+        return widen(unpack(read_chunk<Reuse::kOften>(tensor, start, c)));
+      };
+    }
+  }
+
+  // One column of an input's row, which is `width` wide. Outside the row it is 0.
+  template <class Tensor, class Absent = Acc>
+  auto element(const Tensor& tensor, Index column, Index width, Absent absent = 0) const {
+    if constexpr (Tensor::kPresent) {
+      using Value = Widened<typename Tensor::Element, Acc>;
+      const auto* address = tensor.row(index_) + column * tensor.layout.column_stride;
+      return 0 <= column && column < width ? Value(load_scalar(address)) : Value(0);
+    } else {
+      return ValueOf<Absent>(absent);
+    }
+  }
+
+  // An input with one value for each row. `scalar` reads a bool as a number, and `flag` does not.
+  bool flag(const auto& tensor, bool absent = false) const { return scalar(tensor, absent) != 0; }
+  template <class Tensor, class Absent = Acc>
+  auto scalar(const Tensor& tensor, Absent absent = 0) const {
     if constexpr (Tensor::kPresent) {
       if (Tile::kPrefetch > 0 && Tensor::kFlat && index_ + ahead() < rows_) {
         prefetch_to_l2(tensor.row(index_ + ahead()));
       }
-      return load_scalar(tensor.row(index_));
+      using Value = Choose<kIsInteger<typename Tensor::Element>, Index, Acc>;
+      return Value(load_scalar(tensor.row(index_)));
     } else {
-      return absent;
+      return ValueOf<Absent>(absent);
     }
   }
 
@@ -100,9 +175,15 @@ class Row {
   template <class F>
   void each(F f) const {
     end_loading();
-    if constexpr (Tile::kSweep == Sweep::kStreamed) {
+    if constexpr (kStreamed) {
+      constexpr int kReach = ((Tile::kChunks - 1) * Tile::kLanes + 2 * Tile::kRagged) * kVector;
       for (Column origin = origin_; origin < width_; origin += Tile::kSpan) {
-        each_in_tile(origin, f);
+        // With no test between them, the loads of a whole tile are in flight together.
+        if (origin >= 0 && origin + kReach < width_) {
+          each_in_tile<true>(origin, f);
+        } else {
+          each_in_tile(origin, f);
+        }
       }
     } else if constexpr (Tile::kStagedStores > 0) {
       static_assert(Tile::kInnerChunks > 0, "every lane must learn which outputs there are");
@@ -136,9 +217,22 @@ class Row {
     return reduce<Max>(f...);
   }
 
-  // Rounds and stores a chunk. An absent output is skipped.
-  template <class Tensor>
-  void store(const Tensor& tensor, const Chunk<Tile>& c, const Values& values) const {
+  // Gives every thread of the row the whole row's result, in one of the types of totals.cuh.
+  void combine(auto& totals) {
+    static_assert(Tile::kReduces,
+                  "a kernel with a reduction needs a plan with `held` of 1 or more");
+    totals.combine(reducer_);
+  }
+
+  // Rounds and stores a chunk, to an output or to a `part` of one. An absent output is skipped.
+  template <class T, class Value>
+  void store(const Part<T>& part, const Chunk<Tile>& c,
+             const Vec<Value, Tile::kVector>& values) const {
+    part.store(index_, c, values);
+  }
+  template <class Tensor, class Value = Acc>
+  void store(const Tensor& tensor, const Chunk<Tile>& c,
+             const Vec<Value, Tile::kVector>& values) const {
     if constexpr (Tensor::kPresent) {
       const auto packed = pack<typename Tensor::Element>(values);
       if constexpr (Tile::kStagedStores > 0 &&
@@ -151,17 +245,18 @@ class Row {
   }
 
   // Stores the row's one value.
-  template <class Tensor>
-  void store(const Tensor& tensor, Acc value) const {
+  template <class Tensor, class Value>
+  void store(const Tensor& tensor, Value value) const {
     if constexpr (Tensor::kPresent) {
-      if (lane() == 0) {
-        store_scalar(tensor.data + index_, value);
+      if (leads()) {
+        store_scalar(tensor.data + index_, ValueOf<Value>(value));
       }
     }
   }
 
  private:
   static constexpr int kVector = Tile::kVector;
+  static constexpr bool kStreamed = Tile::kSweep == Sweep::kStreamed;
   static constexpr Reuse kRowReuse =
       Tile::kRagged && Tile::kLanes <= kWarpSize ? Reuse::kAtEnds : Reuse::kOnce;
 
@@ -169,28 +264,34 @@ class Row {
   static int group() { return Tile::kGroups == 1 ? 0 : threadIdx.x / Tile::kLanes; }
   RowIndex ahead() const { return Tile::kPersistent ? step_ : Tile::kPrefetch; }
 
+  // Any other number, such as the literal 1, is a float.
   template <class T>
-  static auto widen(const Packed<T, kVector>& raw) {
-    return map([](auto value) { return Choose<kSame<T, bool>, bool, Acc>(value); }, unpack(raw));
+  using ValueOf = Choose<kSame<T, Index> || kSame<T, bool>, T, Acc>;
+
+  static auto widen(const auto& values) {
+    return map([]<class T>(T value) { return Widened<T, Acc>(value); }, values);
   }
 
-  static auto constant(Acc value) {
-    return [value](const Chunk<Tile>&) { return generate<kVector>([&](int) { return value; }); };
+  template <class T>
+  static auto constant(T value) {
+    return [value](const Chunk<Tile>&) {
+      return generate<kVector>([&](int) { return ValueOf<T>(value); });
+    };
   }
 
-  template <class F>
+  template <bool kWhole = false, class F>
   void each_in_tile(Column origin, F f) const {
     const Column left = width_ - origin;
     const int remaining = Tile::kSweep == Sweep::kResident ? left : min(left, Column(Tile::kSpan));
-    const int first = Tile::kRagged && origin < 0 ? -origin : 0;
+    const int first = Tile::kRagged && !kWhole && origin < 0 ? -origin : 0;
     const Index element = Index(index_) * width_ + origin;
 #pragma unroll
     for (int slot = 0; slot < Tile::kChunks; ++slot) {
       const int offset = slot * Tile::kLanes * kVector;
-      const bool inner = slot < Tile::kInnerChunks;
+      const bool inner = kWhole || slot < Tile::kInnerChunks;
       if (inner || offset < remaining) {
         // A constant wherever it can be, so that the tests for a row's end compile away.
-        const bool followed = slot + 1 < Tile::kInnerChunks;
+        const bool followed = kWhole || slot + 1 < Tile::kInnerChunks;
         const int last = followed                  ? 2 * kVector
                          : inner || !Tile::kRagged ? kVector
                                                    : remaining - offset;
@@ -201,7 +302,7 @@ class Row {
 
   template <class F>
   auto hold(F f) const {
-    if constexpr (Tile::kSweep == Sweep::kStreamed) {
+    if constexpr (kStreamed) {
       return f;
     } else {
       Vec<decltype(f(Chunk<Tile>{})), Tile::kChunks> held;
@@ -210,36 +311,52 @@ class Row {
     }
   }
 
-  template <class Tensor, class Wanted>
-  auto load_where(const Tensor& tensor, Acc absent, Wanted wanted) const {
+  template <class Tensor, class Absent, class Wanted>
+  auto load_where(const Tensor& tensor, Absent absent, Wanted wanted) const {
     if constexpr (!Tensor::kPresent) {
       return constant(absent);
     } else {
       using Raw = Packed<typename Tensor::Element, kVector>;
       const auto* start = tensor.row(index_);
-      const auto raw = hold([&tensor, start, wanted](const Chunk<Tile>& c) {
+      const auto raw = hold([&tensor, start, wanted, width = width_](const Chunk<Tile>& c) {
+        if (kStreamed && c.column + Tile::kSpan < width && wanted(c)) {
+          prefetch_column(tensor, start, c.column + Tile::kSpan);
+        }
         return wanted(c) ? read_chunk<kRowReuse>(tensor, start, c) : Raw{};
       });
-      if constexpr (Tile::kPrefetch > 0 && Tensor::kFlat && Tensor::kAccess == Access::kAligned) {
-        // Where one row fills a multiprocessor, nothing else would load while it computes.
-        if (index_ + ahead() < rows_) {
-          const auto* next = tensor.row(index_ + ahead());
-          each_in_tile(origin_, [&](const Chunk<Tile>& c) {
-            if (wanted(c)) {
-              prefetch_to_l2(next + c.column);
-            }
-          });
+      prefetch_next_row(tensor, [&](const Chunk<Tile>& c, const auto* next) {
+        if (wanted(c)) {
+          prefetch_to_l2(next + c.column);
         }
-      }
+      });
       loading_ = true;
-      return [raw](const Chunk<Tile>& c) { return widen(raw(c)); };
+      return [raw](const Chunk<Tile>& c) { return widen(unpack(raw(c))); };
+    }
+  }
+
+  // A streamed row asks for its next tile while it works on this one.
+  template <class Tensor>
+  static void prefetch_column(const Tensor&, const auto* start, Index column) {
+    if constexpr (Tensor::kAccess != Access::kStrided) {
+      prefetch_to_l2(start + column);
+    }
+  }
+
+  // Where one row fills a multiprocessor, nothing else would load while it computes.
+  template <class Tensor, class F>
+  void prefetch_next_row(const Tensor& tensor, F prefetch) const {
+    if constexpr (Tile::kPrefetch > 0 && Tensor::kFlat && Tensor::kAccess == Access::kAligned) {
+      if (index_ + ahead() < rows_) {
+        const auto* next = tensor.row(index_ + ahead());
+        each_in_tile(origin_, [&](const Chunk<Tile>& c) { prefetch(c, next); });
+      }
     }
   }
 
   // To save registers, the assembler sinks each load down to its first use, and the loads then wait
   // on one another. It will not move them past a branch, so here is one that is never taken.
   void end_loading() const {
-    if (Tile::kSweep != Sweep::kStreamed && loading_ && static_cast<int>(frame_.blocks) == 0) {
+    if (!kStreamed && loading_ && static_cast<int>(frame_.blocks) == 0) {
       __trap();
     }
     loading_ = false;
@@ -263,26 +380,22 @@ class Row {
     __syncthreads();
     return [own](const Chunk<Tile>& c) {
       const Staged staged = own[c.slot * kOwners];
-      return widen(staged.raw);
+      return widen(unpack(staged.raw));
     };
   }
 
   template <class Op, class... F>
   auto reduce(F... f) {
-    static_assert(Tile::kReduces,
-                  "a kernel with a reduction needs a plan with `held` of 1 or more");
-    using Totals = Vec<Acc, sizeof...(F)>;
-    const Acc identity = Op::identity();
-    Totals totals = generate<sizeof...(F)>([&](int) { return identity; });
+    Totals<Op, Acc, sizeof...(F)> totals;
     each([&](const Chunk<Tile>& c) {
-      const Totals folded = {fold<Op>(where(c.inside(), f(c), identity))...};
-      totals = map([](Acc a, Acc b) { return Op::combine(a, b); }, totals, folded);
+      int i = 0;
+      (totals.add(i++, c.inside(), f(c)), ...);
     });
-    totals = reducer_.template reduce<Op>(totals);
+    combine(totals);
     if constexpr (sizeof...(F) == 1) {
       return totals[0];
     } else {
-      return totals;
+      return totals.values;
     }
   }
 

@@ -17,6 +17,7 @@ enum class Sweep {
 };
 
 struct TileShape {
+  int vector;  // The columns in a chunk: 16 bytes' worth, unless parts of rows need fewer.
   int lanes;
   int chunks;
   int inner_chunks;  // How many of those are sure to end inside the row, and need no test.
@@ -39,7 +40,7 @@ struct RowTile {
   using Acc = Accumulator<T>;
   using RowIndex = Choose<kShape.many_rows, Index, Word>;
   using Column = Choose<kShape.sweep == Sweep::kResident, int, Index>;
-  static constexpr int kVector = kVectorBytes / sizeof(T);
+  static constexpr int kVector = kShape.vector;
   static constexpr int kLanes = kShape.lanes;
   static constexpr int kChunks = kShape.chunks;
   static constexpr int kInnerChunks = kShape.inner_chunks;

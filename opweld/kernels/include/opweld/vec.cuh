@@ -59,6 +59,24 @@ auto generate(F f) {
   return result;
 }
 
+// Calls f<0>(), ..., f<N - 1>().
+template <int N, class F>
+void for_each_constant(F f) {
+  if constexpr (N > 0) {
+    for_each_constant<N - 1>(f);
+    f.template operator()<N - 1>();
+  }
+}
+
+template <int kPosition>
+auto pick(const auto& first, const auto&... rest) {
+  if constexpr (kPosition == 0) {
+    return first;
+  } else {
+    return pick<kPosition - 1>(rest...);
+  }
+}
+
 // Applies f to each position of the operands.
 template <class F, class... Operands>
 auto map(F f, const Operands&... operands) {

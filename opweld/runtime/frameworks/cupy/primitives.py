@@ -10,7 +10,9 @@ import cupy
 import numpy as np
 
 from ...cuda import cublas
+from ...meta import acc
 from ...protocol import EagerPrimitives, section
+from ..numpy.primitives import add_rows, take_rows
 from .capture import graph_memory
 
 # cuBLASLt does not say how accurate its tanh is, so only half precision takes it.
@@ -57,6 +59,40 @@ class CupyPrimitives(EagerPrimitives):
                 start += array.shape[axis]
         return out
 
+    def arange(self, like: Any, count: int) -> Any:
+        with near(like):
+            return cupy.arange(count, dtype=np.int32)
+
+    def take(self, table: Any, indices: Any) -> Any:
+        with near(table):
+            return take_rows(cupy, table, indices)
+
+    def add_rows(self, rows: Any, indices: Any, count: int) -> Any:
+        with near(rows):
+            return add_rows(cupy, rows, indices, count)
+
+    def ones(self, like: Any) -> Any:
+        return self._ones(like.shape, like)
+
+    def wide_product(self, a: Any, b: Any, total: Any) -> Any:
+        with near(b):
+            out = cupy.empty((a.shape[0], b.shape[1]), acc(a.dtype)) if total is None else total
+        self.multiply_into(out, a, b, accumulate=total is not None)
+        return out
+
+    def wide_sum(self, x: Any) -> Any:
+        if x.ndim == 2:
+            return self.wide_product(self._ones((1, x.shape[0]), x), x, None)[0]
+        with near(x):
+            return x.astype(acc(x.dtype), copy=False).sum(0)
+
+    def scaled(self, x: Any, factor: Any, dtype: Any) -> Any:
+        with near(x):
+            if factor is not None:
+                wide = acc(x.dtype)
+                x = x.astype(wide, copy=False) * factor.astype(wide, copy=False)
+            return x.astype(dtype, copy=False)
+
     def empty(self, shape: tuple[int, ...], like: Any) -> Any:
         with near(like):
             return cupy.empty(shape, like.dtype)
@@ -79,10 +115,13 @@ class CupyPrimitives(EagerPrimitives):
 
     def sum_rows_into(self, out: Any, matrix: Any) -> None:
         # As a product with ones, which sums in float32 whatever the dtype.
-        one = np.ones((), out.dtype).view(f"u{out.itemsize}")
-        with near(out):
-            ones = cupy.full((1, matrix.shape[0]), int(one), one.dtype).view(out.dtype)
+        ones = self._ones((1, matrix.shape[0]), out)
         self.multiply_into(out.reshape((1, out.size)), ones, matrix)
+
+    def _ones(self, shape: tuple[int, ...], like: Any) -> Any:
+        one = np.ones((), like.dtype).view(f"u{like.itemsize}")
+        with near(like):
+            return cupy.full(shape, int(one), one.dtype).view(like.dtype)
 
     def _launch(
         self,
@@ -105,12 +144,18 @@ class CupyPrimitives(EagerPrimitives):
             not bias.flags.c_contiguous or bias.data.ptr % cublas.BIAS_ALIGNMENT
         ):
             bias = bias.copy()
-        layouts = a_layout, b_layout, out_layout
-        plan = cublas.plan(
-            cublas.Product(
-                out.data.device_id, out.dtype, *layouts, bias is not None, activation, accumulate
-            )
+        product = cublas.Product(
+            out.data.device_id,
+            a.dtype,
+            a_layout,
+            b_layout,
+            out_layout,
+            bias is not None,
+            activation,
+            accumulate,
+            wide=out.dtype != a.dtype,
         )
+        plan = cublas.plan(product)
         if not plan.exists:
             return False
         # It is freed on return, which is safe: the pool reuses it only later on this stream.

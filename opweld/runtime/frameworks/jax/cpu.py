@@ -18,7 +18,7 @@ from .staged import Staged, from_memory, to_memory
 def run(call: Staged, *operands: Any) -> Sequence[Any]:
     op = call.op
     check_on_cpu(op, call.attributes)
-    reference = ReferenceRunner(op, NUMPY, call.checked.outputs).run
+    reference = ReferenceRunner(op, NUMPY, call.checked).run
 
     def callback(context: object, results: Sequence[Any], *buffers: Any) -> None:
         tensors: dict[str, Any] = dict(zip(op.inputs, call.metas, strict=True))

@@ -51,7 +51,9 @@ def _backward(
 ) -> tuple[tuple[Any, ...], None]:
     assert op.gradient is not None and op.wiring is not None
     cotangents = [
-        None if isinstance(grad, SymbolicZero | None) or grad.dtype == jax.dtypes.float0 else grad
+        None
+        if isinstance(grad, SymbolicZero | None) or grad.dtype.name not in FLOAT_NAMES
+        else grad
         for grad in grads
     ]
     if all(cotangent is None for cotangent in cotangents):

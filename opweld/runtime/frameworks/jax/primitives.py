@@ -11,18 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...meta import acc
-from ...protocol import Primitives
+from ...protocol import Primitives, Scan, Tensors
 from ...random import MULTIPLIER, increment
-from . import keys
+from . import keys, linear_loss
 
 
 class JaxPrimitives(Primitives):
     product_name = "jax.numpy.matmul"
 
     def linear(self, x: Any, weight: Any, bias: Any, activation: str) -> Any:
-        # Left alone, a GPU would round float32 to TF32.
-        full = "highest" if x.dtype == np.float32 else None
-        precision = jax.default_matmul_precision.value or full
+        precision = _precision(x)
         if bias is None:
             return jnp.matmul(x, weight, precision=precision)
         return _affine(precision, x, weight, bias)
@@ -32,6 +30,45 @@ class JaxPrimitives(Primitives):
 
     def concatenate(self, arrays: Sequence[Any], axis: int) -> Any:
         return jnp.concatenate(arrays, axis)
+
+    def arange(self, like: Any, count: int) -> Any:
+        return jnp.arange(count, dtype=np.int32)
+
+    def take(self, table: Any, indices: Any) -> Any:
+        """Widened first, so that its gradient is summed in float32."""
+        rows = table.astype(acc(table.dtype)).at[indices]
+        return rows.get(mode="fill", wrap_negative_indices=False).astype(table.dtype)
+
+    def linear_loss(self, loss: Any, tensors: Sequence[Any]) -> Any:
+        return linear_loss.apply(self, loss, tensors)
+
+    def scan_rows(
+        self, step: Scan, totals: Tensors, rows: Tensors, size: int
+    ) -> tuple[Tensors, Tensors]:
+        """A real loop: given the chunks side by side, XLA would hold them all at once."""
+        count = max(rows[0].shape[0] - 1, 0) // size
+        first = rows[0].shape[0] - count * size
+        totals, head = step(totals, jax.tree.map(lambda x: x[:first], rows))
+        if not count:
+            return totals, head
+        rest = jax.tree.map(lambda x: x[first:].reshape(count, size, *x.shape[1:]), rows)
+        totals, tail = jax.lax.scan(step, totals, rest)
+        return totals, jax.tree.map(
+            lambda a, b: jnp.concatenate([a, b.reshape(count * size, *a.shape[1:])]), head, tail
+        )
+
+    def ones(self, like: Any) -> Any:
+        return jnp.ones_like(like)
+
+    def wide_product(self, a: Any, b: Any, total: Any) -> Any:
+        product = jnp.matmul(a, b, precision=_precision(a), preferred_element_type=acc(a.dtype))
+        return product if total is None else total + product
+
+    def wide_sum(self, x: Any) -> Any:
+        return x.sum(0, acc(x.dtype))
+
+    def scaled(self, x: Any, factor: Any, dtype: Any) -> Any:
+        return (x if factor is None else x * factor).astype(dtype)
 
     def check_group(self, op: str, name: str, group: object) -> None:
         if not (_names(group) and all(isinstance(name, str) for name in _names(group))):
@@ -74,6 +111,11 @@ class JaxPrimitives(Primitives):
             return keys.multiply_add(state, MULTIPLIER, _halves(increment(index, None)))
         steps = np.stack([_halves(increment(index, rank)) for rank in range(self.size(group))])
         return keys.multiply_add(state, MULTIPLIER, jnp.asarray(steps)[self.rank(group)])
+
+
+def _precision(x: Any) -> Any:
+    """Left alone, a GPU would round float32 to TF32."""
+    return jax.default_matmul_precision.value or ("highest" if x.dtype == np.float32 else None)
 
 
 def _groups() -> Any:

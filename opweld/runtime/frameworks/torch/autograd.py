@@ -41,6 +41,9 @@ def _op_node(op: Op) -> Node:
         ctx.set_materialize_grads(False)
         for i in dropped:
             outputs[i] = None
+        for output in outputs:  # This is asked in line, to spare most calls a frame.
+            if output is not None and output.itemsize == 1:
+                exclude_float8(ctx, outputs)
         return tuple(outputs)
 
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Any, ...]:
@@ -58,6 +61,7 @@ def _composite_node(op: Composite) -> Node:
         ctx.call = call[1], pullback
         # Autograd forbids in-place work on an output that is a view, so each is detached.
         outputs = [None if output is None else output.detach() for output in outputs]
+        exclude_float8(ctx, outputs)
         anchor = tensors[op.anchor].new_empty(0, dtype=torch.float32)
         ctx.save_for_backward(*saved, anchor)
         ctx.set_materialize_grads(False)
@@ -89,6 +93,12 @@ def _composite_node(op: Composite) -> Node:
     return node
 
 
+def exclude_float8(ctx: Any, outputs: Tensors) -> None:
+    """PyTorch would take them for floats, and give them a gradient."""
+    found = [output for output in outputs if output is not None and output.itemsize == 1]
+    ctx.mark_non_differentiable(*found)
+
+
 def _apply(op: Op, forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., Any]:
     def jvp(ctx: Any, *tangents: Tensor) -> None:
         raise NotImplementedError(f"{op.name}: forward-mode derivatives are not supported")
@@ -118,17 +128,22 @@ def _gradients(
     sources = *anchors, *saved, *cotangents
     with torch.no_grad():
         gradients = pullback.backward(framework, saved, cotangents, needs)
-    final: Any = _Final
+    final: Any = Final
     return None, *(None if g is None else final.apply(op.name, g, *sources) for g in gradients)
 
 
-class _Final(torch.autograd.Function):
+class Final(torch.autograd.Function):
     """Ties a gradient to all that it came from, so that a second derivative raises and is not 0."""
 
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, op: str, grad: Tensor, *sources: Tensor | None) -> Tensor:
-        ctx.op = op
+    def forward(op: str, grad: Tensor, *sources: Tensor | None) -> Tensor:
         return grad.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.op = inputs[0]
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:

@@ -22,7 +22,9 @@ def digest(op: Op, tensors: Tensors, attributes: Attributes, result: Any) -> str
     """Kernels and references are left out: a graph calls them by name, as they are then."""
     outputs = result if isinstance(result, tuple) else (result,)
     facts: list[object] = [_code(_RUNTIME), _code(op.generated_folder)]
-    facts += [(output.shape, output.stride(), output.dtype) for output in outputs]
+    facts += [
+        (output.shape, output.stride(), output.dtype) for output in outputs if output is not None
+    ]
     if op.body:
         metas = check_inputs(op, ARRAYS, autocast.cast(op, tensors))
         graph = trace(op, metas, op.check_attributes(*attributes)[0], ARRAYS.primitives)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...spec import OpSpec
 from . import internals
+from .autograd import exclude_float8
 from .overload import Overload
 from .schema import Operands
 
@@ -39,6 +40,7 @@ def _function(op: OpSpec, saving: Overload, gradient: Overload | None) -> Any:
         with torch.enable_grad(), internals.with_forward_ad():
             outputs = saving.spread(internals.below_autograd(saving.overload, keys, *args))
         ctx.set_materialize_grads(False)
+        exclude_float8(ctx, outputs)
         if wiring:
             call = schema.unpack(args)
             values = (*call.tensors, *outputs)

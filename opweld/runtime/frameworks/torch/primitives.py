@@ -66,6 +66,38 @@ class TorchPrimitives(EagerPrimitives):
     def concatenate(self, arrays: Tensors, axis: int) -> Tensor:
         return torch.cat(list(arrays), axis).contiguous()
 
+    def arange(self, like: Tensor, count: Size) -> Tensor:
+        return torch.arange(count, dtype=torch.int32, device=like.device)
+
+    def take(self, table: Tensor, indices: Tensor) -> Tensor:
+        nearest = indices.clamp(0, table.shape[0] - 1)
+        rows = torch.nn.functional.embedding(nearest, table)
+        return rows.masked_fill((nearest != indices)[..., None], math.nan)
+
+    def linear_loss(self, loss: Any, tensors: Tensors) -> Tensor:
+        from .linear_loss import apply  # It is built on this class.
+
+        return apply(loss, tensors)
+
+    def ones(self, like: Tensor) -> Tensor:
+        return torch.ones_like(like)
+
+    def wide_product(self, a: Tensor, b: Tensor, total: Tensor | None) -> Tensor:
+        if a.is_cuda and a.itemsize == 2:
+            if total is None:
+                return torch.mm(a, b, out_dtype=torch.float32)
+            return torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
+        a, b = a.to(_wide(a)), b.to(_wide(a))
+        return torch.mm(a, b) if total is None else torch.addmm(total, a, b, out=total)
+
+    def wide_sum(self, x: Tensor) -> Tensor:
+        return x.sum(0, dtype=_wide(x))
+
+    def scaled(self, x: Tensor, factor: Tensor | None, dtype: torch.dtype) -> Tensor:
+        if factor is None:
+            return x.to(dtype)
+        return torch.mul(x, factor, out=torch.empty_like(x, dtype=dtype))
+
     def check_group(self, op: str, name: str, group: object) -> None:
         if not (distributed.is_available() and isinstance(group, distributed.ProcessGroup)):
             raise TypeError(
@@ -113,6 +145,11 @@ class TorchPrimitives(EagerPrimitives):
     def zeros(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
         return like.new_zeros(shape)
 
+    def add_rows(self, rows: Tensor, indices: Tensor, count: int) -> Tensor:
+        places = indices.where((indices >= 0) & (indices < count), count).flatten()
+        total = rows.new_zeros((count + 1, rows.shape[-1]), dtype=_wide(rows))
+        return total.index_add_(0, places, self.rows(rows).to(total.dtype))[:count].to(rows.dtype)
+
     def is_contiguous(self, x: Tensor) -> bool:
         return x.is_contiguous()
 
@@ -129,7 +166,10 @@ class TorchPrimitives(EagerPrimitives):
         parts = math.gcd(len(matrix), _SUM_GROUPS)
         if matrix.is_cuda and matrix.nbytes >= _LARGE_SUM_BYTES and parts >= _SUM_GROUPS // 2:
             # In one step, torch keeps too few loads in flight, and takes nearly twice as long.
-            wide = torch.promote_types(matrix.dtype, torch.float32)
-            out.copy_(matrix.unflatten(0, (parts, -1)).sum(0, dtype=wide).sum(0))
+            out.copy_(self.wide_sum(matrix.unflatten(0, (parts, -1))).sum(0))
         else:
             torch.sum(matrix, 0, out=out)
+
+
+def _wide(x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)

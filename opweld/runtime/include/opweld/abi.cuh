@@ -16,6 +16,14 @@ struct BFloat16 {
   unsigned short bits;
 };
 
+struct Float8E4M3 {
+  unsigned char bits;
+};
+
+struct Float8E5M2 {
+  unsigned char bits;
+};
+
 template <class T>
 struct Optional {
   T value;

@@ -33,6 +33,8 @@ CHANGES = {
     "p": [0.0, 0.6, 1.0],
     "dropout_rate": [0.0, 0.6, 1.0],
     "training": [False],
+    "unit_offset": [True],
+    "approximate": ["tanh"],
     "diagonal": [0, -2, -100, 100],
     "activation": ["none", "relu", "gelu_tanh", "silu"],
     "mode": ["downscale_in_infer", "downgrade_in_infer"],

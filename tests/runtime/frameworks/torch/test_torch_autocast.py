@@ -15,13 +15,21 @@ STREAMS = (
     "skip_layernorm",
 )
 """The ops whose first output is the residual stream."""
+NEVER_LOWERED = (
+    "cross_entropy",
+    "cross_entropy_rows",
+    "fused_rotary_position_embedding",
+    "reduce_losses",
+    "rotary_embedding",
+    "skip_layernorm",
+)
 
 
 def by_hand(call, dtype):
     """The call with explicit casts: residuals, norm weights and masks stay as they are."""
     op = vars(call.op)["op"]
     lowered = [
-        key for key in call.tensors if op.inputs[key].name == "T" and op.name != "skip_layernorm"
+        key for key in call.tensors if op.inputs[key].name == "T" and op.name not in NEVER_LOWERED
     ]
     return call(**{key: call.tensors[key].to(dtype) for key in lowered})
 
@@ -33,7 +41,8 @@ def test_inputs_take_the_active_dtype_and_gradients_their_inputs(device, name, d
     with torch.autocast(device, dtype):
         result = call()
     got = with_gradients(result, call.tensors)
-    assert got[0].dtype == (torch.float32 if name in STREAMS else dtype)
+    is_wide = name in (*STREAMS, *NEVER_LOWERED, "linear_cross_entropy")
+    assert got[0].dtype == (torch.float32 if is_wide else dtype)
     assert got[-1].dtype == torch.float32
     assert_same(got, with_gradients(by_hand(call, dtype), call.tensors))
 

@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import opweld
 from support.backends import as_tuple
+from support.model_ops import WITHOUT_GRADIENT
 from support.torch_calls import (
     COMPOSITES,
     NAMES,
@@ -41,7 +42,7 @@ def registered_options(call, device):
 
 def test_every_op_is_tested_here():
     declared = {vars(getattr(opweld, name))["op"].name for name in opweld.generated.api.__all__}
-    assert declared == set(NAMES)
+    assert declared == {*NAMES, *WITHOUT_GRADIENT}
 
 
 @every_op

@@ -1,0 +1,94 @@
+"""A `LinearLoss` under PyTorch's own autograd, as tracing and `torch.func` need it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...linear_loss import LinearLoss, Pullback, dtypes_of
+from ...protocol import Tensors
+from ...spec import Mask
+from . import library
+from .autograd import Final
+from .primitives import TorchPrimitives
+from .schema import Operands
+
+
+class _Functional(TorchPrimitives):
+    """It writes to no tensor, since a tracer or a transform may be watching."""
+
+    def wide_product(self, a: Tensor, b: Tensor, total: Tensor | None) -> Tensor:
+        product = super().wide_product(a, b, None)
+        return product if total is None else total + product
+
+    def scaled(self, x: Tensor, factor: Tensor | None, dtype: torch.dtype) -> Tensor:
+        return (x if factor is None else x * factor).to(dtype)
+
+
+_ARRAYS = _Functional()
+
+
+def apply(loss: LinearLoss, tensors: Tensors) -> Tensor:
+    needs = tuple(tensor is not None and tensor.requires_grad for tensor in tensors)
+    if not (torch.is_grad_enabled() and any(needs)):
+        return loss.value(_ARRAYS, tensors)
+    return _Function.apply(_Call(loss, needs), *tensors)[0]  # type: ignore[no-untyped-call]
+
+
+class _Call:
+    """Not a tuple, which `torch.func` would search for tensors."""
+
+    def __init__(self, loss: LinearLoss, needs: Mask) -> None:
+        self.loss, self.needs = loss, needs
+
+    def differentiate(self, inputs: Tensors, needs: Mask) -> tuple[Tensor, Pullback]:
+        """By the registered ops: `torch.func.vjp` would refuse to run inside a checkpoint."""
+        op, attributes = self.loss[:2]
+        assert op.wiring is not None and op.gradient is not None
+        outputs = library.register(op).saving(Operands(inputs, attributes))
+        saving, gradient = op.wiring.saving((*inputs, *outputs)), library.register(op.gradient.op)
+        saved, (wanted, route) = saving.select((*inputs, *outputs)), op.wiring.routes(needs)
+
+        def pullback(cotangent: Tensor) -> Tensors:
+            cotangents = [cotangent if public else None for public in op.public]
+            operands = saving.gather((*cotangents, *saved, *saving.metas))
+            return route(gradient.public(Operands(operands, attributes, None, wanted)), cotangents)
+
+        return outputs[op.public.index(True)], pullback
+
+
+class _Function(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(call: _Call, *tensors: Tensor) -> tuple[Any, ...]:
+        value, saved = call.loss.forward(_ARRAYS, tensors, call.needs, call.differentiate)
+        return value, *(saved if call.loss.summed else ())
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+        (ctx.call, *tensors), gradients = inputs, output[1:]
+        ctx.mark_non_differentiable(*(gradient for gradient in gradients if gradient is not None))
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors, *gradients)
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor | None, *_: None) -> tuple[Any, ...]:
+        loss, needs = ctx.call.loss, ctx.call.needs
+        if cotangent is None:
+            return None, *[None] * len(needs)
+        kept = ctx.saved_tensors
+        tensors, saved = kept[: len(needs)], kept[-len(needs) :]
+        with torch.no_grad():
+            gradients = loss.backward(
+                _ARRAYS, saved, dtypes_of(tensors), cotangent, needs, ctx.call.differentiate
+            )
+        if torch.is_grad_enabled():
+            final: Any = Final
+            sources = cotangent, *tensors
+            gradients = [
+                g if g is None else final.apply("linear_loss", g, *sources) for g in gradients
+            ]
+        return None, *gradients
