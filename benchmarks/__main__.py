@@ -13,9 +13,9 @@ import torch
 
 import opweld
 
-from . import attention, blocks, chart, host, measure, report, timing, workloads
+from . import attention, blocks, chart, host, measure, model_ops, report, timing, workloads
 
-MODULES = {"attention": attention, "blocks": blocks, "host": host}
+MODULES = {"attention": attention, "blocks": blocks, "host": host, "models": model_ops}
 """The sections that have a module of their own, with `measure(peers)` and `markdown(rows)`."""
 SECTIONS = ("rows", "formulas", "widths", *MODULES)
 
@@ -31,7 +31,9 @@ def main() -> None:
     if not torch.cuda.is_available():
         parser.exit(1, "the benchmark needs a GPU that PyTorch can use; see `opweld doctor`\n")
     try:
-        needs_liger = not options.no_peers and not set(options.only) <= MODULES.keys()
+        needs_liger = not options.no_peers and bool(
+            {"rows", "formulas", "models"} & {*options.only}
+        )
         liger = {"Liger": metadata.version("liger-kernel")} if needs_liger else {}
     except metadata.PackageNotFoundError:
         parser.exit(1, 'Liger is missing: pip install ".[bench]", or pass --no-peers\n')

@@ -15,7 +15,7 @@ from torch.nn import functional
 import opweld
 
 from . import report, timing
-from .compare import forward_and_backward, implementations, relative_errors
+from .compare import forward_and_backward, implementations, peak_bytes, relative_errors
 from .workloads import DTYPE, RATE, torch_layer_norm
 
 _PLAIN_ERRORS = 2
@@ -129,7 +129,7 @@ def measure(peers: Sequence[str], sizes: Sizes = BERT_LARGE, device: str = "cuda
             step = partial(forward_and_backward, function, inputs, dy)
             forward = partial(function, **inputs)
             times[name] = [timing.gpu_microseconds(forward), timing.gpu_microseconds(step)]
-            peaks[name] = _peak_bytes(step)
+            peaks[name] = peak_bytes(step)
         times["opweld, CuPy"], peaks["opweld, CuPy"] = _from_cupy(block, inputs, dy)
         shape = list(sizes[:3])
         rows.append(
@@ -164,14 +164,6 @@ def _check(block: Block, inputs: Inputs, dy: Tensor) -> float:
     if not all(mine <= _PLAIN_ERRORS * other for mine, other in zip(ours, plain, strict=True)):
         raise AssertionError(f"{block.op.__name__}: relative errors of {ours}, against {plain}")
     return max(ours)
-
-
-def _peak_bytes(step: Callable[[], object]) -> int:
-    """Beyond the inputs, and with the results."""
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    step()
-    return torch.cuda.max_memory_allocated() - before
 
 
 def _from_cupy(block: Block, inputs: Inputs, dy: Tensor) -> tuple[list[float], int]:

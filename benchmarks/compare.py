@@ -35,3 +35,11 @@ def forward_and_backward(
 def relative_errors(results: Iterable[Tensor], exact: Iterable[Tensor]) -> list[float]:
     pairs = zip(results, exact, strict=True)
     return [((got - want).norm() / want.norm()).item() for got, want in pairs]
+
+
+def peak_bytes(step: Callable[[], object]) -> int:
+    """Beyond the inputs, and with the results."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step()
+    return torch.cuda.max_memory_allocated() - before

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Callable
 
 import torch
@@ -20,6 +21,19 @@ def gpu_microseconds(call: Callable[[], object]) -> float:
 
     stream = torch.cuda.current_stream()
     return graph_microseconds(call, cupy.cuda.Stream.from_external(stream), capture)
+
+
+def eager_microseconds(call: Callable[[], object], repeats: int = 9) -> float:
+    """The median time on the GPU of a long call that a graph cannot hold."""
+    times = []
+    for _ in range(repeats + 1):
+        start, end = (torch.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        call()
+        end.record()
+        end.synchronize()
+        times.append(1000 * start.elapsed_time(end))
+    return statistics.median(times[1:])
 
 
 def copy_bytes_per_microsecond() -> float:

@@ -14,7 +14,7 @@ SMALL = blocks.Sizes(batch=4, length=16, width=64, heads=4, hidden=128)
 def no_gpu(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(blocks.timing, "gpu_microseconds", lambda call: len(call()))
-    monkeypatch.setattr(blocks, "_peak_bytes", lambda step: 3 * 2**20)
+    monkeypatch.setattr(blocks, "peak_bytes", lambda step: 3 * 2**20)
     monkeypatch.setattr(blocks, "_from_cupy", lambda *_: ([8, 16], 2**20))
 
 
