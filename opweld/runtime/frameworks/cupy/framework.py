@@ -12,6 +12,8 @@ import numpy as np
 
 from ... import dlpack
 from ...cuda import driver
+from ...dtype_names import FLOAT8_NAMES
+from ...meta import as_dtype
 from ...plan import VECTOR_BYTES, Operand
 from ...protocol import Gpu, Handler, Layout, State, Tensor, Tensors, foreign_layout
 from ...registry import is_other
@@ -21,6 +23,7 @@ from . import capture
 from .primitives import CupyPrimitives, near
 
 _PART_ELEMENTS = "its address or strides are not whole elements"
+_FLOAT8 = frozenset(map(as_dtype, FLOAT8_NAMES))
 
 
 class CupyFramework(BorrowingFramework):
@@ -114,6 +117,8 @@ class CupyFramework(BorrowingFramework):
 
 
 def _empty(shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]) -> Tensor:
+    if dtype in _FLOAT8:  # CuPy does not allocate these, but it views bytes as anything.
+        return _empty(shape, strides, np.dtype(np.uint8)).view(dtype)
     array = cupy.ndarray(shape, dtype)
     steps = tuple([stride * dtype.itemsize for stride in strides])
     return (
