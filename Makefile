@@ -35,6 +35,7 @@ bench: $(VENV)/.development
 	$(BIN)/pip install --quiet --editable ".[bench]"
 	$(BIN)/python -m benchmarks
 	$(BIN)/python -m benchmarks.training --out benchmarks/results/training.json
+	$(BIN)/python -m benchmarks.whole_models --out benchmarks/results/whole_models.json
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

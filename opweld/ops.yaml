@@ -326,6 +326,34 @@ ops:
     compute: out = (gelu_tanh(gate) if approximate == tanh else gelu(gate)) * up
     backward: auto
 
+  - op: glu_with_gradients
+    doc: |
+      activation(gate) * up, and the gradients of `gate` and `up`, in one pass.
+      With it, a gated MLP need not keep that product for its last layer's gradient.
+    dtypes:
+      T: *floats
+    args:
+      gate: T[*B, H]
+      up: T[*B, H]
+      cotangent: T[*B, H]
+      activation: enum(silu, gelu, gelu_tanh) = silu
+    output:
+      out: T[*B, H]
+      d_gate: T[*B, H]
+      d_up: T[*B, H]
+    describe:
+      cotangent: The gradient of `out`.
+    keyword_only: [activation]
+    compute: |
+      cubic = 0.0713548162726 * minimum(gate * gate, 1e4)
+      logistic = sigmoid(gate if activation == silu else gate * (1.5957691216057 + cubic))
+      bell = logistic * (1 - logistic) * (1 if activation == silu else 1.5957691216057 + 3 * cubic)
+      share = (1 + erf(gate / sqrt(2))) / 2 if activation == gelu else logistic
+      density = exp(-gate * gate / 2) / sqrt(2 * pi) if activation == gelu else bell
+      out = gate * share * up
+      d_gate = cotangent * up * (share + gate * density)
+      d_up = cotangent * gate * share
+
   - op: fused_glu
     doc: activation(gate) * up, where those are the two halves of x + bias.
     dtypes:

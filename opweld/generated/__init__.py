@@ -3,4 +3,4 @@
 
 from opweld.runtime.abi import require_abi
 
-require_abi(3, __file__, digest="e4436400bb3e6552f3fdfc4ae84a0aab")
+require_abi(3, __file__, digest="a6122b050b12f7cf8dc0389a0ac1bfd6")

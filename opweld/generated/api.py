@@ -36,6 +36,7 @@ __all__ = [
     "fused_scale_mask_softmax_dropout",
     "fused_scale_tril_softmax_mask_scale",
     "fused_swiglu",
+    "glu_with_gradients",
     "linear_cross_entropy",
     "reduce_losses",
     "rms_norm_quantize",
@@ -448,6 +449,34 @@ def fused_geglu(gate: Array, up: Array, *, approximate: Literal["none", "tanh"] 
         T in (float16, bfloat16, float32, float64)
     """
     return _ops.fused_geglu.call((gate, up), (approximate,))
+
+
+@_binds(_ops.glu_with_gradients)
+def glu_with_gradients(
+    gate: Array,
+    up: Array,
+    cotangent: Array,
+    *,
+    activation: Literal["silu", "gelu", "gelu_tanh"] = "silu",
+) -> tuple[Array, Array, Array]:
+    """activation(gate) * up, and the gradients of `gate` and `up`, in one pass.
+    With it, a gated MLP need not keep that product for its last layer's gradient.
+
+    Args:
+        gate: T[*B, H].
+        up: T[*B, H].
+        cotangent: T[*B, H]. The gradient of `out`.
+        activation: enum(silu, gelu, gelu_tanh) = silu.
+
+    Returns:
+        out: T[*B, H].
+        d_gate: T[*B, H].
+        d_up: T[*B, H].
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+    """
+    return _ops.glu_with_gradients.call((gate, up, cotangent), (activation,))
 
 
 @_binds(_ops.fused_glu)

@@ -261,6 +261,18 @@ def fused_geglu(approximate: Any) -> tuple[tuple[Any, ...], bool]:
     return (approximate,), _draws
 
 
+def glu_with_gradients(activation: Any) -> tuple[tuple[Any, ...], bool]:
+    if activation.__class__ is not _str or activation not in ("silu", "gelu", "gelu_tanh"):
+        activation = _cast.to_enum(
+            "glu_with_gradients",
+            "activation",
+            activation,
+            {"silu": "silu", "gelu": "gelu", "gelu_tanh": "gelu_tanh"},
+        )
+    _draws = False
+    return (activation,), _draws
+
+
 def fused_glu(activation: Any) -> tuple[tuple[Any, ...], bool]:
     if activation.__class__ is not _str or activation not in ("silu", "gelu", "gelu_tanh"):
         activation = _cast.to_enum(

@@ -55,6 +55,7 @@ __all__ = [
     "fused_scale_tril_softmax_mask_scale_grad",
     "fused_swiglu",
     "fused_swiglu_grad",
+    "glu_with_gradients",
     "linear_cross_entropy",
     "reduce_losses",
     "reduce_losses_grad",
@@ -731,6 +732,31 @@ def fused_geglu_grad(
         _forward = fused_geglu(gate=gate, up=up, approximate=approximate)
         _check.like("out_grad", out_grad, "out", _forward.out)
         return _outputs.FusedGegluGradOutputs(gate_grad=gate, up_grad=up)
+
+
+def glu_with_gradients(
+    gate: Meta,
+    up: Meta,
+    cotangent: Meta,
+    *,
+    activation: Literal["silu", "gelu", "gelu_tanh"] = "silu",
+) -> _outputs.GluWithGradientsOutputs[Meta]:
+    """The outputs of `glu_with_gradients`."""
+    _attributes.glu_with_gradients(activation)
+    with _rules.Checker("glu_with_gradients", gate=gate, up=up, cotangent=cotangent) as _check:
+        T = _check.bind_dtype("T", "gate", gate, ("float16", "bfloat16", "float32", "float64"))
+        _check.dtype("up", up, T, "T")
+        _check.dtype("cotangent", cotangent, T, "T")
+        _check.rank("gate", gate, "[*B, H]", at_least=1)
+        B = _check.bind("B", gate.shape[:-1], "gate", gate)
+        H = _check.bind("H", gate.shape[-1], "gate", gate)
+        _check.shape("up", up, "[*B, H]", (*B, H))
+        _check.shape("cotangent", cotangent, "[*B, H]", (*B, H))
+        return _outputs.GluWithGradientsOutputs(
+            out=_check.output("out", (*B, H), T),
+            d_gate=_check.output("d_gate", (*B, H), T),
+            d_up=_check.output("d_up", (*B, H), T),
+        )
 
 
 def fused_glu(

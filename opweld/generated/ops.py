@@ -789,6 +789,30 @@ fused_geglu = Op(
     ),
 )
 
+glu_with_gradients = Op(
+    name="glu_with_gradients",
+    library="opweld",
+    package=__package__,
+    inputs={"gate": DType("T"), "up": DType("T"), "cotangent": DType("T")},
+    attributes={"activation": AttributeType("enum")},
+    structural=("activation",),
+    outputs=_outputs.GluWithGradientsOutputs,
+    dtypes={"T": (DType("float16"), DType("bfloat16"), DType("float32"), DType("float64"))},
+    shapes={
+        "gate": ("*B", "H"),
+        "up": ("*B", "H"),
+        "cotangent": ("*B", "H"),
+        "out": ("*B", "H"),
+        "d_gate": ("*B", "H"),
+        "d_up": ("*B", "H"),
+    },
+    check_attributes=_attributes.glu_with_gradients,
+    infer_meta=_infer_meta.glu_with_gradients,
+    struct=_params.glu_with_gradients,
+    kernel="generated.compute.glu_with_gradients.forward",
+    reference="generated.compute.glu_with_gradients.reference",
+)
+
 fused_glu_grad = Op(
     name="fused_glu_grad",
     library="opweld",

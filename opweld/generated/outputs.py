@@ -129,6 +129,12 @@ class FusedGegluGradOutputs(NamedTuple, Generic[Value]):
     up_grad: Value | None
 
 
+class GluWithGradientsOutputs(NamedTuple, Generic[Value]):
+    out: Value
+    d_gate: Value
+    d_up: Value
+
+
 class FusedGluOutputs(NamedTuple, Generic[Value]):
     out: Value
 

@@ -475,6 +475,24 @@ fused_geglu = Struct(
     include=_INCLUDE,
 )
 
+glu_with_gradients = Struct(
+    name="GluWithGradientsParams",
+    header="glu_with_gradients.cuh",
+    members=(
+        Member("gate", "gate", "input"),
+        Member("up", "up", "input"),
+        Member("cotangent", "cotangent", "input"),
+        Member("out", "out", "output"),
+        Member("d_gate", "d_gate", "output"),
+        Member("d_up", "d_up", "output"),
+        Member("B", "B", "size"),
+        Member("H", "H", "size"),
+        Member("frame", "frame", "frame"),
+    ),
+    constants=(Constant("activation", "activation", ("silu", "gelu", "gelu_tanh")),),
+    include=_INCLUDE,
+)
+
 fused_glu_grad = Struct(
     name="FusedGluGradParams",
     header="fused_glu_grad.cuh",

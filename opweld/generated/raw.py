@@ -55,6 +55,7 @@ __all__ = [
     "fused_scale_tril_softmax_mask_scale_grad",
     "fused_swiglu",
     "fused_swiglu_grad",
+    "glu_with_gradients",
     "linear_cross_entropy",
     "reduce_losses",
     "reduce_losses_grad",
@@ -968,6 +969,34 @@ def fused_geglu_grad(
         T in (float16, bfloat16, float32, float64)
     """
     return _ops.fused_geglu_grad.raw((gate, up, out_grad), (approximate,), needs=needs)
+
+
+@_binds(_ops.glu_with_gradients, raw=True)
+def glu_with_gradients(
+    gate: Array,
+    up: Array,
+    cotangent: Array,
+    *,
+    activation: Literal["silu", "gelu", "gelu_tanh"] = "silu",
+) -> _outputs.GluWithGradientsOutputs[Array]:
+    """activation(gate) * up, and the gradients of `gate` and `up`, in one pass.
+    With it, a gated MLP need not keep that product for its last layer's gradient.
+
+    Args:
+        gate: T[*B, H].
+        up: T[*B, H].
+        cotangent: T[*B, H]. The gradient of `out`.
+        activation: enum(silu, gelu, gelu_tanh) = silu.
+
+    Returns:
+        out: T[*B, H].
+        d_gate: T[*B, H].
+        d_up: T[*B, H].
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+    """
+    return _ops.glu_with_gradients.raw((gate, up, cotangent), (activation,))
 
 
 @_binds(_ops.fused_glu, raw=True)

@@ -5,11 +5,23 @@ from typing import TYPE_CHECKING, Any
 
 from . import functional
 
+_MODULES = {
+    "FusedBiasDropoutResidualLayerNorm": ".blocks",
+    "FusedFeedForward": ".blocks",
+    "FusedMultiHeadAttention": ".blocks",
+    "FusedTransformerEncoderLayer": ".encoder",
+    "accelerate": ".acceleration",
+    "attn_processor": ".acceleration",
+    "changes": ".acceleration",
+}
 __all__ = [
     "FusedBiasDropoutResidualLayerNorm",
     "FusedFeedForward",
     "FusedMultiHeadAttention",
     "FusedTransformerEncoderLayer",
+    "accelerate",
+    "attn_processor",
+    "changes",
     "functional",
 ]
 
@@ -22,15 +34,15 @@ def register_with_transformers() -> None:
 
 
 if TYPE_CHECKING:
+    from .acceleration import accelerate, attn_processor, changes
     from .blocks import FusedBiasDropoutResidualLayerNorm, FusedFeedForward, FusedMultiHeadAttention
     from .encoder import FusedTransformerEncoderLayer
 else:
 
     def __getattr__(name: str) -> Any:
-        if name not in __all__:
+        if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        module = ".encoder" if name == "FusedTransformerEncoderLayer" else ".blocks"
-        globals()[name] = getattr(import_module(module, __name__), name)
+        globals()[name] = getattr(import_module(_MODULES[name], __name__), name)
         return globals()[name]
 
     def __dir__() -> list[str]:

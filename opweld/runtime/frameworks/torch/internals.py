@@ -1,4 +1,4 @@
-"""Every private name of PyTorch that the runtime uses. A test holds each to what is said here."""
+"""Every private name of PyTorch that opweld uses. A test holds each to what is said here."""
 
 from __future__ import annotations
 
@@ -13,7 +13,9 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses.fake_tensor import is_fake as _is_fake
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
+from torch.nn.modules.module import _has_any_global_hook
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils._pytree import tree_map_only as _tree_map_only
 
 # The public functions for these are Python wrappers, which every call would pay for.
 any_requires_grad = _C._any_requires_grad
@@ -37,11 +39,25 @@ check_value: Any = torch._check_value
 disable_dynamo = _disable_dynamo
 single_level_autograd = enable_single_level_autograd_function
 SingleLevelFunction = _SingleLevelFunction
+tree_map_only = _tree_map_only
 without_autocast = _C._DisableAutocast
+without_subclass_overrides = _C.DisableTorchFunctionSubclass
+wrapper_subclass = Tensor._make_wrapper_subclass
 
 
 def is_forward_ad_active() -> bool:
     return forward_ad._current_level >= 0
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether a call to the module runs any hook, its own or a global one."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or _has_any_global_hook()
+    )
 
 
 def is_in_backward() -> bool:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import opweld
-from support import backends, model_ops
+from support import backends, model_ops, oracles
 from support.model_ops import check, normal
 
 
@@ -145,6 +145,8 @@ def test_ops_with_no_gradient_compile(torch_backend, name):
     arguments = normal("float32", x=(3, 8), weight=8)
     if name == "rotary_tables":
         arguments = {"positions": np.arange(3)[:, None], "width": 8}
+    elif name == "glu_with_gradients":
+        arguments = normal("float32", gate=(3, 8), up=(3, 8), cotangent=(3, 8))
     op, arguments = getattr(opweld, name), torch_backend.arrays(arguments)
     got = torch.compile(op, backend="aot_eager", fullgraph=True)(**arguments)
     for mine, want in zip(got, op(**arguments), strict=True):
@@ -157,3 +159,17 @@ def test_rotary_tables(name):
     cos, sin = backends.get(name).call(opweld.rotary_tables, positions=positions, width=6, base=8)
     angles = positions * np.array([1, 0.5, 0.25] * 2)
     np.testing.assert_allclose([cos, sin], [np.cos(angles), np.sin(angles)], atol=1e-4)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])
+@pytest.mark.parametrize("name", backends.parameters(["numpy", "emulated", "cupy"], quick=True))
+def test_glu_with_gradients(name, activation):
+    arguments = normal("float32", gate=(3, 16), up=(3, 16), cotangent=(3, 16))
+    arguments["gate"][0, :4] = -1e20, -30, 30, 1e20
+    got = backends.get(name).call(opweld.glu_with_gradients, **arguments, activation=activation)
+    gate, up, cotangent = (torch.tensor(x).double().requires_grad_() for x in arguments.values())
+    out = oracles.ACTIVATIONS[activation](gate) * up
+    for mine, want in zip(
+        got, (out, *torch.autograd.grad(out, (gate, up), cotangent)), strict=True
+    ):
+        np.testing.assert_allclose(mine, want.detach(), rtol=1e-5, atol=1e-6)

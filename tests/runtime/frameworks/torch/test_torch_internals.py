@@ -117,6 +117,18 @@ def test_the_gpus_own(device):
     assert (made.device.type, made.stride(), made.dtype) == (device, (1, 2), torch.bfloat16)
 
 
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_every_kind_of_hook_is_seen(kind, monkeypatch):
+    # A global backward hook would leave its kind behind, and bar the older kind.
+    monkeypatch.setattr(torch.nn.modules.module, "_global_is_full_backward_hook", None)
+    module = torch.nn.Identity()
+    own = getattr(module, f"register_{kind}_hook")
+    for register in (own, getattr(torch.nn.modules.module, f"register_module_{kind}_hook")):
+        with register(print):
+            assert internals.has_hooks(module)
+        assert not internals.has_hooks(module)
+
+
 def test_no_other_file_of_the_runtime_uses_a_private_name():
     """Those that are not tested above cannot work alone: the registered ops' tests cover them."""
     for path in Path(internals.__file__).parents[2].rglob("*.py"):
