@@ -12,16 +12,18 @@ import inspect
 import logging
 from collections import Counter
 from collections.abc import Iterable
-from functools import cache, wraps
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 from . import fused
-from .forms import FORMS, form_of, kinds_of_member
+from .forms import form_of, kinds_of_member
 from .rules import learn_processor, rewrite
 from .source import UnreadableError, read
+from .stand_ins import stand_in
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _LOG = logging.getLogger("opweld")
@@ -71,13 +73,14 @@ def attn_processor(base: Any = None) -> Any:
             f"attention or diffusers' dispatcher, got {base!r}"
         )
     new = copy.copy(base)
-    new.__class__ = _subclass(base.__class__, "__call__", *rewritten)
+    new.__class__ = stand_in(base.__class__, "__call__", *rewritten)
     return new
 
 
 def _visit(model: nn.Module, apply: bool) -> list[Change]:
     if not isinstance(model, nn.Module):
-        hint = "; pass a pipeline's `transformer`, `unet` or `vae`" * hasattr(model, "components")
+        hint = "; pass a pipeline's `transformer`, `unet` or `vae`"
+        hint = hint if hasattr(model, "components") else ""
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}{hint}")
     owners = (m for m in model.modules() if hasattr(type(m), "get_output_embeddings"))
     heads = {id(_output_embeddings(owner)) for owner in owners}
@@ -121,8 +124,11 @@ def _change(module: nn.Module, heads: set[int], apply: bool) -> str:
     base: Any = type(module)
     if "forward" in vars(module):
         return "it has a `forward` of its own, as a device map gives it"
+    if parametrize.is_parametrized(module):
+        return "it is parametrized, which needs its class to stay"
     if (form := form_of(module) or "").endswith("norm") or form == "gelu_spelt_out":
-        new = _leaf(base, "GELU" if form == "gelu_spelt_out" else "norm")
+        part = "GELU" if form == "gelu_spelt_out" else "norm"
+        new = stand_in(base, "forward", _leaf(base.forward), (part,))
     else:
         try:
             rewritten = rewrite(base.forward, _members(module, heads))
@@ -130,7 +136,7 @@ def _change(module: nn.Module, heads: set[int], apply: bool) -> str:
             return f"its `forward` cannot be read: {error}"
         if rewritten is None:
             return "nothing in its `forward` is known to be one of the ops"
-        new = _subclass(base, "forward", *rewritten)
+        new = stand_in(base, "forward", *rewritten)
     if not apply:
         return "it has not been accelerated"
     module.__class__ = new
@@ -150,36 +156,13 @@ def _members(module: nn.Module, heads: set[int]) -> frozenset[tuple[str, str]]:
 
 
 @cache
-def _leaf(base: Any, part: str) -> type:
-    @wraps(base.forward)
+def _leaf(function: Any) -> Any:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         is_plain = len(args) == 1 and not kwargs and not torch.compiler.is_compiling()
         result = fused.leaf(self, *args) if is_plain else None
-        return base.forward(self, *args, **kwargs) if result is None else result
+        return function(self, *args, **kwargs) if result is None else result
 
-    new = _subclass(base, "forward", forward, (part,))
-    FORMS[new] = FORMS[base]
-    return new
-
-
-@cache
-def _subclass(base: Any, method: str, function: Any, parts: tuple[str, ...]) -> type:
-    """It has the names of its base, and is pickled as that, so a saved model needs no opweld."""
-
-    def __reduce_ex__(self: Any, protocol: int) -> Any:
-        _, _, *state = base.__reduce_ex__(self, 2)
-        return object.__new__, (base,), *state
-
-    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
-        new = memo[id(self)] = object.__new__(type(self))
-        state = copy.deepcopy(self.__getstate__() or {}, memo)
-        getattr(new, "__setstate__", vars(new).update)(state)
-        return new
-
-    members = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members |= {method: function, "_opweld_parts": parts, "__reduce_ex__": __reduce_ex__}
-    members |= {} if hasattr(base, "__deepcopy__") else {"__deepcopy__": __deepcopy__}
-    return type(base)(base.__name__, (base,), members)
+    return forward
 
 
 def _counted(names: Iterable[str]) -> str:

@@ -28,7 +28,8 @@ def attend(
 ) -> Tensor:
     """`torch.nn.functional.scaled_dot_product_attention`."""
     op: Any = functional.scaled_dot_product_attention
-    if _serves(query, key, value, attn_mask) and not (is_causal and attn_mask is not None):
+    is_usual = not (isinstance(scale, Tensor) or (is_causal and attn_mask is not None))
+    if is_usual and not torch.compiler.is_exporting() and _serves(query, key, value, attn_mask):
         op = ops.scaled_dot_product_attention
     return op(
         query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
@@ -37,6 +38,8 @@ def attend(
 
 def _serves(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
     if not (servable(query, key, value) and query.ndim == key.ndim == value.ndim == 4):
+        return False
+    if key.shape[1] != value.shape[1]:
         return False
     if mask is not None and (type(mask) is not Tensor or mask.requires_grad):
         return False

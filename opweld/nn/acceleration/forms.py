@@ -39,6 +39,9 @@ _MODULES = {
             y = y * (1.0 + self.weight.float())
             return y.type_as(x)
     """,
+    "gemma_scaling": """
+        def _(self, x): return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.eps)
+    """,
     "diffusers_norm": """
         def _(self, x):
             if NPU() and self.weight is not None:
@@ -69,7 +72,6 @@ _MODULES = {
     """,
     "calls_act": "def _(self, x): return self.act(x)",
 }
-_GEMMA_NORM = "def _(self, x): return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.eps)"
 
 _FUNCTIONS = {
     "TURN": """
@@ -124,24 +126,35 @@ _FUNCTIONS = {
 
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 
-FORMS: dict[Any, str | None] = {}
-"""The form of each class of module, and of each method, that has been read."""
+_FORMS: dict[Any, str | None] = {}
+"""The form of each `forward`, and of each other method, that has been read."""
 
 
 def form_of(member: Any) -> str | None:
     """That of a child or a method of a module."""
-    if inspect.ismethod(member):
-        key = function = member.__func__
-    elif isinstance(member, nn.Module) and type(member).__call__ is nn.Module.__call__:
-        key, function = type(member), type(member).forward
-    else:
+    is_module = isinstance(member, nn.Module) and type(member).__call__ is nn.Module.__call__
+    if not (is_module or inspect.ismethod(member)):
         return None
-    if key not in FORMS:
-        form = _first(function, _MODULES)
-        if form == "gemma_norm":
-            form = _first(getattr(key, "_norm", None), {form: _GEMMA_NORM})
-        FORMS[key] = form
-    return FORMS[key]
+    if (function := _function(member)) not in _FORMS:
+        _FORMS[function] = _first(function, _MODULES)
+    if _FORMS[function] == "gemma_norm":
+        form_of(getattr(member, "_norm", None))
+    return known_form(member)
+
+
+def known_form(member: Any) -> str | None:
+    """The same, with nothing read. A class that has been patched since has none."""
+    form = _FORMS.get(_function(member))
+    if form == "gemma_norm":
+        return form if known_form(getattr(member, "_norm", None)) == "gemma_scaling" else None
+    return form
+
+
+def _function(member: Any) -> Any:
+    if not isinstance(member, nn.Module):
+        return member.__func__ if type(member) is MethodType else None
+    forward = type(member).forward
+    return forward.stands_for.forward if hasattr(forward, "stands_for") else forward
 
 
 def activation_of(form: str | None, member: Any) -> str | None:
@@ -172,22 +185,31 @@ def kinds_of_member(member: Any) -> str | None:
 
 
 def kind_of_function(function: Any) -> str | None:
-    if isinstance(function, nn.Module):
-        # The package `kernels` wraps a function in a module, so that a hub's kernel can replace it.
-        forward = type(function).forward
-        if forward.__globals__["__name__"].startswith("kernels.") and "forward" not in vars(
-            function
-        ):
-            function = inspect.getclosurevars(forward).nonlocals.get("func")
+    function = _unwrapped(function)
     return _first(function, _FUNCTIONS) if inspect.isfunction(function) else None
+
+
+def helpers_of(function: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its globals, and the functions among them that it calls now."""
+    function = _unwrapped(function)
+    scope, names = function.__globals__, function.__code__.co_names
+    return scope, {name: scope[name] for name in names if inspect.isfunction(scope.get(name))}
+
+
+def _unwrapped(function: Any) -> Any:
+    """The package `kernels` wraps a function in a module, so that a hub's kernel can replace it."""
+    if isinstance(function, nn.Module) and "forward" not in vars(function):
+        forward = type(function).forward
+        if forward.__globals__["__name__"].startswith("kernels."):
+            return inspect.getclosurevars(forward).nonlocals.get("func")
+    return function
 
 
 def form_now(member: Any) -> str | None:
     """Its form, if calling it now would run that and nothing else."""
-    if not isinstance(member, nn.Module):
-        return FORMS.get(member.__func__) if type(member) is MethodType else None
-    is_watched = internals.has_hooks(member) or "forward" in vars(member)
-    return None if is_watched else FORMS.get(type(member))
+    if isinstance(member, nn.Module) and (internals.has_hooks(member) or "forward" in vars(member)):
+        return None
+    return known_form(member)
 
 
 def _first(function: Any, patterns: dict[str, str]) -> str | None:

@@ -18,7 +18,7 @@ from ... import primitives
 from ...generated import api as ops
 from ...runtime.frameworks.torch import internals
 from ...runtime.frameworks.torch.modes import PLAIN_TYPES
-from .forms import FORMS, activation_of, form_now
+from .forms import activation_of, form_now, known_form
 
 HALVES = (torch.float16, torch.bfloat16)
 _DTYPES = (*HALVES, torch.float32)
@@ -26,10 +26,12 @@ _is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-
 
 
 def servable(x: Any, *others: Any) -> bool:
-    """Whether these are ordinary floats on one device that the ops run on."""
+    """Whether these are ordinary floats on one device, and nothing intercepts PyTorch's calls."""
     if type(x) not in PLAIN_TYPES or x.dtype not in _DTYPES or not (x.is_cuda or x.is_cpu):
         return False
     if x.is_nested or x.layout != torch.strided or not x.ndim or _is_jit_tracing():
+        return False
+    if not is_compiling() and internals.is_intercepted():
         return False
     device = x.device
     for other in others:  # A generator would add a frame for each, to every step of decoding.
@@ -107,7 +109,7 @@ def _layer(norm: _Norm, x: Tensor) -> Tensor:
 
 def leaf(module: nn.Module, x: Any) -> Tensor | None:
     """The `forward` of a norm or of a GELU that is spelt out, or None."""
-    if (form := FORMS.get(type(module))) == "gelu_spelt_out":
+    if (form := known_form(module)) == "gelu_spelt_out":
         return functional.gelu(x, approximate="tanh") if servable(x) else None
     if norm := _norm(form, module, x):
         return _layer(norm, x) if norm.centred else _rms(norm, x)

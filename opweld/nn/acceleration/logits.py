@@ -10,6 +10,7 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -29,8 +30,17 @@ _NEED_MEMORY = {
     Tensor.__format__,
     Tensor.data_ptr,
     Tensor.numpy,
+    Tensor.share_memory_,
+    Tensor.storage,
     Tensor.tolist,
     Tensor.untyped_storage,
+}
+_NEED_GRADIENT = {
+    Tensor.register_hook,
+    Tensor.requires_grad.__set__,  # type: ignore[attr-defined]
+    Tensor.requires_grad_,
+    Tensor.retain_grad,
+    torch.autograd.grad,
 }
 _CROSS_ENTROPY = inspect.signature(functional.cross_entropy)
 
@@ -41,6 +51,8 @@ class _Head(NamedTuple):
     hidden: Tensor
     weight: Tensor
     bias: Tensor | None
+    watchers: list[Any]
+    """The calls that asked for the gradient of these logits, or of any made from them."""
     before: float = 1
     after: float | None = None
 
@@ -68,7 +80,7 @@ class Logits(Tensor):
         storage = self.storage_
         with torch.inference_mode(False), torch.no_grad(), internals.without_autocast():
             storage.value = storage.make() if storage.value is None else storage.value
-            return storage.value.view(self.shape)
+            return storage.value.as_strided(self.shape, self.stride(), self.storage_offset())
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.read())
@@ -88,11 +100,12 @@ class Logits(Tensor):
             given.apply_defaults()
             if (loss := _fused_loss(**given.arguments)) is not None:
                 return loss
-        elif function is Tensor.retain_grad:
-            raise RuntimeError(
-                "these logits take no part in their loss's gradient, which goes straight to the "
-                "head. To keep them, put any hook on the head"
-            )
+        elif function in _NEED_GRADIENT:
+            # FSDP hooks every output, only to learn that a backward has begun.
+            if not getattr(args[-1], "__module__", "").startswith("torch.distributed."):
+                internals.tree_map_only(cls, lambda x: x.head and x.head.watchers.append(1), args)
+        elif function == Tensor.data.__set__:  # type: ignore[attr-defined]
+            raise _refusal(".data = ...")
         elif function in _NEED_MEMORY:
             args = (args[0].read().requires_grad_(args[0].requires_grad), *args[1:])
         with internals.without_subclass_overrides():
@@ -112,7 +125,15 @@ class Logits(Tensor):
             return later
         dense, options = internals.tree_map_only(cls, cls.read, (args, kwargs))
         result = function(*dense, **options)
+        if torch.Tag.inplace_view in function.tags:
+            if result.untyped_storage() is not first.read().untyped_storage():
+                raise _refusal(function)
+            return internals.with_aliasing(function, args, kwargs, first)
         return first if result is dense[0] else result
+
+
+def _refusal(function: Any) -> RuntimeError:
+    return RuntimeError(f"these logits are computed when read, so clone them before `{function}`")
 
 
 def _postponed(function: Any, x: Logits, args: Any, kwargs: Any) -> Logits | None:
@@ -151,7 +172,7 @@ def _fused_loss(
 ) -> Tensor | None:
     if type(input) is not Logits or input.head is None or input.storage_.value is not None:
         return None
-    hidden, weight, bias, before, after = input.head
+    hidden, weight, bias, watchers, before, after = input.head
     is_capped = after is not None and after > 0 and math.isclose(before * after, 1, rel_tol=1e-12)
     if (
         not (is_capped or (before, after) == (1, None))
@@ -160,8 +181,12 @@ def _fused_loss(
         or (target.dtype, target.shape, target.device)
         != (torch.int64, input.shape[:1], input.device)
         or input.ndim != 2
+        or isinstance(label_smoothing, Tensor)
     ):
         return None
+    counts = target != ignore_index
+    is_class = (target >= 0) & (target < len(weight))
+    internals.assert_on_device((is_class | ~counts).all(), "a target is out of bounds")
     dtype = torch.float32 if torch.is_autocast_enabled(input.device.type) else input.dtype
     tracks = torch.is_grad_enabled() and input.requires_grad
     with internals.without_autocast(), torch.set_grad_enabled(tracks):
@@ -176,20 +201,49 @@ def _fused_loss(
             softcap=after,
         )
     if reduction == "mean":  # PyTorch's mean of no targets is NaN, with a gradient of 0.
-        loss = loss + torch.where((target != ignore_index).any(), 0, torch.nan)
-    return loss.to(dtype)
+        loss = loss + torch.where(counts.any(), 0, torch.nan)
+    if not tracks:
+        return loss.to(dtype)
+    options = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
+    plain = partial(functional.cross_entropy, target=target, reduction=reduction, **options)  # type: ignore[arg-type]
+    return _Either.apply(loss.to(dtype), input, plain, watchers)  # type: ignore[no-untyped-call]
+
+
+class _Either(torch.autograd.Function):
+    """The loss's gradient goes straight to the head, unless something wants that of the logits."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, logits: Logits, plain: Any, watchers: list[Any]) -> Tensor:
+        ctx.parts = logits.storage_.make, logits.shape, plain, watchers
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        make, shape, plain, watchers = ctx.parts
+        if ctx.needs_input_grad[0] and not watchers:
+            return grad, None, None, None
+        if torch.is_grad_enabled():
+            raise NotImplementedError("linear_cross_entropy: second derivatives are not supported")
+        with internals.without_autocast():
+            logits = make().view(shape)
+            with torch.enable_grad():
+                loss = plain(logits.requires_grad_().to(grad.dtype))
+            return None, *torch.autograd.grad(loss, logits, grad), None, None
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Logits:
         ctx.save_for_backward(hidden, weight)
+        ctx.set_materialize_grads(False)
         like = torch.empty(*hidden.shape[:-1], len(weight), dtype=weight.dtype, device="meta")
         storage = _Storage(lambda: functional.linear(hidden, weight, bias))
-        return Logits(like, storage, _Head(hidden, weight, bias), weight.device)
+        return Logits(like, storage, _Head(hidden, weight, bias, []), weight.device)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return None, None, None
         (hidden, weight), needs, rows = ctx.saved_tensors, ctx.needs_input_grad, grad.flatten(0, -2)
         return (
             grad @ weight if needs[0] else None,

@@ -44,6 +44,8 @@ class _GatedMlp(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         *tensors, gate_weight, up_weight, down_weight = ctx.saved_tensors
+        if torch.is_grad_enabled():  # A second derivative must find its way to x, so as to raise.
+            tensors[1:] = (functional.linear(tensors[0], w) for w in (gate_weight, up_weight))
         x, gate, up, rows = (t.reshape(t.shape[:-1].numel(), t.shape[-1]) for t in (*tensors, grad))
         _, needs_x, needs_gate, needs_up, _ = ctx.needs_input_grad
         with internals.without_autocast():

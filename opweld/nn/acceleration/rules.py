@@ -14,7 +14,7 @@ import torch
 from torch.nn import functional
 
 from . import attention, fused, logits, mlp
-from .forms import kind_of_function
+from .forms import helpers_of, kind_of_function
 from .patterns import Bindings, Match, filled, parse
 from .source import Source, UnreadableError, read
 
@@ -190,7 +190,7 @@ class _Rewriter(ast.NodeTransformer):
 
 _SWAPS: dict[Any, Callable[..., Any]] = {}
 """What runs in the place of each function that is known. Others run as they are."""
-_PROCESSORS: dict[type, Callable[..., Any]] = {}
+_PROCESSORS: dict[Any, Callable[..., Any]] = {}
 
 
 def _swap(function: Any) -> Any:
@@ -198,7 +198,7 @@ def _swap(function: Any) -> Any:
 
 
 def _processor(processor: Any) -> Any:
-    call = _PROCESSORS.get(type(processor))
+    call = _PROCESSORS.get(type(processor).__call__) if callable(processor) else None
     return processor if call is None else lambda *args, **kwargs: call(processor, *args, **kwargs)
 
 
@@ -223,14 +223,20 @@ def _learn(found: Any) -> str | None:
     if kind == "IMAGE_ROTARY":
         _SWAPS[found] = lambda x, tables, sequence_dim: fused.image_rotary(found, x, tables)
     elif kind in ("ROTARY", "PARTIAL_ROTARY"):
-        _SWAPS[found] = lambda *args: fused.rotary(found, kind == "ROTARY", *args)
+        scope, helpers = helpers_of(found)
+
+        def rotary(*args: Any) -> Any:
+            is_same = not torch.compiler.is_compiling() and helpers.items() <= scope.items()
+            return fused.rotary(found, kind == "ROTARY", *args) if is_same else found(*args)
+
+        _SWAPS[found] = rotary
     return kind
 
 
 def learn_processor(processor: Any) -> Rewritten | None:
     """Rewrite the class of one of diffusers' attention processors, which a module calls."""
     if rewritten := _if_readable(processor.__call__):
-        _PROCESSORS[processor] = rewritten.function
+        _PROCESSORS[processor.__call__] = rewritten.function
     return rewritten
 
 

@@ -3,6 +3,7 @@
 import diffusers
 import pytest
 import torch
+from diffusers import hooks
 from diffusers.models.attention_processor import AttnProcessor, JointAttnProcessor2_0
 
 import opweld
@@ -136,3 +137,25 @@ def test_the_attention_processor(make, base):
 def test_a_processor_that_has_nothing_to_replace_is_refused():
     with pytest.raises(TypeError, match="calls PyTorch's attention"):
         opweld.nn.attn_processor(AttnProcessor())
+
+
+def test_guidance_that_skips_attention_still_skips_it():
+    (model, inputs), blocks = built(unet), "mid_block.attentions.0.transformer_blocks"
+    inputs.pop("encoder_attention_mask", None)
+    skips = {"skip_attention": False, "skip_attention_scores": True, "skip_ff": False}
+    usual, found = model(**inputs)[0], []
+    for twin in twins(model):
+        hooks.apply_layer_skip(twin, hooks.LayerSkipConfig([0], fqn=blocks, **skips))
+        found.append(twin(**inputs)[0])
+    assert_same(*found)
+    assert (found[0] - usual).abs().max() > 0.01
+
+
+def test_tables_of_classes_still_know_them():
+    model = opweld.nn.accelerate(built(flux)[0])
+    model.enable_cache(hooks.FirstBlockCacheConfig(threshold=0.2))
+    assert model.is_cache_enabled
+    model = built(unet)[0]
+    model.set_attn_processor(opweld.nn.attn_processor())
+    model.set_default_attn_processor()
+    assert {type(each) for each in model.attn_processors.values()} == {AttnProcessor}

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import operator
 import os
 import pickle
 import subprocess
@@ -12,6 +13,8 @@ import peft
 import pytest
 import torch
 import transformers
+from torch.nn.utils import parametrize
+from transformers.models.llama import modeling_llama
 
 import opweld
 from opweld.nn.acceleration.logits import Logits
@@ -167,7 +170,36 @@ def test_an_mlp_keeps_two_wide_tensors_and_refuses_a_second_derivative():
     assert shapes.count((5, 24)) == 2
     (grad,) = torch.autograd.grad(y.sum(), x, create_graph=True)
     with pytest.raises(NotImplementedError, match=MLP):
-        grad.square().sum().backward()
+        torch.autograd.grad(grad.square().sum(), x)
+
+
+@pytest.mark.parametrize("is_before", [False, True])
+@pytest.mark.parametrize(
+    "name", ["LlamaRMSNorm.forward", "LlamaMLP.forward", "rotate_half", "nn.Linear.forward"]
+)
+def test_a_patch_for_the_whole_process_still_runs(name, is_before, monkeypatch):
+    plain, fast = twins(tiny())
+    original = operator.attrgetter(name)(modeling_llama)
+    monkeypatch.setattr(f"{modeling_llama.__name__}.{name}", lambda *args: original(*args) / 2)
+    fast = twins(plain)[1] if is_before else fast
+    assert_same(step(fast, batch()), step(plain, batch()))
+
+
+def test_a_method_that_one_norm_overrides_still_runs():
+    plain, fast = twins(tiny("gemma"))
+    plain.model.norm._norm = fast.model.norm._norm = torch.tanh
+    assert_same(step(fast, batch()), step(plain, batch()))
+
+
+def test_parametrizing_and_scripting():
+    x, identity = torch.randn(3, 4), torch.nn.Identity()
+    before, after = (torch.nn.Sequential(torch.nn.LayerNorm(4)) for _ in range(2))
+    want = before(x)
+    parametrize.register_parametrization(before[0], "weight", identity)
+    parametrize.remove_parametrizations(opweld.nn.accelerate(before)[0], "weight")
+    scripted = torch.jit.script(opweld.nn.accelerate(copy.deepcopy(after)))
+    parametrize.register_parametrization(opweld.nn.accelerate(after)[0], "weight", identity)
+    assert_same([model(x) for model in (before, copy.deepcopy(after), scripted)], [want] * 3)
 
 
 def test_torch_compile():
@@ -192,9 +224,9 @@ def test_nothing_else_changes(tmp_path):
     before = {type(module): dict(vars(type(module))) for module in model.modules()}
     parameters, config = dict(model.named_parameters()), model.config.to_dict()
     assert opweld.nn.accelerate(model) is model
-    classes = [*map(type, model.modules())]
-    assert [*map(type, opweld.nn.accelerate(model).modules())] == classes
-    assert [*map(type, copy.deepcopy(model).modules())] == classes
+    classes = [id(type(module)) for module in model.modules()]
+    for again in (opweld.nn.accelerate(model), copy.deepcopy(model)):
+        assert [id(type(module)) for module in again.modules()] == classes
     assert all(dict(vars(cls)) == members for cls, members in before.items())
     assert all(parameters[name] is value for name, value in model.named_parameters())
     assert model.lm_head.weight is model.model.embed_tokens.weight
@@ -210,7 +242,7 @@ def test_nothing_else_changes(tmp_path):
         pickle.loads(pickled),
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path),
     ):
-        assert {*map(type, loaded.modules())} == before.keys()
+        assert {id(type(module)) for module in loaded.modules()} == {*map(id, before)}
         assert_same(loaded(**batch()).logits, model(**batch()).logits.detach())
 
 

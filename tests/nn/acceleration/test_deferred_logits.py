@@ -48,6 +48,8 @@ USES = {
     "list": lambda x: torch.tensor(x.tolist()),
     "numpy": lambda x: torch.tensor(x.detach().numpy()),
     "saved": saved,
+    "reshaped in place": lambda x: x.transpose_(1, 2).unsqueeze_(0)[0, :, 7].clone(),
+    "shared": lambda x: x.detach().share_memory_(),
     "copied": lambda x: copy.deepcopy(x.detach()),
     "text": lambda x: torch.tensor(float(f"{x[0, 0, 0]:.3f}") * ("tensor([[[" in repr(x))),
 }
@@ -98,10 +100,43 @@ def test_no_target_that_counts_and_a_count_of_the_callers():
     assert_same(fast(**counted).loss, plain(**counted).loss)
 
 
-def test_their_own_gradient_is_refused_until_the_head_has_a_hook():
-    plain, fast = twins(tiny())
-    with pytest.raises(RuntimeError, match="put any hook on the head"):
-        fast(**batch()).logits.retain_grad()
-    fast.lm_head.register_forward_hook(lambda *_: None)
-    grads = [torch.autograd.grad(*model(**batch())[:2]) for model in (plain, fast)]
-    assert_same(*grads)
+def retained(loss, logits):
+    logits.retain_grad()
+    loss.backward()
+    return logits.grad
+
+
+def hooked(loss, logits):
+    logits.register_hook(lambda grad: grad * 3)
+    loss.backward()
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+@pytest.mark.parametrize("ask", [retained, hooked, torch.autograd.grad])
+def test_their_own_gradient(name, ask):
+    assert_same(*((ask(*model(**batch())[:2]), gradients(model)) for model in twins(tiny(name))))
+
+
+def test_logits_that_come_to_need_a_gradient():
+    def gradient(model):
+        with torch.no_grad():
+            logits = model(**batch()).logits
+        loss_of(logits.requires_grad_()).backward()
+        return logits.grad
+
+    assert_same(*map(gradient, twins(tiny())))
+
+
+def test_what_cannot_be_done_to_them_says_so():
+    logits = twins(tiny())[1](**batch()).logits.detach()
+    with pytest.raises(RuntimeError, match="clone them before"):
+        logits.data = torch.ones(3)
+    with pytest.raises(RuntimeError, match="clone them before"):
+        logits.set_(torch.ones(3))
+
+
+@pytest.mark.parametrize("label", [VOCABULARY, -1])
+def test_a_label_out_of_range_raises_as_before(label):
+    for model in twins(tiny()):
+        with pytest.raises((IndexError, RuntimeError), match="out of bounds"):
+            model(**batch() | {"labels": torch.full((3, 9), label)})

@@ -14,7 +14,12 @@ from torch._subclasses.fake_tensor import is_fake as _is_fake
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 from torch.nn.modules.module import _has_any_global_hook
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import (
+    _get_current_dispatch_mode_stack,
+    return_and_correct_aliasing,
+)
 from torch.utils._pytree import tree_map_only as _tree_map_only
 
 # The public functions for these are Python wrappers, which every call would pay for.
@@ -35,11 +40,13 @@ is_jit_tracing = _C._is_tracing
 is_torch_function_mode_active = _C._is_torch_function_mode_enabled
 
 addmm_activation = torch._addmm_activation
+assert_on_device = torch._assert_async
 check_value: Any = torch._check_value
 disable_dynamo = _disable_dynamo
 single_level_autograd = enable_single_level_autograd_function
 SingleLevelFunction = _SingleLevelFunction
 tree_map_only = _tree_map_only
+with_aliasing: Any = return_and_correct_aliasing
 without_autocast = _C._DisableAutocast
 without_subclass_overrides = _C.DisableTorchFunctionSubclass
 wrapper_subclass = Tensor._make_wrapper_subclass
@@ -58,6 +65,13 @@ def has_hooks(module: torch.nn.Module) -> bool:
         or module._backward_pre_hooks
         or _has_any_global_hook()
     )
+
+
+def is_intercepted() -> bool:
+    """Whether a mode may replace PyTorch's functions. That of a default device does not."""
+    if not is_torch_function_mode_active():
+        return False
+    return any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
 
 
 def is_in_backward() -> bool:
