@@ -25,7 +25,7 @@ jobs:
         with:
           python-version: "3.13"
       - name: Install the newest releases
-        run: pip install ".[torch,jax,nvrtc]" transformers pytest pytest-xdist
+        run: pip install ".[diffusers,jax,nvrtc,transformers]" accelerate peft pytest pytest-xdist
       - name: Test
         run: pytest --numprocesses=auto ${{ matrix.tests }}
         env:

@@ -2,8 +2,8 @@
 
 The first symbol that allows the active dtype takes it, unless the op declares `autocast: keep`.
 Every other tensor keeps its dtype if the declaration allows that, as it does for a norm's float32
-weights and for a residual, and otherwise takes float32 or the active dtype. As in PyTorch, float64
-is left alone.
+weights and for a residual, and otherwise takes float32 or the active dtype. So a float32 stream
+stays so in either place. As in PyTorch, float64 is left alone.
 """
 
 from __future__ import annotations
@@ -46,6 +46,7 @@ def _targets(
         return (None,) * len(given)
     lowered = (symbol for symbol, choices in op.dtypes.items() if DType(active) in choices)
     leading = next(lowered, None) if op.autocast == "lower" else None
+    leading = None if _is_stream(op, leading, given) else leading
     bound: dict[str, str] = {}
     for symbol, choices in op.dtypes.items():
         present = {
@@ -63,6 +64,19 @@ def _targets(
     return tuple(
         target if dtype in _ELIGIBLE and target != dtype else None
         for dtype, target in zip(given, wanted, strict=True)
+    )
+
+
+def _is_stream(op: OpSpec, symbol: str | None, given: tuple[torch.dtype | None, ...]) -> bool:
+    """Whether a float32 input of that symbol has a residual beside it that is narrower."""
+    inputs = [
+        (op.shapes.get(name), rule, dtype)
+        for (name, rule), dtype in zip(op.inputs.items(), given, strict=True)
+    ]
+    wide = {shape for shape, rule, dtype in inputs if (rule.name, dtype) == (symbol, torch.float32)}
+    return any(
+        shape and shape in wide and rule.name != symbol and dtype in (torch.float16, torch.bfloat16)
+        for shape, rule, dtype in inputs
     )
 
 

@@ -89,3 +89,17 @@ def test_what_autocast_leaves_alone():
             assert opweld.skip_layernorm(x).dtype == torch.float32
         with pytest.raises(TypeError, match="`x` must have dtype"):
             opweld.skip_layernorm(x.int())
+
+
+@pytest.mark.parametrize(
+    "add",
+    [
+        lambda h, x: opweld.fused_dropout_add(h, x, p=0.0),
+        lambda h, x: opweld.fused_rms_norm(h, None, x)[1],
+        lambda h, x: opweld.fused_residual_dropout_bias(h, x, dropout_rate=0.0),
+    ],
+)
+def test_a_float32_stream_in_the_place_of_the_branch_stays_so(add):
+    with torch.autocast("cpu", torch.bfloat16):
+        total = add(torch.ones(2, 8), torch.full((2, 8), 2.0**-9, dtype=torch.bfloat16))
+    assert torch.equal(total, torch.full((2, 8), 1 + 2.0**-9))
