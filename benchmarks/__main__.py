@@ -13,9 +13,26 @@ import torch
 
 import opweld
 
-from . import attention, blocks, chart, host, measure, model_ops, report, timing, workloads
+from . import (
+    attention,
+    blocks,
+    chart,
+    host,
+    measure,
+    model_ops,
+    report,
+    timing,
+    variants,
+    workloads,
+)
 
-MODULES = {"attention": attention, "blocks": blocks, "host": host, "models": model_ops}
+MODULES = {
+    "attention": attention,
+    "blocks": blocks,
+    "host": host,
+    "models": model_ops,
+    "variants": variants,
+}
 """The sections that have a module of their own, with `measure(peers)` and `markdown(rows)`."""
 SECTIONS = ("rows", "formulas", "widths", *MODULES)
 

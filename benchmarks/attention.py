@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import opweld
-from opweld.kernels.ops.attention.dropout import keep_mask
+from opweld.kernels.attention.dropout import keep_mask
 
 from . import report, timing
 from .compare import forward_and_backward, relative_errors

@@ -52,15 +52,22 @@ ops:
 
   - backward_op: scaled_dot_product_attention_grad
     forward: scaled_dot_product_attention
-    saves: [query, key, value, attn_mask, out, row_max, row_sum]
-    grads: [query, key, value, attn_mask]
-    kernel:
-      hopper: kernels.ops.attention.hopper.backward
-      flash: kernels.ops.attention.flash.backward
-      math: kernels.ops.attention.math.backward
-    reference: kernels.ops.attention.reference.backward
+    saves: [query, key, value, attn_mask, sinks, out, row_max, row_sum]
+    grads: [query, key, value, attn_mask, sinks]
+    kernel: &attention_kernels
+      hopper: kernels.ops.attention.plan
+      flash: kernels.ops.attention.plan
+      math: kernels.ops.attention.plan
+    reference: kernels.ops.attention.backward
     layout:
       query_grad: &heads_inside_rows [-2, -3, -1]
       key_grad: *heads_inside_rows
       value_grad: *heads_inside_rows
     flops: 2 * prod(B) * L * S * (3 * D + 2 * Dv)
+
+  - backward_op: varlen_attention_grad
+    forward: varlen_attention
+    saves: [query, key, value, cu_seqlens_q, cu_seqlens_k, sinks, out, row_max, row_sum]
+    grads: [query, key, value, sinks]
+    kernel: *attention_kernels
+    reference: kernels.ops.attention.varlen_backward

@@ -626,6 +626,7 @@ ops:
     dtypes:
       T: *floats
       M: [bool, T, float32]
+      Z: [T, float32]
     args:
       query: T[*Q, L, D]
       key: T[*K, S, D]
@@ -638,8 +639,13 @@ ops:
       causal_align: enum(top_left, bottom_right) = top_left
       backend: enum(auto, hopper, flash, math) = auto
       deterministic: bool = false
+      window: int[] = null
+      softcap: float = null
+      sinks: Z[H]
+      return_lse: bool = false
     output:
       out: T[*B, L, Dv]
+      lse: acc(T)[*B, L]
       row_max: acc(T)[*B, L]
       row_sum: acc(T)[*B, L]
     describe:
@@ -648,14 +654,21 @@ ops:
       is_causal: Hide the keys after each query.
       scale: By default, 1 / sqrt(D).
       enable_gqa: Let neighbouring query heads share a head of `key` and `value`.
-      causal_align: The corner of the scores that the causal diagonal meets, when L is not S.
-      backend: The GPU kernel. One that cannot serve the call raises and says why.
-      deterministic: Make the gradients repeat bit for bit. The output always does.
-      row_max: The largest score that each query sees.
-      row_sum: The sum of exp(score - row_max).
-    optional: [attn_mask]
+      causal_align: The corner of the scores that the diagonal meets, when L is not S.
+      backend: &backend The GPU kernel. One that cannot serve the call raises and says why.
+      deterministic: &deterministic Make the gradients repeat bit for bit. The output always does.
+      window: &window With (left, right), query i sees keys i - left to i + right. -1 is no bound.
+      softcap: &softcap Turn each scaled product s into softcap * tanh(s / softcap), before the masks.
+      sinks: &sinks For each head, one more logit in each softmax, which has no value.
+      lse: &lse The logarithm of each softmax's denominator, or -inf for a query that sees nothing.
+      row_max: &row_max The largest score that each query sees.
+      row_sum: &row_sum The sum of exp(score - row_max).
+    optional: [attn_mask, sinks]
     intermediate: [row_max, row_sum]
-    keyword_only: [scale, enable_gqa, causal_align, backend, deterministic]
+    keyword_only:
+      [scale, enable_gqa, causal_align, backend, deterministic, window, softcap, sinks, return_lse]
+    when:
+      lse: return_lse
     let:
       has_heads: min(len(Q), len(K), len(V)) > 0
       B: broadcast(Q, [*K[:-1], 1], [*V[:-1], 1]) if enable_gqa and has_heads else broadcast(Q, K, V)
@@ -667,16 +680,91 @@ ops:
         means: as many heads (axis -3) in `value` as in `key`
       - rule: not (enable_gqa and has_heads) or K[-1] == Q[-1] or K[-1] > 0 and Q[-1] % K[-1] == 0
         means: a number of heads (axis -3) in `key` that divides the number in `query`
+      - &window_rule
+        rule: len(window) == 2 and min(window[0], window[1]) >= -1
+        means: a `window` of (left, right), each -1 or more
+      - &softcap_rule 1e-30 <= softcap <= 1e30
+      - rule: len(B) > 0 and H == B[-1]
+        means: one of `sinks` for each head (axis -3)
     random: dropout_p > 0
-    kernel:
-      hopper: kernels.ops.attention.hopper.forward
-      flash: kernels.ops.attention.flash.forward
-      math: kernels.ops.attention.math.forward
-    reference: kernels.ops.attention.reference.forward
+    kernel: &attention_kernels
+      hopper: kernels.ops.attention.plan
+      flash: kernels.ops.attention.plan
+      math: kernels.ops.attention.plan
+    reference: kernels.ops.attention.forward
     layout:
       out: [-2, -3, -1]
     flops: 2 * prod(B) * L * S * (D + Dv)
     backward: scaled_dot_product_attention_grad
+
+  - op: varlen_attention
+    doc: |
+      Attention within each of several sequences, whose tokens lie end to end.
+
+      Neighbouring heads of `query` may share one of `key` and `value`. Masks align bottom right.
+      Tokens outside the offsets see nothing. On a GPU the host never reads the offsets, so invalid
+      ones give NaN there, where on a CPU they raise.
+    dtypes:
+      T: *floats
+      Z: [T, float32]
+    args:
+      query: T[L, H, D]
+      key: T[S, G, D]
+      value: T[S, G, Dv]
+      cu_seqlens_q: int32[N]
+      cu_seqlens_k: int32[N]
+      max_seqlen_q: int
+      max_seqlen_k: int
+      dropout_p: float = 0.0
+      is_causal: bool = false
+      scale: float = null
+      window: int[] = null
+      softcap: float = null
+      sinks: Z[H]
+      return_lse: bool = false
+      deterministic: bool = false
+      backend: enum(auto, hopper, flash, math) = auto
+    output:
+      out: T[L, H, Dv]
+      lse: acc(T)[H, L]
+      row_max: acc(T)[H, L]
+      row_sum: acc(T)[H, L]
+    describe:
+      cu_seqlens_q: Where each sequence's queries start, and then where the last one's end.
+      cu_seqlens_k: The same for the keys.
+      max_seqlen_q: A hint, which changes no result.
+      max_seqlen_k: The same.
+      scale: By default, 1 / sqrt(D).
+      window: *window
+      softcap: *softcap
+      sinks: *sinks
+      deterministic: *deterministic
+      backend: *backend
+      lse: *lse
+      row_max: *row_max
+      row_sum: *row_sum
+    optional: [sinks]
+    intermediate: [row_max, row_sum]
+    keyword_only:
+      [dropout_p, is_causal, scale, window, softcap, sinks, return_lse, deterministic, backend]
+    when:
+      lse: return_lse
+    require:
+      - 0 <= dropout_p <= 1
+      - rule: N > 0
+        means: at least one offset
+      - rule: G == H or G > 0 and H % G == 0
+        means: a number of heads in `key` that divides the number in `query`
+      - *window_rule
+      - *softcap_rule
+    values:
+      cu_seqlens_q: 0 <= cu_seqlens_q <= L
+      cu_seqlens_k: 0 <= cu_seqlens_k <= S
+    sorted: [cu_seqlens_q, cu_seqlens_k]
+    random: dropout_p > 0
+    kernel: *attention_kernels
+    reference: kernels.ops.attention.varlen_forward
+    backward: varlen_attention_grad
 
   - op: fc
     doc: |

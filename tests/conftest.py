@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from support import backends
+from support import backends, jax_backend
 
 pytest_plugins = ["support.command_fixtures", "support.library_fixtures", "support.torch_fixtures"]
 
@@ -10,6 +10,15 @@ pytest_plugins = ["support.command_fixtures", "support.library_fixtures", "suppo
 @pytest.fixture(params=backends.parameters(backends.NAMES))
 def backend(request):
     return backends.get(request.param)
+
+
+@pytest.fixture(params=[*backends.parameters(backends.NAMES), *jax_backend.PLATFORMS])
+def framework(request):
+    if request.param in backends.NAMES:
+        yield backends.get(request.param)
+    else:
+        with jax_backend.running_on(request.param) as backend:
+            yield backend
 
 
 @pytest.fixture(params=backends.parameters(backends.GPU_NAMES))

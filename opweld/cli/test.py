@@ -68,7 +68,7 @@ def run_tests(
             if isinstance(fault, GpuLostError):
                 complain("A crash leaves the GPU unusable to this process, so testing stops here.")
                 break
-    note = "; kernels were emulated" if level == "emulated" and passed + failed > incomplete else ""
+    note = "; kernels were emulated" if level == "emulated" and passed > incomplete else ""
     if level in ("planned", "skipped"):
         note = "; no kernel was run"
     elif incomplete:

@@ -3,4 +3,4 @@
 
 from opweld.runtime.abi import require_abi
 
-require_abi(3, __file__, digest="a6122b050b12f7cf8dc0389a0ac1bfd6")
+require_abi(3, __file__, digest="12a6fc42001c5e5e8282681de971bace")

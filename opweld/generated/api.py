@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import math as _math
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from opweld.runtime.binding import binds as _binds
@@ -44,6 +45,7 @@ __all__ = [
     "rotary_tables",
     "scaled_dot_product_attention",
     "skip_layernorm",
+    "varlen_attention",
 ]
 
 
@@ -832,8 +834,12 @@ def scaled_dot_product_attention(
     causal_align: Literal["top_left", "bottom_right"] = "top_left",
     backend: Literal["auto", "hopper", "flash", "math"] = "auto",
     deterministic: bool = False,
+    window: Sequence[int] | None = None,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    return_lse: bool = False,
     generator: GeneratorLike | None = None,
-) -> Array:
+) -> Array | Any:
     """dropout(softmax(query @ key^T * scale + attn_mask)) @ value, with no matrix of scores
     stored.
 
@@ -854,19 +860,29 @@ def scaled_dot_product_attention(
         enable_gqa: bool = false. Let neighbouring query heads share a head of `key` and
             `value`.
         causal_align: enum(top_left, bottom_right) = top_left. The corner of the scores that
-            the causal diagonal meets, when L is not S.
+            the diagonal meets, when L is not S.
         backend: enum(auto, hopper, flash, math) = auto. The GPU kernel. One that cannot serve
             the call raises and says why.
         deterministic: bool = false. Make the gradients repeat bit for bit. The output always
             does.
+        window: int[] = null. With (left, right), query i sees keys i - left to i + right. -1
+            is no bound.
+        softcap: float = null. Turn each scaled product s into softcap * tanh(s / softcap),
+            before the masks.
+        sinks: Z[H], optional. For each head, one more logit in each softmax, which has no
+            value.
+        return_lse: bool = false.
         generator: The source of randomness. By default, the framework's own.
 
     Returns:
         out: T[*B, L, Dv].
+        lse: acc(T)[*B, L], only if return_lse. The logarithm of each softmax's denominator,
+            or -inf for a query that sees nothing.
 
     Where:
         T in (float16, bfloat16, float32, float64)
         M in (bool, T, float32)
+        Z in (T, float32)
         has_heads = min(len(Q), len(K), len(V)) > 0
         B = broadcast(Q, [*K[:-1], 1], [*V[:-1], 1]) if enable_gqa and has_heads else
             broadcast(Q, K, V)
@@ -877,10 +893,114 @@ def scaled_dot_product_attention(
             as in `key`
         not (enable_gqa and has_heads) or K[-1] == Q[-1] or (K[-1] > 0 and Q[-1] % K[-1] ==
             0): a number of heads (axis -3) in `key` that divides the number in `query`
+        len(window) == 2 and min(window[0], window[1]) >= -1: a `window` of (left, right),
+            each -1 or more
+        1e-30 <= softcap <= 1e+30
+        len(B) > 0 and H == B[-1]: one of `sinks` for each head (axis -3)
     """
     return _ops.scaled_dot_product_attention.call(
-        (query, key, value, attn_mask),
-        (dropout_p, is_causal, scale, enable_gqa, causal_align, backend, deterministic),
+        (query, key, value, attn_mask, sinks),
+        (
+            dropout_p,
+            is_causal,
+            scale,
+            enable_gqa,
+            causal_align,
+            backend,
+            deterministic,
+            window,
+            softcap,
+            return_lse,
+        ),
+        generator,
+    )
+
+
+@_binds(_ops.varlen_attention)
+def varlen_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    cu_seqlens_q: Array,
+    cu_seqlens_k: Array,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    window: Sequence[int] | None = None,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    return_lse: bool = False,
+    deterministic: bool = False,
+    backend: Literal["auto", "hopper", "flash", "math"] = "auto",
+    generator: GeneratorLike | None = None,
+) -> Array | Any:
+    """Attention within each of several sequences, whose tokens lie end to end.
+
+    Neighbouring heads of `query` may share one of `key` and `value`. Masks align bottom
+    right.
+    Tokens outside the offsets see nothing. On a GPU the host never reads the offsets, so
+    invalid
+    ones give NaN there, where on a CPU they raise.
+
+    Args:
+        query: T[L, H, D].
+        key: T[S, G, D].
+        value: T[S, G, Dv].
+        cu_seqlens_q: int32[N], each element has 0 <= cu_seqlens_q <= L, sorted. Where each
+            sequence's queries start, and then where the last one's end.
+        cu_seqlens_k: int32[N], each element has 0 <= cu_seqlens_k <= S, sorted. The same for
+            the keys.
+        max_seqlen_q: int. A hint, which changes no result.
+        max_seqlen_k: int. The same.
+        dropout_p: float = 0.0.
+        is_causal: bool = false.
+        scale: float = null. By default, 1 / sqrt(D).
+        window: int[] = null. With (left, right), query i sees keys i - left to i + right. -1
+            is no bound.
+        softcap: float = null. Turn each scaled product s into softcap * tanh(s / softcap),
+            before the masks.
+        sinks: Z[H], optional. For each head, one more logit in each softmax, which has no
+            value.
+        return_lse: bool = false.
+        deterministic: bool = false. Make the gradients repeat bit for bit. The output always
+            does.
+        backend: enum(auto, hopper, flash, math) = auto. The GPU kernel. One that cannot serve
+            the call raises and says why.
+        generator: The source of randomness. By default, the framework's own.
+
+    Returns:
+        out: T[L, H, Dv].
+        lse: acc(T)[H, L], only if return_lse. The logarithm of each softmax's denominator, or
+            -inf for a query that sees nothing.
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+        Z in (T, float32)
+        0 <= dropout_p <= 1
+        N > 0: at least one offset
+        G == H or (G > 0 and H % G == 0): a number of heads in `key` that divides the number
+            in `query`
+        len(window) == 2 and min(window[0], window[1]) >= -1: a `window` of (left, right),
+            each -1 or more
+        1e-30 <= softcap <= 1e+30
+    """
+    return _ops.varlen_attention.call(
+        (query, key, value, cu_seqlens_q, cu_seqlens_k, sinks),
+        (
+            max_seqlen_q,
+            max_seqlen_k,
+            dropout_p,
+            is_causal,
+            scale,
+            window,
+            softcap,
+            return_lse,
+            deterministic,
+            backend,
+        ),
         generator,
     )
 

@@ -490,6 +490,9 @@ def scaled_dot_product_attention(
     causal_align: Any,
     backend: Any,
     deterministic: Any,
+    window: Any,
+    softcap: Any,
+    return_lse: Any,
 ) -> tuple[tuple[Any, ...], bool]:
     if dropout_p.__class__ is not _float:
         dropout_p = _cast.to_float("scaled_dot_product_attention", "dropout_p", dropout_p)
@@ -519,14 +522,103 @@ def scaled_dot_product_attention(
             "deterministic",
             deterministic,
         )
+    if window is not None:
+        window = _cast.to_list(_cast.to_int, "scaled_dot_product_attention", "window", window)
+    if softcap is not None and softcap.__class__ is not _float:
+        softcap = _cast.to_float("scaled_dot_product_attention", "softcap", softcap)
+    if return_lse.__class__ is not _bool:
+        return_lse = _cast.to_bool("scaled_dot_product_attention", "return_lse", return_lse)
     if not (0 <= dropout_p <= 1):
         raise _rules.unmet(
             "scaled_dot_product_attention",
             "0 <= dropout_p <= 1",
             dropout_p=dropout_p,
         )
+    if window is not None and not (_rules.length(window) == 2 and _rules.minimum(window[0], window[1]) >= -1):  # noqa: E501
+        raise _rules.unmet(
+            "scaled_dot_product_attention",
+            "a `window` of (left, right), each -1 or more",
+            window=window,
+        )
+    if softcap is not None and not (1e-30 <= softcap <= 1e+30):
+        raise _rules.unmet(
+            "scaled_dot_product_attention",
+            "1e-30 <= softcap <= 1e+30",
+            softcap=softcap,
+        )
     _draws = dropout_p > 0
-    return (dropout_p, is_causal, scale, enable_gqa, causal_align, backend, deterministic), _draws
+    return (
+        dropout_p,
+        is_causal,
+        scale,
+        enable_gqa,
+        causal_align,
+        backend,
+        deterministic,
+        window,
+        softcap,
+        return_lse,
+    ), _draws
+
+
+def varlen_attention(
+    max_seqlen_q: Any,
+    max_seqlen_k: Any,
+    dropout_p: Any,
+    is_causal: Any,
+    scale: Any,
+    window: Any,
+    softcap: Any,
+    return_lse: Any,
+    deterministic: Any,
+    backend: Any,
+) -> tuple[tuple[Any, ...], bool]:
+    max_seqlen_q = _cast.to_int("varlen_attention", "max_seqlen_q", max_seqlen_q)
+    max_seqlen_k = _cast.to_int("varlen_attention", "max_seqlen_k", max_seqlen_k)
+    if dropout_p.__class__ is not _float:
+        dropout_p = _cast.to_float("varlen_attention", "dropout_p", dropout_p)
+    if is_causal.__class__ is not _bool:
+        is_causal = _cast.to_bool("varlen_attention", "is_causal", is_causal)
+    if scale is not None and scale.__class__ is not _float:
+        scale = _cast.to_float("varlen_attention", "scale", scale)
+    if window is not None:
+        window = _cast.to_list(_cast.to_int, "varlen_attention", "window", window)
+    if softcap is not None and softcap.__class__ is not _float:
+        softcap = _cast.to_float("varlen_attention", "softcap", softcap)
+    if return_lse.__class__ is not _bool:
+        return_lse = _cast.to_bool("varlen_attention", "return_lse", return_lse)
+    if deterministic.__class__ is not _bool:
+        deterministic = _cast.to_bool("varlen_attention", "deterministic", deterministic)
+    if backend.__class__ is not _str or backend not in ("auto", "hopper", "flash", "math"):
+        backend = _cast.to_enum(
+            "varlen_attention",
+            "backend",
+            backend,
+            {"auto": "auto", "hopper": "hopper", "flash": "flash", "math": "math"},
+        )
+    if not (0 <= dropout_p <= 1):
+        raise _rules.unmet("varlen_attention", "0 <= dropout_p <= 1", dropout_p=dropout_p)
+    if window is not None and not (_rules.length(window) == 2 and _rules.minimum(window[0], window[1]) >= -1):  # noqa: E501
+        raise _rules.unmet(
+            "varlen_attention",
+            "a `window` of (left, right), each -1 or more",
+            window=window,
+        )
+    if softcap is not None and not (1e-30 <= softcap <= 1e+30):
+        raise _rules.unmet("varlen_attention", "1e-30 <= softcap <= 1e+30", softcap=softcap)
+    _draws = dropout_p > 0
+    return (
+        max_seqlen_q,
+        max_seqlen_k,
+        dropout_p,
+        is_causal,
+        scale,
+        window,
+        softcap,
+        return_lse,
+        deterministic,
+        backend,
+    ), _draws
 
 
 def fc(in_num_col_dims: Any, activation_type: Any) -> tuple[tuple[Any, ...], bool]:

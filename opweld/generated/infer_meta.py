@@ -11,6 +11,7 @@ The code is straight-line arithmetic on sizes, so symbolic sizes pass through.
 from __future__ import annotations
 
 import math as _math
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from opweld.runtime import rules as _rules
@@ -67,6 +68,8 @@ __all__ = [
     "scaled_dot_product_attention_grad",
     "skip_layernorm",
     "skip_layernorm_grad",
+    "varlen_attention",
+    "varlen_attention_grad",
 ]
 
 
@@ -1217,6 +1220,10 @@ def scaled_dot_product_attention(
     causal_align: Literal["top_left", "bottom_right"] = "top_left",
     backend: Literal["auto", "hopper", "flash", "math"] = "auto",
     deterministic: bool = False,
+    window: Sequence[int] | None = None,
+    softcap: float | None = None,
+    sinks: Meta | None = None,
+    return_lse: bool = False,
     generator: GeneratorLike | None = None,
 ) -> _outputs.ScaledDotProductAttentionOutputs[Meta]:
     """The outputs of `scaled_dot_product_attention`."""
@@ -1228,8 +1235,12 @@ def scaled_dot_product_attention(
         causal_align,
         backend,
         deterministic,
+        window,
+        softcap,
+        return_lse,
     )
     enable_gqa = _values[3]
+    return_lse = _values[9]
     with _rules.Checker(
         "scaled_dot_product_attention",
         query=query,
@@ -1239,6 +1250,8 @@ def scaled_dot_product_attention(
         T = _check.bind_dtype("T", "query", query, ("float16", "bfloat16", "float32", "float64"))
         if attn_mask is not None:
             M = _check.bind_dtype("M", "attn_mask", attn_mask, ("bool", T, "float32"))
+        if sinks is not None:
+            Z = _check.bind_dtype("Z", "sinks", sinks, (T, "float32"))
         _check.dtype("key", key, T, "T")
         _check.dtype("value", value, T, "T")
         _check.rank("query", query, "[*Q, L, D]", at_least=2)
@@ -1251,6 +1264,9 @@ def scaled_dot_product_attention(
         _check.rank("value", value, "[*V, S, Dv]", at_least=2)
         V = _check.bind("V", value.shape[:-2], "value", value)
         Dv = _check.bind("Dv", value.shape[-1], "value", value)
+        if sinks is not None:
+            _check.rank("sinks", sinks, "[H]", exactly=1)
+            H = _check.bind("H", sinks.shape[0], "sinks", sinks)
         has_heads = _check.bind(
             "has_heads",
             _rules.minimum(_rules.length(Q), _rules.length(K), _rules.length(V)) > 0,
@@ -1285,6 +1301,16 @@ def scaled_dot_product_attention(
             _rules.broadcast(Q, (*K[:-1], 1), (*V[:-1], 1)) if enable_gqa and has_heads else _rules.broadcast(Q, K, V),  # noqa: E501
             "broadcast(Q, [*K[:-1], 1], [*V[:-1], 1]) if enable_gqa and has_heads else broadcast(Q, K, V)",  # noqa: E501
         )
+        if sinks is not None:
+            _check.require(
+                _rules.length(B) > 0 and H == B[-1],
+                "one of `sinks` for each head (axis -3)",
+                enable_gqa=enable_gqa,
+                key=key,
+                query=query,
+                sinks=sinks,
+                value=value,
+            )
         _check.shape("key", key, "[*K, S, D]", (*K, S, D))
         _check.shape("value", value, "[*V, S, Dv]", (*V, S, Dv))
         if attn_mask is not None:
@@ -1294,8 +1320,11 @@ def scaled_dot_product_attention(
                 "[~*B, ~L, ~S]",
                 (*_rules.or_ones(B), _rules.OrOne(L), _rules.OrOne(S)),
             )
+        if sinks is not None:
+            _check.shape("sinks", sinks, "[H]", (H,))
         return _outputs.ScaledDotProductAttentionOutputs(
             out=_check.output("out", (*B, L, Dv), T),
+            lse=_check.output("lse", (*B, L), _rules.acc(T)) if return_lse else None,
             row_max=_check.output("row_max", (*B, L), _rules.acc(T)),
             row_sum=_check.output("row_sum", (*B, L), _rules.acc(T)),
         )
@@ -1307,10 +1336,12 @@ def scaled_dot_product_attention_grad(
     key: Meta,
     value: Meta,
     attn_mask: Meta | None = None,
+    sinks: Meta | None = None,
     out: Meta,
     row_max: Meta,
     row_sum: Meta,
-    out_grad: Meta,
+    out_grad: Meta | None = None,
+    lse_grad: Meta | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
@@ -1318,6 +1349,9 @@ def scaled_dot_product_attention_grad(
     causal_align: Literal["top_left", "bottom_right"] = "top_left",
     backend: Literal["auto", "hopper", "flash", "math"] = "auto",
     deterministic: bool = False,
+    window: Sequence[int] | None = None,
+    softcap: float | None = None,
+    return_lse: bool = False,
     generator: GeneratorLike | None = None,
 ) -> _outputs.ScaledDotProductAttentionGradOutputs[Meta]:
     """The outputs of `scaled_dot_product_attention_grad`."""
@@ -1329,7 +1363,6 @@ def scaled_dot_product_attention_grad(
         out=out,
         row_max=row_max,
         row_sum=row_sum,
-        out_grad=out_grad,
     ) as _check:
         _forward = scaled_dot_product_attention(
             query=query,
@@ -1343,16 +1376,174 @@ def scaled_dot_product_attention_grad(
             causal_align=causal_align,
             backend=backend,
             deterministic=deterministic,
+            window=window,
+            softcap=softcap,
+            sinks=sinks,
+            return_lse=return_lse,
         )
         _check.like("out", out, "out", _forward.out)
         _check.like("row_max", row_max, "row_max", _forward.row_max)
         _check.like("row_sum", row_sum, "row_sum", _forward.row_sum)
-        _check.like("out_grad", out_grad, "out", _forward.out)
+        if out_grad is not None:
+            _check.like("out_grad", out_grad, "out", _forward.out)
+        if lse_grad is not None:
+            _check.like("lse_grad", lse_grad, "lse", _forward.lse)
         return _outputs.ScaledDotProductAttentionGradOutputs(
             query_grad=query,
             key_grad=key,
             value_grad=value,
             attn_mask_grad=attn_mask,
+            sinks_grad=sinks,
+        )
+
+
+def varlen_attention(
+    query: Meta,
+    key: Meta,
+    value: Meta,
+    cu_seqlens_q: Meta,
+    cu_seqlens_k: Meta,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    window: Sequence[int] | None = None,
+    softcap: float | None = None,
+    sinks: Meta | None = None,
+    return_lse: bool = False,
+    deterministic: bool = False,
+    backend: Literal["auto", "hopper", "flash", "math"] = "auto",
+    generator: GeneratorLike | None = None,
+) -> _outputs.VarlenAttentionOutputs[Meta]:
+    """The outputs of `varlen_attention`."""
+    _values, _ = _attributes.varlen_attention(
+        max_seqlen_q,
+        max_seqlen_k,
+        dropout_p,
+        is_causal,
+        scale,
+        window,
+        softcap,
+        return_lse,
+        deterministic,
+        backend,
+    )
+    return_lse = _values[7]
+    with _rules.Checker(
+        "varlen_attention",
+        query=query,
+        key=key,
+        value=value,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+    ) as _check:
+        T = _check.bind_dtype("T", "query", query, ("float16", "bfloat16", "float32", "float64"))
+        if sinks is not None:
+            Z = _check.bind_dtype("Z", "sinks", sinks, (T, "float32"))
+        _check.dtype("key", key, T, "T")
+        _check.dtype("value", value, T, "T")
+        _check.dtype("cu_seqlens_q", cu_seqlens_q, "int32")
+        _check.dtype("cu_seqlens_k", cu_seqlens_k, "int32")
+        _check.rank("query", query, "[L, H, D]", exactly=3)
+        L = _check.bind("L", query.shape[0], "query", query)
+        H = _check.bind("H", query.shape[1], "query", query)
+        D = _check.bind("D", query.shape[2], "query", query)
+        _check.rank("key", key, "[S, G, D]", exactly=3)
+        S = _check.bind("S", key.shape[0], "key", key)
+        G = _check.bind("G", key.shape[1], "key", key)
+        _check.rank("value", value, "[S, G, Dv]", exactly=3)
+        Dv = _check.bind("Dv", value.shape[2], "value", value)
+        _check.rank("cu_seqlens_q", cu_seqlens_q, "[N]", exactly=1)
+        N = _check.bind("N", cu_seqlens_q.shape[0], "cu_seqlens_q", cu_seqlens_q)
+        _check.require(N > 0, "at least one offset", cu_seqlens_q=cu_seqlens_q)
+        _check.require(
+            G == H or (G > 0 and H % G == 0),
+            "a number of heads in `key` that divides the number in `query`",
+            key=key,
+            query=query,
+        )
+        _check.shape("key", key, "[S, G, D]", (S, G, D))
+        _check.shape("value", value, "[S, G, Dv]", (S, G, Dv))
+        _check.shape("cu_seqlens_k", cu_seqlens_k, "[N]", (N,))
+        if sinks is not None:
+            _check.shape("sinks", sinks, "[H]", (H,))
+        return _outputs.VarlenAttentionOutputs(
+            out=_check.output("out", (L, H, Dv), T),
+            lse=_check.output("lse", (H, L), _rules.acc(T)) if return_lse else None,
+            row_max=_check.output("row_max", (H, L), _rules.acc(T)),
+            row_sum=_check.output("row_sum", (H, L), _rules.acc(T)),
+        )
+
+
+def varlen_attention_grad(
+    *,
+    query: Meta,
+    key: Meta,
+    value: Meta,
+    cu_seqlens_q: Meta,
+    cu_seqlens_k: Meta,
+    sinks: Meta | None = None,
+    out: Meta,
+    row_max: Meta,
+    row_sum: Meta,
+    out_grad: Meta | None = None,
+    lse_grad: Meta | None = None,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    window: Sequence[int] | None = None,
+    softcap: float | None = None,
+    return_lse: bool = False,
+    deterministic: bool = False,
+    backend: Literal["auto", "hopper", "flash", "math"] = "auto",
+    generator: GeneratorLike | None = None,
+) -> _outputs.VarlenAttentionGradOutputs[Meta]:
+    """The outputs of `varlen_attention_grad`."""
+    with _rules.Checker(
+        "varlen_attention_grad",
+        query=query,
+        key=key,
+        value=value,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        out=out,
+        row_max=row_max,
+        row_sum=row_sum,
+    ) as _check:
+        _forward = varlen_attention(
+            query=query,
+            key=key,
+            value=value,
+            cu_seqlens_q=cu_seqlens_q,
+            cu_seqlens_k=cu_seqlens_k,
+            max_seqlen_q=max_seqlen_q,
+            max_seqlen_k=max_seqlen_k,
+            dropout_p=dropout_p,
+            is_causal=is_causal,
+            scale=scale,
+            window=window,
+            softcap=softcap,
+            sinks=sinks,
+            return_lse=return_lse,
+            deterministic=deterministic,
+            backend=backend,
+        )
+        _check.like("out", out, "out", _forward.out)
+        _check.like("row_max", row_max, "row_max", _forward.row_max)
+        _check.like("row_sum", row_sum, "row_sum", _forward.row_sum)
+        if out_grad is not None:
+            _check.like("out_grad", out_grad, "out", _forward.out)
+        if lse_grad is not None:
+            _check.like("lse_grad", lse_grad, "lse", _forward.lse)
+        return _outputs.VarlenAttentionGradOutputs(
+            query_grad=query,
+            key_grad=key,
+            value_grad=value,
+            sinks_grad=sinks,
         )
 
 

@@ -205,6 +205,7 @@ class FusedDropoutAddGradOutputs(NamedTuple, Generic[Value]):
 
 class ScaledDotProductAttentionOutputs(NamedTuple, Generic[Value]):
     out: Value
+    lse: Value | None
     row_max: Value
     row_sum: Value
 
@@ -214,6 +215,21 @@ class ScaledDotProductAttentionGradOutputs(NamedTuple, Generic[Value]):
     key_grad: Value | None
     value_grad: Value | None
     attn_mask_grad: Value | None
+    sinks_grad: Value | None
+
+
+class VarlenAttentionOutputs(NamedTuple, Generic[Value]):
+    out: Value
+    lse: Value | None
+    row_max: Value
+    row_sum: Value
+
+
+class VarlenAttentionGradOutputs(NamedTuple, Generic[Value]):
+    query_grad: Value | None
+    key_grad: Value | None
+    value_grad: Value | None
+    sinks_grad: Value | None
 
 
 class FcOutputs(NamedTuple, Generic[Value]):

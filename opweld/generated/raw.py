@@ -67,6 +67,8 @@ __all__ = [
     "scaled_dot_product_attention_grad",
     "skip_layernorm",
     "skip_layernorm_grad",
+    "varlen_attention",
+    "varlen_attention_grad",
 ]
 
 
@@ -1537,6 +1539,10 @@ def scaled_dot_product_attention(
     causal_align: Literal["top_left", "bottom_right"] = "top_left",
     backend: Literal["auto", "hopper", "flash", "math"] = "auto",
     deterministic: bool = False,
+    window: Sequence[int] | None = None,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    return_lse: bool = False,
     generator: GeneratorLike | None = None,
 ) -> _outputs.ScaledDotProductAttentionOutputs[Array]:
     """dropout(softmax(query @ key^T * scale + attn_mask)) @ value, with no matrix of scores
@@ -1559,21 +1565,31 @@ def scaled_dot_product_attention(
         enable_gqa: bool = false. Let neighbouring query heads share a head of `key` and
             `value`.
         causal_align: enum(top_left, bottom_right) = top_left. The corner of the scores that
-            the causal diagonal meets, when L is not S.
+            the diagonal meets, when L is not S.
         backend: enum(auto, hopper, flash, math) = auto. The GPU kernel. One that cannot serve
             the call raises and says why.
         deterministic: bool = false. Make the gradients repeat bit for bit. The output always
             does.
+        window: int[] = null. With (left, right), query i sees keys i - left to i + right. -1
+            is no bound.
+        softcap: float = null. Turn each scaled product s into softcap * tanh(s / softcap),
+            before the masks.
+        sinks: Z[H], optional. For each head, one more logit in each softmax, which has no
+            value.
+        return_lse: bool = false.
         generator: The source of randomness. By default, the framework's own.
 
     Returns:
         out: T[*B, L, Dv].
+        lse: acc(T)[*B, L], only if return_lse. The logarithm of each softmax's denominator,
+            or -inf for a query that sees nothing.
         row_max: acc(T)[*B, L], intermediate. The largest score that each query sees.
         row_sum: acc(T)[*B, L], intermediate. The sum of exp(score - row_max).
 
     Where:
         T in (float16, bfloat16, float32, float64)
         M in (bool, T, float32)
+        Z in (T, float32)
         has_heads = min(len(Q), len(K), len(V)) > 0
         B = broadcast(Q, [*K[:-1], 1], [*V[:-1], 1]) if enable_gqa and has_heads else
             broadcast(Q, K, V)
@@ -1584,10 +1600,25 @@ def scaled_dot_product_attention(
             as in `key`
         not (enable_gqa and has_heads) or K[-1] == Q[-1] or (K[-1] > 0 and Q[-1] % K[-1] ==
             0): a number of heads (axis -3) in `key` that divides the number in `query`
+        len(window) == 2 and min(window[0], window[1]) >= -1: a `window` of (left, right),
+            each -1 or more
+        1e-30 <= softcap <= 1e+30
+        len(B) > 0 and H == B[-1]: one of `sinks` for each head (axis -3)
     """
     return _ops.scaled_dot_product_attention.raw(
-        (query, key, value, attn_mask),
-        (dropout_p, is_causal, scale, enable_gqa, causal_align, backend, deterministic),
+        (query, key, value, attn_mask, sinks),
+        (
+            dropout_p,
+            is_causal,
+            scale,
+            enable_gqa,
+            causal_align,
+            backend,
+            deterministic,
+            window,
+            softcap,
+            return_lse,
+        ),
         generator,
     )
 
@@ -1599,10 +1630,12 @@ def scaled_dot_product_attention_grad(
     key: Array,
     value: Array,
     attn_mask: Array | None = None,
+    sinks: Array | None = None,
     out: Array,
     row_max: Array,
     row_sum: Array,
-    out_grad: Array,
+    out_grad: Array | None = None,
+    lse_grad: Array | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
@@ -1610,6 +1643,9 @@ def scaled_dot_product_attention_grad(
     causal_align: Literal["top_left", "bottom_right"] = "top_left",
     backend: Literal["auto", "hopper", "flash", "math"] = "auto",
     deterministic: bool = False,
+    window: Sequence[int] | None = None,
+    softcap: float | None = None,
+    return_lse: bool = False,
     generator: GeneratorLike | None = None,
     needs: Sequence[str] | None = None,
 ) -> _outputs.ScaledDotProductAttentionGradOutputs[Array]:
@@ -1621,10 +1657,13 @@ def scaled_dot_product_attention_grad(
         value: T[*V, S, Dv].
         attn_mask: M[~*B, ~L, ~S], optional. True keeps, and a float is added to the scores.
             It may go with `is_causal`.
+        sinks: Z[H], optional. For each head, one more logit in each softmax, which has no
+            value.
         out: T[*B, L, Dv].
         row_max: acc(T)[*B, L]. The largest score that each query sees.
         row_sum: acc(T)[*B, L]. The sum of exp(score - row_max).
-        out_grad: T[*B, L, Dv]. The gradient of `out`.
+        out_grad: T[*B, L, Dv], optional. The gradient of `out`.
+        lse_grad: acc(T)[*B, L], optional. The gradient of `lse`.
         dropout_p: float = 0.0. The probability of dropping a weight. It always applies; pass
             0 to evaluate.
         is_causal: bool = false. Hide the keys after each query.
@@ -1632,11 +1671,16 @@ def scaled_dot_product_attention_grad(
         enable_gqa: bool = false. Let neighbouring query heads share a head of `key` and
             `value`.
         causal_align: enum(top_left, bottom_right) = top_left. The corner of the scores that
-            the causal diagonal meets, when L is not S.
+            the diagonal meets, when L is not S.
         backend: enum(auto, hopper, flash, math) = auto. The GPU kernel. One that cannot serve
             the call raises and says why.
         deterministic: bool = false. Make the gradients repeat bit for bit. The output always
             does.
+        window: int[] = null. With (left, right), query i sees keys i - left to i + right. -1
+            is no bound.
+        softcap: float = null. Turn each scaled product s into softcap * tanh(s / softcap),
+            before the masks.
+        return_lse: bool = false.
         generator: The `RandomState` that the forward call used, to draw its mask again.
         needs: The inputs whose gradients are wanted. By default, all.
 
@@ -1645,10 +1689,12 @@ def scaled_dot_product_attention_grad(
         key_grad: T[*K, S, D], optional. The gradient of `key`.
         value_grad: T[*V, S, Dv], optional. The gradient of `value`.
         attn_mask_grad: M[~*B, ~L, ~S], optional. The gradient of `attn_mask`.
+        sinks_grad: Z[H], optional. The gradient of `sinks`.
 
     Where:
         T in (float16, bfloat16, float32, float64)
         M in (bool, T, float32)
+        Z in (T, float32)
         has_heads = min(len(Q), len(K), len(V)) > 0
         B = broadcast(Q, [*K[:-1], 1], [*V[:-1], 1]) if enable_gqa and has_heads else
             broadcast(Q, K, V)
@@ -1659,10 +1705,225 @@ def scaled_dot_product_attention_grad(
             as in `key`
         not (enable_gqa and has_heads) or K[-1] == Q[-1] or (K[-1] > 0 and Q[-1] % K[-1] ==
             0): a number of heads (axis -3) in `key` that divides the number in `query`
+        len(window) == 2 and min(window[0], window[1]) >= -1: a `window` of (left, right),
+            each -1 or more
+        1e-30 <= softcap <= 1e+30
+        len(B) > 0 and H == B[-1]: one of `sinks` for each head (axis -3)
     """
     return _ops.scaled_dot_product_attention_grad.raw(
-        (query, key, value, attn_mask, out, row_max, row_sum, out_grad),
-        (dropout_p, is_causal, scale, enable_gqa, causal_align, backend, deterministic),
+        (query, key, value, attn_mask, sinks, out, row_max, row_sum, out_grad, lse_grad),
+        (
+            dropout_p,
+            is_causal,
+            scale,
+            enable_gqa,
+            causal_align,
+            backend,
+            deterministic,
+            window,
+            softcap,
+            return_lse,
+        ),
+        generator,
+        needs=needs,
+    )
+
+
+@_binds(_ops.varlen_attention, raw=True)
+def varlen_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    cu_seqlens_q: Array,
+    cu_seqlens_k: Array,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    window: Sequence[int] | None = None,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    return_lse: bool = False,
+    deterministic: bool = False,
+    backend: Literal["auto", "hopper", "flash", "math"] = "auto",
+    generator: GeneratorLike | None = None,
+) -> _outputs.VarlenAttentionOutputs[Array]:
+    """Attention within each of several sequences, whose tokens lie end to end.
+
+    Neighbouring heads of `query` may share one of `key` and `value`. Masks align bottom
+    right.
+    Tokens outside the offsets see nothing. On a GPU the host never reads the offsets, so
+    invalid
+    ones give NaN there, where on a CPU they raise.
+
+    Args:
+        query: T[L, H, D].
+        key: T[S, G, D].
+        value: T[S, G, Dv].
+        cu_seqlens_q: int32[N], each element has 0 <= cu_seqlens_q <= L, sorted. Where each
+            sequence's queries start, and then where the last one's end.
+        cu_seqlens_k: int32[N], each element has 0 <= cu_seqlens_k <= S, sorted. The same for
+            the keys.
+        max_seqlen_q: int. A hint, which changes no result.
+        max_seqlen_k: int. The same.
+        dropout_p: float = 0.0.
+        is_causal: bool = false.
+        scale: float = null. By default, 1 / sqrt(D).
+        window: int[] = null. With (left, right), query i sees keys i - left to i + right. -1
+            is no bound.
+        softcap: float = null. Turn each scaled product s into softcap * tanh(s / softcap),
+            before the masks.
+        sinks: Z[H], optional. For each head, one more logit in each softmax, which has no
+            value.
+        return_lse: bool = false.
+        deterministic: bool = false. Make the gradients repeat bit for bit. The output always
+            does.
+        backend: enum(auto, hopper, flash, math) = auto. The GPU kernel. One that cannot serve
+            the call raises and says why.
+        generator: The source of randomness. By default, the framework's own.
+
+    Returns:
+        out: T[L, H, Dv].
+        lse: acc(T)[H, L], only if return_lse. The logarithm of each softmax's denominator, or
+            -inf for a query that sees nothing.
+        row_max: acc(T)[H, L], intermediate. The largest score that each query sees.
+        row_sum: acc(T)[H, L], intermediate. The sum of exp(score - row_max).
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+        Z in (T, float32)
+        0 <= dropout_p <= 1
+        N > 0: at least one offset
+        G == H or (G > 0 and H % G == 0): a number of heads in `key` that divides the number
+            in `query`
+        len(window) == 2 and min(window[0], window[1]) >= -1: a `window` of (left, right),
+            each -1 or more
+        1e-30 <= softcap <= 1e+30
+    """
+    return _ops.varlen_attention.raw(
+        (query, key, value, cu_seqlens_q, cu_seqlens_k, sinks),
+        (
+            max_seqlen_q,
+            max_seqlen_k,
+            dropout_p,
+            is_causal,
+            scale,
+            window,
+            softcap,
+            return_lse,
+            deterministic,
+            backend,
+        ),
+        generator,
+    )
+
+
+@_binds(_ops.varlen_attention_grad, raw=True)
+def varlen_attention_grad(
+    *,
+    query: Array,
+    key: Array,
+    value: Array,
+    cu_seqlens_q: Array,
+    cu_seqlens_k: Array,
+    sinks: Array | None = None,
+    out: Array,
+    row_max: Array,
+    row_sum: Array,
+    out_grad: Array | None = None,
+    lse_grad: Array | None = None,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    window: Sequence[int] | None = None,
+    softcap: float | None = None,
+    return_lse: bool = False,
+    deterministic: bool = False,
+    backend: Literal["auto", "hopper", "flash", "math"] = "auto",
+    generator: GeneratorLike | None = None,
+    needs: Sequence[str] | None = None,
+) -> _outputs.VarlenAttentionGradOutputs[Array]:
+    """The gradient of `varlen_attention`.
+
+    Args:
+        query: T[L, H, D].
+        key: T[S, G, D].
+        value: T[S, G, Dv].
+        cu_seqlens_q: int32[N], each element has 0 <= cu_seqlens_q <= L, sorted. Where each
+            sequence's queries start, and then where the last one's end.
+        cu_seqlens_k: int32[N], each element has 0 <= cu_seqlens_k <= S, sorted. The same for
+            the keys.
+        sinks: Z[H], optional. For each head, one more logit in each softmax, which has no
+            value.
+        out: T[L, H, Dv].
+        row_max: acc(T)[H, L]. The largest score that each query sees.
+        row_sum: acc(T)[H, L]. The sum of exp(score - row_max).
+        out_grad: T[L, H, Dv], optional. The gradient of `out`.
+        lse_grad: acc(T)[H, L], optional. The gradient of `lse`.
+        max_seqlen_q: int. A hint, which changes no result.
+        max_seqlen_k: int. The same.
+        dropout_p: float = 0.0.
+        is_causal: bool = false.
+        scale: float = null. By default, 1 / sqrt(D).
+        window: int[] = null. With (left, right), query i sees keys i - left to i + right. -1
+            is no bound.
+        softcap: float = null. Turn each scaled product s into softcap * tanh(s / softcap),
+            before the masks.
+        return_lse: bool = false.
+        deterministic: bool = false. Make the gradients repeat bit for bit. The output always
+            does.
+        backend: enum(auto, hopper, flash, math) = auto. The GPU kernel. One that cannot serve
+            the call raises and says why.
+        generator: The `RandomState` that the forward call used, to draw its mask again.
+        needs: The inputs whose gradients are wanted. By default, all.
+
+    Returns:
+        query_grad: T[L, H, D], optional. The gradient of `query`.
+        key_grad: T[S, G, D], optional. The gradient of `key`.
+        value_grad: T[S, G, Dv], optional. The gradient of `value`.
+        sinks_grad: Z[H], optional. The gradient of `sinks`.
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+        Z in (T, float32)
+        0 <= dropout_p <= 1
+        N > 0: at least one offset
+        G == H or (G > 0 and H % G == 0): a number of heads in `key` that divides the number
+            in `query`
+        len(window) == 2 and min(window[0], window[1]) >= -1: a `window` of (left, right),
+            each -1 or more
+        1e-30 <= softcap <= 1e+30
+    """
+    return _ops.varlen_attention_grad.raw(
+        (
+            query,
+            key,
+            value,
+            cu_seqlens_q,
+            cu_seqlens_k,
+            sinks,
+            out,
+            row_max,
+            row_sum,
+            out_grad,
+            lse_grad,
+        ),
+        (
+            max_seqlen_q,
+            max_seqlen_k,
+            dropout_p,
+            is_causal,
+            scale,
+            window,
+            softcap,
+            return_lse,
+            deterministic,
+            backend,
+        ),
         generator,
         needs=needs,
     )

@@ -86,7 +86,7 @@ class BroadcastSums:
         """`slots` is the scratch that each sum needs if it is not in shared memory."""
         if not self.rounds:
             return Schedule({"rounds": 0}, scratch)
-        parts = [lift(_parts, each.segments, each.members, groups) for each in self.rounds]
+        parts = [lift(_parts, shared.segments, shared.members, groups) for shared in self.rounds]
         threads = self._call.device.multiprocessors * _FINISH_BLOCKS * _FINISH_THREADS
         sums: list[Arguments] = []
         blocks = 0
@@ -102,13 +102,13 @@ class BroadcastSums:
             sums.append({"slots": own, "partials": partials, "ways": ways})
         rounds: list[Arguments] = [
             {
-                "segments": each.segments,
-                "members": each.members,
+                "segments": shared.segments,
+                "members": shared.members,
                 "parts": Divisor(count),
-                "kept": each.kept,
-                "summed": each.summed,
+                "kept": shared.kept,
+                "summed": shared.summed,
             }
-            for each, count in zip(self.rounds, parts, strict=True)
+            for shared, count in zip(self.rounds, parts, strict=True)
         ]
         launches = (Launch("finish_broadcast", blocks, _FINISH_THREADS),) if blocks else ()
         return Schedule({"rounds": rounds, "sums": sums}, scratch, launches)
@@ -116,8 +116,8 @@ class BroadcastSums:
     def _places(self) -> list[int]:
         """Rounds come one after another, so they share their slots."""
         return [
-            sum(other[:2] == each[:2] for other in self._sums[:i]) if each.has_columns else -1
-            for i, each in enumerate(self._sums)
+            sum(other[:2] == shared[:2] for other in self._sums[:i]) if shared.has_columns else -1
+            for i, shared in enumerate(self._sums)
         ]
 
 

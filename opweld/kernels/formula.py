@@ -118,14 +118,11 @@ def interleave(even: Any, odd: Any) -> Any:
     return np.stack([even, odd], axis=-1).reshape(*even.shape[:-1], 2 * even.shape[-1])
 
 
-class Rows:
-    """The rows that one call of a reference works on."""
+class Scalars:
+    """The types of a reference's arithmetic."""
 
-    def __init__(self, checked: Checked, like: str) -> None:
-        self._outputs = checked.outputs
-        self._leading: tuple[int, ...] = checked.inputs[like].shape[:-1]
-        metas = (*checked.inputs.values(), *checked.outputs.values())
-        self._float = np.float64 if any(meta.dtype == np.float64 for meta in metas) else np.float32
+    def __init__(self, dtype: DTypeLike) -> None:
+        self._float = as_dtype(dtype)
 
     def number(self, value: Any) -> Any:
         """In the dtype of the arithmetic. Unlike Python's, it divides by 0 as arrays do."""
@@ -138,6 +135,16 @@ class Rows:
         """Between two Python floats, NumPy would choose in float64."""
         chosen = np.where(condition, yes, no)
         return self.number(chosen) if chosen.dtype.kind == "f" else chosen
+
+
+class Rows(Scalars):
+    """The rows that one call of a reference works on."""
+
+    def __init__(self, checked: Checked, like: str) -> None:
+        metas = (*checked.inputs.values(), *checked.outputs.values())
+        super().__init__(np.float64 if any(m.dtype == np.float64 for m in metas) else np.float32)
+        self._outputs = checked.outputs
+        self._leading: tuple[int, ...] = checked.inputs[like].shape[:-1]
 
     def spread(self, values: Any, width: int) -> Any:
         values = self.number(values) if np.asarray(values).dtype.kind == "f" else values

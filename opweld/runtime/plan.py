@@ -125,6 +125,8 @@ class Plan:
     rounds_operands: bool = False
     """It rounds values on the way to the inputs' dtype, as tensor cores need. `opweld test` then
     allows for that."""
+    headers: tuple[Path, ...] = ()
+    """They are included after `source`, so that `declarations` can name what is in them."""
 
 
 class Unsupported(NamedTuple):

@@ -112,6 +112,10 @@ class CaseSpec:
 
     def content(self, name: str) -> dict[str, Any]:
         """The arguments of `tensor` that say what an input holds."""
+        is_sorted = any(t.name == name and t.is_sorted for t in self.subject.op.inputs)
+        return self._distribution(name) | ({"is_sorted": True} if is_sorted else {})
+
+    def _distribution(self, name: str) -> dict[str, Any]:
         meta = self.metas[name]
         if self.ranges.get(name):
             return {"within": self.ranges[name]}
@@ -137,8 +141,13 @@ def size_symbols(op: Op) -> dict[str, bool]:
 
 
 def width_symbols(op: Op) -> set[str]:
-    """The symbols that set the last axis of the inputs that bind them."""
-    last: dict[str, bool] = {}
+    """The symbols that set the last axis of the inputs that bind them, and no other axis."""
+    last = {
+        dim.size.text: False for tensor in op.inputs for dim in tensor.dims[:-1] if not dim.variadic
+    }
+    last |= {
+        tensor.dims[-1].size.text: False for tensor in op.inputs if tensor.is_sorted and tensor.dims
+    }
     for declared in sorted(op.inputs, key=lambda declared: declared.optional):
         for dim in declared.dims:
             if dim.binds:

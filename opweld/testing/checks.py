@@ -22,7 +22,7 @@ from .gradients import check_gradients
 from .kernel_checks import Outcome, assemble, check_kernels, combined, compile_ahead
 from .libraries import Subject
 from .results import Kernels, Result
-from .sampling import draw
+from .sampling import draw, tallest
 from .shrinking import shrink
 
 _Value = TypeVar("_Value")
@@ -86,20 +86,24 @@ def require_kernels(result: Result) -> None:
 def _emulate(subject: Subject, calls: int, seed: int) -> Iterator[Outcome]:
     """The calls that make every declared choice, and then others while the allowance lasts.
 
-    A composite has no kernel of its own, so only the allowance counts for it.
+    A composite has no kernel of its own, so only the allowance counts for it. Kernels that work on
+    rows then take a call in which each persistent block has several turns.
     """
-    meter, made, is_assembled = emulation.Meter(), set[Hashable](), False
+    meter, made, is_assembled, has_rows = emulation.Meter(), set[Hashable](), False, False
     for spec in draw(subject, calls, seed, emulation.MAX_ELEMENTS):
         is_needed = not (subject.op.composite or made.issuperset(choices_of(spec)))
         if not is_needed and meter.seconds > _SECONDS_PER_CALL * calls:
-            return
+            break
         made.update(choices_of(spec))
         outcome = _shrinking(_with_finite_results(spec), partial(check_kernels, kernels="emulated"))
         meter.add(outcome.plans)
         if outcome.plans and not is_assembled:
             assemble({plan.op: plan for plan in outcome.plans}.values())
             is_assembled = True
+        has_rows |= any(planned.plan.rows for planned in outcome.plans)
         yield outcome
+    if has_rows and not subject.op.composite and (tall := tallest(subject, seed)):
+        yield _shrinking(_with_finite_results(tall), partial(check_kernels, kernels="emulated"))
 
 
 def _check_body_on_shapes(subject: Subject) -> None:

@@ -18,8 +18,8 @@ from .emulator import FRAMEWORK, Array, EmulatedGpu
 from .faults import blamed_on
 from .planning import ARCHITECTURES
 
-DEVICE = ARCHITECTURES["sm_90"]._replace(multiprocessors=3)
-"""With so few multiprocessors, a persistent block takes several turns even in a small call."""
+DEVICE = ARCHITECTURES["sm_90"]._replace(multiprocessors=2)
+"""With so few multiprocessors, a persistent block takes a second turn within 20,000 elements."""
 MAX_ELEMENTS = 8400
 """Two of the widest rows that are drawn."""
 

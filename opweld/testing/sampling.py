@@ -8,6 +8,9 @@ from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
+from ..codegen.formula.scores import ATTENDED
 from ..codegen.ir.ops import Expr, Op
 from .case_specs import CaseSpec, attribute_values, other_dtypes, size_symbols, width_symbols
 from .coverage import choices_of, covering, untried
@@ -24,7 +27,10 @@ _LEADING = (0, 1, 1, 2, 2, 3, 3, 4, 5, 7, 8, 33, 133, 1031)
 _COMPOSITE_WIDTHS = (1, 2, 3, 5, 6, 8, 12, 16, 17, 24, 33)
 _COMPOSITE_LEADING = (0, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8)
 """Small, as a composite's work can far outgrow its tensors, and it has no tile of its own."""
+_ATTENTION_AXES = ((0, 1, 1, 1, 2), (1, 2, 2, 4), (0, 1, 5, 40, 70, 140, 140), (3, 8, 16, 16, 24))
+"""Those of the queries, keys and values. They cross a tile's edge, and suit the tensor cores."""
 _MAX_ELEMENTS = 40_000
+_NARROW = 1026
 _POOL = 12
 """How many valid calls are made for each one that is kept."""
 _ATTEMPTS = 20_000
@@ -35,6 +41,21 @@ _LARGEST_LIMIT = 1e300
 def draw(subject: Subject, count: int, seed: int, elements: int = _MAX_ELEMENTS) -> list[CaseSpec]:
     """`count` calls, or more if it takes more to use every dtype, flag and enum value."""
     return covering(valid_calls(subject, count, seed, elements), count)
+
+
+def tallest(subject: Subject, seed: int) -> CaseSpec | None:
+    """The largest call whose rows are narrow, with as many optional inputs as any."""
+    widths = width_symbols(subject.op)
+
+    def is_narrow(spec: CaseSpec) -> bool:
+        return all(np.ravel(spec.values[name])[-1:].sum() <= _NARROW for name in widths)
+
+    tall = (spec for spec in valid_calls(subject, 1, seed) if is_narrow(spec))
+    return max(
+        tall,
+        key=lambda spec: (spec.elements() > _MAX_ELEMENTS // 2, -len(spec.absent), spec.elements()),
+        default=None,
+    )
 
 
 def valid_calls(
@@ -146,6 +167,10 @@ def _random_spec(
         else:
             values[name] = size(name in widths)
         shapes += [values[name]] if variadic else []
+    for tensor in op.inputs if op.attention else ():
+        if tensor.name in ATTENDED:
+            axes = zip(tensor.dims, _ATTENTION_AXES, strict=True)
+            values |= {dim.size.text: rng.choice(sizes) for dim, sizes in axes if dim.binds}
     for attribute in op.attributes:
         options = (
             attribute_values(attribute)

@@ -39,12 +39,13 @@ def tensor(
     positive: bool = False,
     below: int = 2,
     within: Sequence[tuple[float, float]] = (),
+    is_sorted: bool = False,
 ) -> NDArray[Any]:
     """A random NumPy array. Its values do not depend on its layout.
 
     Floats are standard normal, or between 0.1 and 0.9 if `positive`. Integers are from 0 to
     `below` - 1. Bools are mostly true. With `within`, each element comes from one of those
-    ranges, which include their ends.
+    ranges, which include their ends. With `is_sorted`, they never fall along the last axis.
     """
     rng, shape, dtype = np.random.default_rng(seed), tuple(shape), as_dtype(dtype)
     is_whole = dtype.name not in (*FLOAT_NAMES, *FLOAT8_NAMES)
@@ -59,7 +60,7 @@ def tensor(
     else:
         values = rng.integers(0, min(below, np.iinfo(dtype).max), shape)
     array = _room(shape, dtype, layout)
-    array[...] = values
+    array[...] = np.sort(values) if is_sorted and shape else values
     return array
 
 

@@ -20,11 +20,11 @@ class Target(NamedTuple):
     backend: Any
     name: str
 
-    def run(self, given, dy=None, arrange=None):
-        return attention.run(self.backend, given | {"backend": self.name}, dy, arrange)
+    def run(self, given, dy=None, arrange=None, **more):
+        return attention.run(self.backend, given | {"backend": self.name}, dy, arrange, **more)
 
-    def check(self, given, dy=None, arrange=None):
-        return attention.check(self.backend, given | {"backend": self.name}, dy, arrange)
+    def check(self, given, dy=None, arrange=None, **more):
+        return attention.check(self.backend, given | {"backend": self.name}, dy, arrange, **more)
 
 
 def marks_of(target, quick):
@@ -33,10 +33,11 @@ def marks_of(target, quick):
     return backends.GPU_MARKS if target.partition(":")[0] in backends.GPU_NAMES else []
 
 
-def parameters(targets):
+def parameters(targets, quick="hopper flash"):
     """With no tensor cores, `math` takes the emulator many more instructions."""
     return [
-        pytest.param(target, marks=marks_of(target, "math" not in target)) for target in targets
+        pytest.param(target, marks=marks_of(target, target[9:] in quick.split()))
+        for target in targets
     ]
 
 
@@ -48,3 +49,12 @@ def target_of(text):
     if name == "hopper" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs compute capability 9.0")
     return Target(backends.get(array), name)
+
+
+def combinations(cases, quick):
+    """Each case on each target. The emulator takes only the `quick` pairs, unless asked for all."""
+    return [
+        pytest.param(target, case, marks=marks_of(target, f"{case} on {target[9:]}" in quick))
+        for case in cases
+        for target in ALL
+    ]

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import opweld
 from opweld.kernels import dropout
-from opweld.kernels.ops.attention import dropout as attention_dropout
+from opweld.kernels.attention import dropout as attention_dropout
 from opweld.runtime.random import fold
 
 BATCH, LENGTH, WIDTH, HEADS, HEAD_WIDTH, HIDDEN, CACHED = 2, 5, 12, 4, 6, 20, 3

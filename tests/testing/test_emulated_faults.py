@@ -50,6 +50,13 @@ def test_a_fault_is_located(gain, statement, message):
     assert excerpt.endswith(statement)
 
 
+def test_a_persistent_block_that_takes_only_one_turn(gain, command):
+    source, loop = gain / "kernels" / "gain.cu", "for (; row.exists(); row.advance()) {"
+    source.write_text("if (row.exists()) {".join(source.read_text().rsplit(loop, 1)))
+    outcome = command("test", "--calls=1")
+    assert (outcome.status, "was never written" in outcome.out) == (1, True)
+
+
 def test_a_fault_inside_a_header_goes_to_the_line_that_called_it(gain):
     shifted = "auto y = p.y; ++y.data; row.store(y, c, x(c) * weight(c) * alpha);"
     line = change(

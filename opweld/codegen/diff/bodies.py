@@ -25,6 +25,12 @@ def compare_bodies(old: Op, new: Op, renamed: Mapping[str, str]) -> Iterator[Cha
         if (rule := values.get(renamed.get(tensor.name, ""))) and rule != tensor.values:
             text = f"`{tensor.name}` must now have {rule}"
             yield unproven(text, "every old value does")
+    rising = {tensor.name for tensor in new.inputs if tensor.is_sorted}
+    for tensor in old.inputs:
+        if renamed.get(tensor.name) in rising and not tensor.is_sorted:
+            yield unproven(f"`{tensor.name}` must now be sorted", "every old value is")
+    if old.attention and new.attention and old.attention != new.attention:
+        yield compatible("its `attention` has changed, and its results may have")
     if old.formula and new.formula:
         if old.formula.text != new.formula.text:
             yield compatible("its formula has changed, and its results may have")

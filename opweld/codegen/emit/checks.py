@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
+from ..ir.graph import names_read
 from ..ir.ops import Attribute, Expr, Op, Requirement, Tensor
 from . import python_code
 from .python_code import Code, Group, call, expression, keyword, literal, tuple_of
@@ -46,7 +47,7 @@ def attribute_checks(op: Op) -> list[Block]:
 
 def structural_attributes(op: Op) -> tuple[str, ...]:
     """The attributes that key a plan: all but the plain floats that InferMeta never reads."""
-    read = _read_by_infer_meta(op)
+    read = _read_by_infer_meta(op) | names_read(op.attention.scale if op.attention else None)
     return tuple(
         attribute.name
         for attribute in op.attributes

@@ -172,7 +172,7 @@ class _Kernel:
         yield from _indented(_assignments(inner.write(terms)))
         for name, group in totals:
             for i, node in enumerate(group if group[0].op in _TOTALS else group[:1]):
-                first = {"argmax": "c, "}.get(node.op, f"{i}, " * (node.op in _TOTALS))
+                first = {"argmax": "c, "}.get(node.op, f"{i}, " if node.op in _TOTALS else "")
                 term = _spread(node.args[0], inner)
                 yield f"  {name}.add({first}{self._inside(node.value)}, {term});"
         yield "});"

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from ..frontend.attention import STATISTICS
 from ..frontend.backward import default_doc
 from ..ir.ops import Library, Op
 from ..source.printing import Inline, dump_entries
@@ -23,6 +24,8 @@ def declaration(op: Op) -> str:
 
 def _forward_entry(op: Op) -> dict[str, Any]:
     derived = op.formula.saved if op.formula else ()
+    if op.attention:
+        derived, op = STATISTICS, replace(op, args=op.args[:-1])
     op = replace(op, outputs=tuple(out for out in op.outputs if out.name not in derived))
     tensors = (*op.inputs, *op.outputs)
     return {
@@ -46,6 +49,7 @@ def _forward_entry(op: Op) -> dict[str, Any]:
             for requirement in op.requirements
         ],
         "values": {tensor.name: tensor.values.text for tensor in op.inputs if tensor.values},
+        "sorted": Inline(tensor.name for tensor in op.inputs if tensor.is_sorted),
         "random": op.random and op.random.text,
         "aliases": {
             **dict.fromkeys(op.aliases, op.name),
@@ -55,13 +59,21 @@ def _forward_entry(op: Op) -> dict[str, Any]:
         "returns": "" if op.returns == "present" else op.returns,
         "autocast": "" if op.autocast == "lower" else op.autocast,
         **_body(op),
-        "backward": op.gradient and ("auto" if op.gradient.op.formula else op.gradient.op.name),
+        "backward": op.gradient
+        and ("auto" if _is_derived(op.gradient.op) else op.gradient.op.name),
     }
+
+
+def _is_derived(gradient: Op) -> bool:
+    return bool(gradient.formula or gradient.attention)
 
 
 def _body(op: Op) -> dict[str, Any]:
     if op.composite:
         return {"composite": op.composite, "infer_meta": op.infer_meta}
+    if op.attention:
+        kept = {key: _functions(op)[key] for key in ("layout", "flops")}
+        return {"attention": dict(op.attention.texts) or {"score": "s"}, **kept}
     if not op.formula:
         return {**_functions(op), "infer_meta": op.infer_meta}
     return {
@@ -96,7 +108,7 @@ def _value_aliases(op: Op) -> dict[str, str]:
 
 
 def _backward_entry(op: Op) -> dict[str, Any]:
-    if not (gradient := op.gradient) or gradient.op.formula:
+    if not (gradient := op.gradient) or _is_derived(gradient.op):
         return {}
     fallbacks = {
         tensor.read_without: tensor.name for tensor in gradient.op.inputs if tensor.read_without

@@ -22,6 +22,7 @@ from . import (
     plan_source,
     python_code,
     schema,
+    scoring_source,
     signatures,
     structs,
 )
@@ -59,6 +60,7 @@ _IMPORTS: tuple[dict[str, tuple[str, str]], ...] = (
     {"_np": ("", "numpy as _np")},
     {
         "INCLUDE": ("opweld.kernels", "INCLUDE"),
+        "_attention": ("opweld.kernels", "attention as _attention"),
         "_formula": ("opweld.kernels", "formula as _formula"),
         "_cast": ("opweld.runtime", "cast as _cast"),
         "_rules": ("opweld.runtime", "rules as _rules"),
@@ -75,6 +77,7 @@ _IMPORTS: tuple[dict[str, tuple[str, str]], ...] = (
         "Call": ("opweld.runtime.plan", "Call"),
         "NeedsCopy": ("opweld.runtime.plan", "NeedsCopy"),
         "Plan": ("opweld.runtime.plan", "Plan"),
+        "Unsupported": ("opweld.runtime.plan", "Unsupported"),
         "GeneratorLike": ("opweld.runtime.random", "GeneratorLike"),
         "AttributeType": ("opweld.runtime.spec", "AttributeType"),
         "DType": ("opweld.runtime.spec", "DType"),
@@ -117,7 +120,7 @@ def render(library: Library, folder: Path) -> dict[str, str]:
             struct = structs.struct_of(op, forward)
             files[f"include/{op.name}.cuh"] = header.render(op=op, struct=struct)
     for op in library.ops:
-        if op.formula:
+        if op.formula or op.attention:
             files |= _compute_files(op)
     if schema.is_named_by(folder / OPS_FILE):
         files[schema.FILE] = schema.members()
@@ -133,10 +136,16 @@ def package_init(library: Library) -> str:
 
 
 def _compute_files(op: Op) -> dict[str, str]:
+    files = {"compute/__init__.py": '"""The bodies of the ops that are written as a formula."""\n'}
+    if op.attention:
+        python, cuda = (_environment().get_template(f"scoring.{kind}.j2") for kind in ("py", "cuh"))
+        return files | {
+            f"compute/{op.name}.py": python.render(source=scoring_source.Python(op)),
+            f"compute/{op.name}.scoring.cuh": cuda.render(source=scoring_source.Cuda(op)),
+        }
     bodies = [Body.of(op, "forward", "reference")]
     if op.gradient and op.gradient.op.formula:
         bodies.append(Body.of(op.gradient.op, "backward", "reference_grad"))
-    files = {"compute/__init__.py": '"""The bodies of the ops that are written as a formula."""\n'}
     for kind in ("py", "cu"):
         template = _environment().get_template(f"compute.{kind}.j2")
         files[f"compute/{op.name}.{kind}"] = template.render(op=op, bodies=bodies)

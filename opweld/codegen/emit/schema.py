@@ -44,6 +44,7 @@ _FORMS: dict[keys.Form, Mapping[str, Any]] = {
     "layouts": _mapping_of(_list_of(_SCALAR)),
     "list": _list_of(_SCALAR),
     "conditions": _list_of({"anyOf": [_SCALAR, {"$ref": "#/definitions/requirement"}]}),
+    "attention": {"$ref": "#/definitions/attention"},
     "mapping": _mapping_of(_SCALAR),
     "dtypes": _mapping_of(_list_of({"type": "string", "examples": DTYPE_NAMES})),
     "grads": {"anyOf": [_list_of(_SCALAR), _mapping_of(_SCALAR)]},
@@ -68,6 +69,7 @@ def members() -> str:
         "definitions": {
             "forward": _object(keys.FORWARD),
             "backward": _object(keys.BACKWARD),
+            "attention": _object(keys.ATTENTION),
             "requirement": _object(keys.REQUIREMENT),
         },
     }

@@ -62,6 +62,10 @@ def public_result(op: Op) -> str:
         types = ("Array | None" if output.optional else "Array" for output in op.public_outputs)
         return f"tuple[{', '.join(types)}]"
     fewest = sum(not output.optional for output in op.public_outputs)
+    flags = {attribute.name for attribute in op.attributes if attribute.default is False}
+    asked = [output.when and output.when.text in flags for output in op.public_outputs]
+    if fewest == 1 and any(asked) and all(asked[1:]):
+        return "Array | Any"  # A caller who sets no flag then need not rule out a tuple.
     counts = range(fewest, most + 1)
     return " | ".join("Array" if n == 1 else f"tuple[{', '.join(['Array'] * n)}]" for n in counts)
 
@@ -108,6 +112,8 @@ def _traits(arg: Tensor | Attribute) -> list[str]:
     found = [f"only if {arg.when}"] if arg.when else ["optional"] if arg.optional else []
     if arg.values:
         found.append(f"each element has {arg.values}")
+    if arg.is_sorted:
+        found.append("sorted")
     if arg.intermediate:
         found.append("intermediate")
     if arg.shape_only and not arg.gradient_of:

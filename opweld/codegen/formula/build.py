@@ -54,6 +54,10 @@ class Builder:
     def leaf(self, op: str, value: object, kind: Kind = Kind.BOOL) -> Node:
         return self.graph.node(op, (), kind, value)
 
+    def place(self, name: str, kind: Kind) -> Node:
+        """A parameter of attention's functors. The batch and the head stay for a whole tile."""
+        return self.graph.node("place", (), kind, name, by_row=name not in ("b", "h"))
+
     def tensor(self, name: str, kind: Kind, width: Size | None, op: str = "tensor") -> Node:
         return self.graph.node(op, (), kind, name, width, by_row=True)
 

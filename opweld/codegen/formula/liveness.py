@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Collection
 
 from ..ir.ops import Attribute, Op
+from ..source.diagnostics import Report
 from ..source.syntax import Parsed
 
 
@@ -20,18 +22,25 @@ def report_unused(parsed: Parsed[ast.Module], op: Op) -> None:
                     continue
                 if isinstance(statement, ast.Assign):
                     live.remove(target.id)
-                live |= _reads(statement.value)
+                live |= _reads(statement.value, {tensor.name for tensor in op.inputs})
+    report_unread(op, live, parsed.report)
+
+
+def report_unread(op: Op, live: Collection[str], report: Report) -> None:
     settings = _read_by_declaration(op)
     for arg in op.args:
         if arg.name not in live and not (isinstance(arg, Attribute) and arg.name in settings):
             message = f"the formula never reads `{arg.name}`"
-            parsed.report.warning(arg.span, "unused", message, "use it, or remove it")
+            report.warning(arg.span, "unused", message, "use it, or remove it")
 
 
-def _reads(value: ast.expr) -> set[str]:
+def _reads(value: ast.expr, inputs: Collection[str]) -> set[str]:
+    """To ask whether an input is present is not to read it."""
     nodes = [*ast.walk(value)]
-    functions = {node.func for node in nodes if isinstance(node, ast.Call)}
-    return {node.id for node in nodes if isinstance(node, ast.Name) and node not in functions}
+    calls = [node for node in nodes if isinstance(node, ast.Call)]
+    tested = (call.args[0] for call in calls if ast.unparse(call.func) == "present")
+    unread = {*(call.func for call in calls), *(x for x in tested if ast.unparse(x) in inputs)}
+    return {node.id for node in nodes if isinstance(node, ast.Name) and node not in unread}
 
 
 def _read_by_declaration(op: Op) -> set[str]:

@@ -73,7 +73,7 @@ class Transposition:
             case "spread":
                 yield a, self._sum_along_row(g, _width(node))
             case "dropout":
-                one, spread = (f.spread(each, node.width) for each in (f.number(1.0), value))
+                one, spread = (f.spread(x, node.width) for x in (f.number(1.0), value))
                 kept = f("!=", f.dropout(one, node.value), 0)
                 yield a, Cotangent(f.dropout(spread, node.value), guard | {kept}, masked)
             case "gather":

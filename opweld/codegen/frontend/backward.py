@@ -83,6 +83,7 @@ def gradient_output(name: str, inputs: list[Tensor]) -> Tensor:
         optional=True,
         keyword_only=False,
         values=None,
+        is_sorted=False,
         gradient_of=tuple(tensor.name for tensor in inputs),
     )
 

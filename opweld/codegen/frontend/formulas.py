@@ -49,8 +49,8 @@ def read_compute(fields: Fields, op: Op, scope: Mapping[str, Symbol]) -> Op | No
         for output in op.outputs
         if (value := _result(output, parser, reader, rows))
     }
-    declared, op = op, _with_randomness(op, reader.rates, report)
-    op = _with_conditions(op, reader.conditions, scope, report)
+    declared, op = op, with_randomness(op, reader.rates, report)
+    op = with_conditions(op, reader.conditions, scope, report)
     if report.errors != errors:
         return None
     report_unused(parsed, declared)
@@ -126,14 +126,19 @@ def _leaves(op: Op, rows: Rows, f: Builder) -> dict[str, Node]:
     for tensor in op.inputs:
         kind = max(kinds_of(tensor.dtype, op))
         leaves[tensor.name] = f.tensor(tensor.name, kind, rows.widths.get(tensor.name))
+    return attribute_leaves(op, f) | leaves
+
+
+def attribute_leaves(op: Op, f: Builder) -> dict[str, Node]:
+    leaves = {}
     for attribute in op.attributes:
         kind_of = None if attribute.is_list else _ATTRIBUTE_KINDS.get(attribute.kind)
         if kind_of is not None and not (kind_of == Kind.BOOL and attribute.optional):
-            leaves.setdefault(attribute.name, f.leaf("attribute", attribute.name, kind_of))
+            leaves[attribute.name] = f.leaf("attribute", attribute.name, kind_of)
     return leaves
 
 
-def _with_conditions(
+def with_conditions(
     op: Op, conditions: list[Condition], scope: Mapping[str, Symbol], report: Report
 ) -> Op:
     """Have each call check the widths that could not be compared here."""
@@ -144,7 +149,7 @@ def _with_conditions(
     return replace(op, requirements=tuple(requirements.values()))
 
 
-def _with_randomness(op: Op, found: list[tuple[Node, Span]], report: Report) -> Op:
+def with_randomness(op: Op, found: list[tuple[Node, Span]], report: Report) -> Op:
     """Require each rate to lie in [0, 1]. By default, the op draws when one of them is not 0."""
     requirements, valid = list(op.requirements), []
     attributes = {attribute.name for attribute in op.attributes if not attribute.optional}

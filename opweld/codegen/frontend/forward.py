@@ -62,7 +62,8 @@ def read_flops(fields: Fields, scope: Mapping[str, Symbol]) -> Expr | None:
 
 
 def _drops(fields: Fields) -> bool:
-    return bool(re.search(r"\bdropout\s*\(", fields.text("compute")))
+    is_attended = "dropout" in getattr(fields.get("attention"), "pairs", ())
+    return is_attended or bool(re.search(r"\bdropout\s*\(", fields.text("compute")))
 
 
 class _Reader:

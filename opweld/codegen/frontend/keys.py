@@ -9,7 +9,7 @@ FORMAT = 1
 
 Form = Literal[
     "format", "entries", "text", "name", "function", "functions", "list", "mapping", "dtypes",
-    "grads", "layouts", "conditions",
+    "grads", "layouts", "conditions", "attention",
 ]  # fmt: skip
 
 
@@ -74,6 +74,9 @@ FORWARD = {
         "An input, and the condition that each of its elements meets, as in `target: 0 <= target "
         "< V or target == ignore_index`. Tests and benchmarks draw such values.",
     ),
+    "sorted": Key(
+        "list", "The inputs whose elements never fall along their last axis. Tests draw them so."
+    ),
     "random": Key(
         "text", "The condition on attributes under which the op draws. It adds `generator`."
     ),
@@ -95,6 +98,11 @@ FORWARD = {
         "assign every output.",
     ),
     "absent": Key("mapping", "What an absent input reads as in `compute`, if not 0."),
+    "attention": Key(
+        "attention",
+        "Attention over the inputs `query`, `key` and `value`, in place of `kernel` and "
+        "`reference`. It adds the argument `backend`.",
+    ),
     "composite": Key(
         "function",
         "`module.function` over other ops and `opweld.primitives`, in place of `kernel`, "
@@ -106,8 +114,20 @@ FORWARD = {
         "every argument by keyword. Write such an output as `T[...]`.",
     ),
     "backward": Key(
-        "name", "The `backward_op` that differentiates this op, or `auto` for a formula."
+        "name",
+        "The `backward_op` that differentiates this op, or `auto` for `compute` and `attention`.",
     ),
+}
+
+ATTENTION = {
+    "score": Key(
+        "text",
+        "A formula of the scaled product `s`, and of the batch `b`, the head `h`, the query `i` "
+        "and the key `j`. It may index any other input.",
+    ),
+    "mask": Key("text", "The condition on `b`, `h`, `i` and `j` under which a query sees a key."),
+    "scale": Key("text", "A formula of sizes and attributes. By default it is 1 / sqrt(D)."),
+    "dropout": Key("text", "The rate at which weights are dropped. It adds `generator`."),
 }
 
 REQUIREMENT = {
@@ -140,7 +160,8 @@ FUNCTION_BODY = ("kernel", "reference")
 """The keys that another kind of body replaces."""
 
 OTHER_BODIES = {
-    "compute": (*FUNCTION_BODY, "infer_meta", "layout", "composite"),
+    "compute": (*FUNCTION_BODY, "infer_meta", "layout", "composite", "attention"),
+    "attention": (*FUNCTION_BODY, "infer_meta", "composite"),
     "composite": (*FUNCTION_BODY, "layout", "flops", "backward"),
 }
 """Each other kind of body, to the keys that cannot go with it."""

@@ -14,6 +14,7 @@ from ..source.names import PACKAGE_NAMES, Namespace, camel_case, check_name
 from ..source.nodes import Document, Mapping, Node, Scalar, Sequence, read_file
 from ..source.placeholders import report_placeholders
 from . import backward, forward, keys
+from .attention import derive_attention, read_attention
 from .derive import derive
 from .formulas import read_compute
 from .forward import Forward
@@ -128,6 +129,8 @@ class _Loader:
         read = forward.read_forward(fields, name)
         if read.op and fields.get("compute"):
             read = replace(read, op=read_compute(fields, read.op, read.scope))
+        elif read.op and fields.get("attention"):
+            read = replace(read, op=read_attention(read))
         for alias, _ in fields.scalar_mapping("aliases"):
             if read.op and alias.text in read.op.aliases:
                 self._claim(alias, "an alias of an op")
@@ -157,6 +160,9 @@ class _Loader:
             linked = op.op
             if link and link.text == "auto":
                 linked = self._derive(op, link) or linked
+            elif link and op.fields.get("attention"):
+                message = "the gradient of `attention` is derived"
+                self.report.error(link.span, "wrong-form", message, "write `backward: auto`")
             elif link:
                 self._check_backward_link(op, link)
                 linked = linked and replace(linked, gradient=gradients.get(link.text))
@@ -165,14 +171,15 @@ class _Loader:
         return tuple(ops)
 
     def _derive(self, entry: Forward, link: Scalar) -> Op | None:
-        if not entry.fields.get("compute"):
+        if not (entry.fields.get("compute") or entry.fields.get("attention")):
             message = "`backward: auto` needs a formula to differentiate"
             hint = "give the op a `compute`, or name a `backward_op`"
             self.report.error(link.span, "not-differentiable", message, hint)
-        if not (entry.op and entry.op.formula):
+        if not (entry.op and (entry.op.formula or entry.op.attention)):
             return None
         self._claim(Scalar(link.span, f"{entry.op.name}_grad"), "a derived gradient")
-        return derive(entry.op, link.span, entry.names, self.report)
+        differentiate = derive if entry.op.formula else derive_attention
+        return differentiate(entry.op, link.span, entry.names, self.report)
 
     def _forward_of(self, fields: Fields, name: Scalar) -> Forward | None:
         if not (link := fields.scalar("forward")):

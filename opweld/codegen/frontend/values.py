@@ -1,4 +1,4 @@
-"""Read `values`: for an input, the condition that each of its elements meets."""
+"""Read `values` and `sorted`, which say what an input may hold."""
 
 from __future__ import annotations
 
@@ -35,8 +35,11 @@ def with_values(op: Op, fields: Fields, scope: Mapping[str, Symbol]) -> Op:
                 report.error(text.span, "wrong-form", message, hint)
             elif checked:
                 rules[name.text] = checked[0]
+    rising = fields.names("sorted", inputs, f"an input of `{op.name}`")
     args = (
-        replace(arg, values=rules.get(arg.name)) if isinstance(arg, Tensor) else arg
+        replace(arg, values=rules.get(arg.name), is_sorted=arg.name in rising)
+        if isinstance(arg, Tensor)
+        else arg
         for arg in op.args
     )
     return replace(op, args=tuple(args))

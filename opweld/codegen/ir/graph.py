@@ -50,6 +50,8 @@ class Node:
     | `slice`, `pad` | The first column and the step. Each is the other's transpose |
     | `dropout` | Its position among the formula's |
     | `cast` | A `DType` |
+    | `place`, `dimension` | In attention, the name of a functor's parameter, or of a size |
+    | `read` | In attention, the input that its arguments index |
     """
 
     index: int
@@ -150,6 +152,40 @@ class Formula:
     @property
     def nodes(self) -> list[Node]:
         return reachable(self.results.values())
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """The formulas of an `attention` entry. What varies within a tile counts as varying by row."""
+
+    texts: tuple[tuple[str, str], ...]
+    """Each key that it has, and its formula."""
+    score: Node | None = field(compare=False, repr=False)
+    mask: Node | None = field(compare=False, repr=False)
+    scale: Node | None = field(compare=False, repr=False)
+    rate: Node | None = field(compare=False, repr=False)
+    coverage: tuple[Node, Node] | None = field(compare=False, repr=False)
+    """That the mask may show some of a tile, and that it may hide some."""
+    surveys: bool = field(compare=False)
+    """Those miss what some tensor would tell."""
+    names: Mapping[Node, str] = field(compare=False, repr=False)
+    graph: Graph = field(compare=False, repr=False)
+    slope: Node | None = field(default=None, compare=False, repr=False)
+    """The gradient of `s`, from `grad`, unless it is just that."""
+    terms: tuple[tuple[Node, Node], ...] = field(default=(), compare=False, repr=False)
+    """Each read of a float, and its gradient."""
+
+    @property
+    def nodes(self) -> list[Node]:
+        roots = self.score, self.mask, self.scale, self.slope, *(self.coverage or ())
+        return reachable([*filter(None, roots), *(term for _, term in self.terms)])
+
+
+def names_read(*roots: Node | None) -> set[str]:
+    """The arguments, sizes and places that these values of a `Scoring` depend on."""
+    named = ("attribute", "dimension", "is", "place", "present", "read")
+    leaves = (node for node in reachable(filter(None, roots)) if node.op in named)
+    return {node.value[0] if node.op == "is" else node.value for node in leaves}
 
 
 def reachable(roots: Iterable[Node], known: Collection[Node] = ()) -> list[Node]:

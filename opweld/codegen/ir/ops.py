@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 from ..source.diagnostics import Span
-from .graph import Formula
+from .graph import Formula, Scoring
 
 Value = bool | int | float | str | tuple["Value", ...] | None
 Kernel = str | tuple[tuple[str, str], ...]
@@ -97,6 +97,8 @@ class Tensor:
     """An output's last axes, counted from the end, outermost in memory first."""
     values: Expr | None = None
     """The condition that each element of an input meets. In it, the input's name is one element."""
+    is_sorted: bool = False
+    """An input whose elements never fall along its last axis."""
 
     @property
     def shape_text(self) -> str:
@@ -184,6 +186,8 @@ class Op:
     """(other name, argument)."""
     formula: Formula | None = None
     """The body of a `compute` op. `kernel` and `reference` then name what is generated from it."""
+    attention: Scoring | None = None
+    """The same for an `attention` op, and for its gradient op."""
     composite: str = ""
     """The function that is the body of a composite op, which has no `kernel` or `reference`."""
     flops: Expr | None = None

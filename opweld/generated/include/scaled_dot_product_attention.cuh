@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct ScaledDotProductAttentionParams {
-  static constexpr int kBytes = 872;
+  static constexpr int kBytes = 1056;
   static constexpr bool kRandom = Variant::kRandom;  // dropout_p > 0
 
   struct Choices {
@@ -19,16 +19,20 @@ struct ScaledDotProductAttentionParams {
   static constexpr auto causal_align = static_cast<typename Choices::causal_align>(Variant::causal_align);
   static constexpr auto backend = static_cast<typename Choices::backend>(Variant::backend);
   static constexpr bool deterministic = Variant::deterministic;
+  static constexpr bool return_lse = Variant::return_lse;
 
   typename Variant::query query;  // T[*Q, L, D]
   typename Variant::key key;  // T[*K, S, D]
   typename Variant::value value;  // T[*V, S, Dv]
   typename Variant::attn_mask attn_mask;  // M[~*B, ~L, ~S]
+  typename Variant::sinks sinks;  // Z[H]
   typename Variant::out out;  // T[*B, L, Dv]
+  typename Variant::lse lse;  // acc(T)[*B, L]
   typename Variant::row_max row_max;  // acc(T)[*B, L]
   typename Variant::row_sum row_sum;  // acc(T)[*B, L]
   double dropout_p;  // float = 0.0
   opweld::Optional<double> scale;  // float = null
+  opweld::Optional<double> softcap;  // float = null
 
   struct Sizes {
     opweld::Size Q;  // the product of its axes
@@ -38,6 +42,7 @@ struct ScaledDotProductAttentionParams {
     opweld::Size S;
     opweld::Size V;  // the product of its axes
     opweld::Size Dv;
+    opweld::Size H;
     opweld::Size has_heads;  // min(len(Q), len(K), len(V)) > 0
     opweld::Size B;  // broadcast(Q, [*K[:-1], 1], [*V[:-1], 1]) if enable_gqa and has_heads else broadcast(Q, K, V)
   } sizes;

@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
+
+from ...runtime.frameworks.torch import internals
+from .patterns import Causal, causal_pattern
 
 _PROPERTIES = """
     _base device dtype grad is_cuda is_leaf is_mkldnn is_nested is_quantized is_sparse layout ndim
@@ -35,6 +37,10 @@ class Mask(Tensor):
     """The keys that may be seen, as booleans [B, 1, 1 or L, N]. None keeps all."""
     causal_keys: int | None
     """For a causal mask, the N keys up to the last query. The other S - N are an empty cache."""
+    pattern: Causal
+    """What else hides keys in a causal mask."""
+    offsets: Tensor | None
+    """Where each of its documents starts, counted through the whole batch."""
     built: Tensor | None
 
     @classmethod
@@ -44,17 +50,17 @@ class Mask(Tensor):
         if function is Tensor.contiguous:  # `generate` asks this of a static cache's masks.
             return args[0]
         if function not in _DESCRIBING:
-            args, kwargs = tree_map_only(cls, cls.whole, (args, kwargs))
-        with torch._C.DisableTorchFunctionSubclass():
+            args, kwargs = internals.tree_map_only(cls, cls.whole, (args, kwargs))
+        with internals.without_subclass_overrides():
             return function(*args, **(kwargs or {}))
 
     def whole(self) -> Tensor:
         if self.built is None:
-            self.built = _additive(self, self.keep, self.causal_keys)
+            self.built = _additive(self, self.keep, self.causal_keys, self.pattern)
         return self.built
 
     def describes(self, queries: int, keys: int) -> bool:
-        """Whether `keep` and `causal_keys` say all that the mask does, for scores of this size."""
+        """Whether the fields above say all that the mask does, for scores of this size."""
         built = self.built
         # A mask that was only read stays small, so that a checkpointed layer saves the same tensors
         # when it is run again. The count of writes cannot be traced, and inference keeps none.
@@ -66,7 +72,7 @@ class Mask(Tensor):
 
 def make_mask(**given: Any) -> Tensor | None:
     """None only where "eager" has none, which is never for a causal mask."""
-    length, causal_keys = given["q_length"], _causal_keys(given)
+    length, (causal_keys, pattern) = given["q_length"], _causal(given) or (None, Causal())
     if causal_keys is not None:
         keep = _padding(given, causal_keys)
     else:
@@ -80,9 +86,10 @@ def make_mask(**given: Any) -> Tensor | None:
         (), torch.nan, dtype=given.get("dtype", torch.float32), device=given.get("device")
     ).expand(given["batch_size"], 1, length, given["kv_length"])
     if type(blank) is not Tensor:  # A fake tensor has no subclass.
-        return _additive(blank, keep, causal_keys)
+        return _additive(blank, keep, causal_keys, pattern)
     mask = blank.as_subclass(Mask)
-    mask.keep, mask.causal_keys, mask.built = keep, causal_keys, None
+    mask.keep, mask.causal_keys, mask.pattern, mask.built = keep, causal_keys, pattern, None
+    mask.offsets = None if pattern.documents is None else _starts(pattern.documents)
     return mask
 
 
@@ -90,21 +97,20 @@ def _booleans(given: dict[str, Any], **changes: Any) -> Any:
     return masking_utils.sdpa_mask(**given | changes | {"allow_is_causal_skip": False})
 
 
-def _causal_keys(given: dict[str, Any]) -> int | None:
-    """How many keys the last query sees, if the mask is plainly causal and that needs no wait."""
-    start, window = given.get("q_offset", 0), given.get("local_size")
-    # transformers forbids the skip once a pattern is laid over the causal one, and for the steps of
-    # a static cache, whose shapes must not change.
-    if not given.get("allow_is_causal_skip", True) or isinstance(start, Tensor):
+def _causal(given: dict[str, Any]) -> tuple[int, Causal] | None:
+    """How many keys lie up to the last query, and the pattern, if the mask is a causal one."""
+    start, length = given.get("q_offset", 0), given["q_length"]
+    if isinstance(start, Tensor) or (pattern := causal_pattern(given)) is None:
         return None
-    end = start + given["q_length"]
-    if window is None:
-        causal = masking_utils.causal_mask_function
-        plain = given.get("mask_function", causal) is causal
+    keys = start + length - given.get("kv_offset", 0)
+    if (documents := pattern.documents) is not None:
+        # Finding them has waited for the device already.
+        is_whole = documents.shape == (given["batch_size"], given["kv_length"]) and not start
+        fits = is_whole and _can_be_read(documents) and given.get("attention_mask") is None
     else:
-        plain = end <= window
-    keys = end - given.get("kv_offset", 0)
-    return keys if plain and given["q_length"] <= keys <= given["kv_length"] else None
+        # transformers forbids the skip for the steps of a static cache, which keep their shapes.
+        fits = given.get("allow_is_causal_skip", True)
+    return (keys, pattern) if fits and length <= keys <= given["kv_length"] else None
 
 
 def _padding(given: dict[str, Any], keys: int) -> Tensor | None:
@@ -114,22 +120,35 @@ def _padding(given: dict[str, Any], keys: int) -> Tensor | None:
     # Reading the padding waits for the device, so it is done only where "sdpa" does it too.
     if padding is None or (length in (1, keys) and _is_full(padding, end)):
         return None
-    return _booleans(given, q_length=1, q_offset=end - 1)[..., :keys]
+    row = {"q_length": 1, "q_offset": end - 1, "mask_function": masking_utils.causal_mask_function}
+    return _booleans(given, **row)[..., :keys]
+
+
+def _can_be_read(tensor: Tensor) -> bool:
+    if torch.compiler.is_compiling() or type(tensor) is not Tensor or tensor.is_meta:
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def _starts(documents: Tensor) -> Tensor:
+    is_first = documents.diff(prepend=documents[:, :1] - 1) != 0
+    return is_first.flatten().nonzero()[:, 0].int()
 
 
 def _is_full(padding: Tensor, length: int) -> bool:
-    if torch.compiler.is_compiling() or type(padding) is not Tensor or padding.is_meta:
-        return False
-    if padding.is_cuda and torch.cuda.is_current_stream_capturing():
-        return False
-    return padding.shape[-1] >= length and bool(padding[:, :length].all())
+    return _can_be_read(padding) and padding.shape[-1] >= length and bool(padding[:, :length].all())
 
 
-def _additive(like: Tensor, keep: Tensor | None, causal_keys: int | None) -> Tensor:
+def _additive(
+    like: Tensor, keep: Tensor | None, causal_keys: int | None, pattern: Causal
+) -> Tensor:
     shape, device = like.shape, like.device
     if causal_keys is not None:
         last_seen = torch.arange(causal_keys - shape[2], causal_keys, device=device)
-        causal = torch.arange(causal_keys, device=device) <= last_seen[:, None]
+        behind = last_seen[:, None] - torch.arange(causal_keys, device=device)
+        causal = (behind >= 0) & (behind < (pattern.window or causal_keys))
+        if (documents := pattern.documents) is not None:
+            causal = causal & (documents[:, None, :, None] == documents[:, None, None, :])
         keep = causal if keep is None else causal & keep
         keep = torch.nn.functional.pad(keep, (0, shape[3] - causal_keys))
     assert keep is not None

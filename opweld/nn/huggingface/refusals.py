@@ -15,9 +15,6 @@ NAME = "opweld"
 LACKING = {
     "block_indices": "a choice of blocks of keys",
     "output_attentions": "the attention weights",
-    "s_aux": "attention sinks",
-    "sinks": "attention sinks",
-    "softcap": "capped scores",
 }
 """Keywords of the attention function that the op has no match for."""
 
@@ -55,16 +52,10 @@ def _check_class(model: Any, config: Any) -> None:
     if own and not model._supports_attention_backend and not any(map(_knows_interface, layers)):
         raise refusal(model, f"{own[0].__name__} does not use transformers' AttentionInterface")
 
-    asked = {
-        "block_indices": _BLOCK_SPARSE_LAYERS & set(getattr(config, "layer_types", None) or ()),
-        "s_aux": True,
-        "sinks": True,
-        "softcap": getattr(config, "attn_logit_softcapping", None) is not None,
-    }
-    for layer in own:
-        for word in _mentions(getattr(layer, "forward", None)):
-            if asked.get(word):
-                raise lacking(model, word)
+    if _BLOCK_SPARSE_LAYERS & set(getattr(config, "layer_types", None) or ()) and any(
+        "block_indices" in _mentions(getattr(layer, "forward", None)) for layer in own
+    ):
+        raise lacking(model, "block_indices")
 
 
 def _parts(cls: type, seen: set[type]) -> Iterator[Any]:

@@ -26,7 +26,7 @@ def unit_of(planned: Planned) -> Unit:
         )
     lines = [
         f'#include "{params.header}"',
-        f'#include "{plan.source.name}"',
+        *(f'#include "{path.name}"' for path in (plan.source, *plan.headers)),
         "struct Variant {",
         *(f"  {fact}" for fact in facts),
         "};",
@@ -51,7 +51,7 @@ def unit_of(planned: Planned) -> Unit:
             f"  {launch.function}({', '.join(call_with)});",
             "}",
         ]
-    folders = (plan.source.parent, *params.include, INCLUDE)
+    folders = (*params.include, *(path.parent for path in (plan.source, *plan.headers)), INCLUDE)
     source = "\n".join(lines) + "\n"
     return Unit(call.op, source, folders, call.device.capability, plan.options, plan.specific)
 

@@ -82,7 +82,8 @@ def test_references_match_pytorch(library, seed):
 
 @backends.needs_nvrtc
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=() if seed in SAMPLE else pytest.mark.slow) for seed in SEEDS]
+    "seed",
+    [pytest.param(seed, marks=() if seed in SAMPLE[::2] else pytest.mark.slow) for seed in SEEDS],
 )
 def test_kernels_on_the_emulator(library, seed):
     dtype = ["float16", "float32", "float64"][(seed + seed // 3) % 3]

@@ -90,7 +90,7 @@ def test_several_tokens_after_a_cache(calls, cache, padding):
 def test_a_sliding_window(calls, window):
     config = transformers.MistralConfig(**SIZES, num_key_value_heads=1, sliding_window=window)
     assert_same_generation(pair(config), batch())
-    assert calls[0][0] == (3, 1, 7 if window == 4 else 1, 7)
+    assert calls[0][0] == (3, 1, 1, 7)
 
 
 def test_an_encoder_with_padding(device, calls):
@@ -169,10 +169,11 @@ def test_a_mask_for_other_lengths_is_used_whole():
         attend(torch.nn.Identity(), query[:, :, :2], key, key, mask)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("dynamic", "window"), [(False, 4), (True, None)])
 @pytest.mark.parametrize("padded", [False, True])
-def test_a_compiled_model_needs_no_dense_mask(padded, dynamic):
-    (ours, theirs), inputs = llama(), batch()
+def test_a_compiled_model_needs_no_dense_mask(padded, dynamic, window):
+    config = transformers.MistralConfig(**SIZES, num_key_value_heads=2, sliding_window=window)
+    (ours, theirs), inputs = pair(config), batch()
     inputs = inputs if padded else {"input_ids": inputs["input_ids"]}
     seen = []
 

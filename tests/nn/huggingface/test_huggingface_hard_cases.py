@@ -4,6 +4,7 @@ import pytest
 import tiny_models
 import torch
 import transformers
+from sweep import OP
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import opweld
@@ -89,11 +90,25 @@ def flattened(*documents):
 
 @pytest.mark.parametrize("use_cache", [True, False])
 @pytest.mark.parametrize("model_type", ["llama", "mistral"])
-def test_packed_documents_each_get_their_own_logits(model_type, use_cache):
+def test_packed_documents_each_get_their_own_logits(model_type, use_cache, monkeypatch):
+    monkeypatch.setattr(OP, None)  # They go to the op that takes no mask.
     ours, theirs = pair(model_type, sliding_window=4)
     documents = IDS[0, :7], IDS[0, 7:], IDS[1]
     want = torch.cat([theirs(each[None]).logits for each in documents], dim=1)
     assert_close(ours(**flattened(*documents), use_cache=use_cache).logits, want)
+
+
+def test_documents_that_only_their_positions_show_need_no_mask(monkeypatch):
+    ours, theirs = pair("mistral", sliding_window=3)
+    positions = torch.stack([torch.arange(IDS.shape[1]) % size for size in (5, 8)])
+    want = theirs(IDS, position_ids=positions, use_cache=False).logits
+    masks = []
+    attention = ours.model.layers[0].self_attn
+    attention.register_forward_pre_hook(lambda *args: masks.append(args[2]), with_kwargs=True)
+    monkeypatch.setattr(OP, None)
+    assert_close(ours(IDS, position_ids=positions, use_cache=False).logits, want)
+    assert masks[0]["attention_mask"].built is None
+    assert (masks[0]["attention_mask"][0, 0, 6] == 0).nonzero().tolist() == [[5], [6]]
 
 
 def test_packed_documents_in_several_rows_are_refused():
@@ -116,11 +131,18 @@ def test_attention_weights_are_refused(model_type):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "cause"),
-    [("gemma2", "capped scores"), ("gpt_oss", "attention sinks"), ("git", "a table of its own")],
+    ("model_type", "options"), [("gemma2", {"attn_logit_softcapping": 0.05}), ("gpt_oss", {})]
 )
-def test_every_way_of_loading_refuses(model_type, cause, tmp_path):
-    cls, config = tiny(model_type)
+def test_capped_scores_and_sinks_with_their_gradients(model_type, options):
+    found = []
+    for model in pair(model_type, sliding_window=4, **options):
+        outputs = model(IDS, labels=IDS)
+        found.append((outputs.logits, torch.autograd.grad(outputs.loss, [*model.parameters()])))
+    assert_close(*found)
+
+
+def test_every_way_of_loading_refuses(tmp_path):
+    (cls, config), cause = tiny("git"), "a table of its own"
     model = tiny_models.load(cls, config, "eager")
     model.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=cause):

@@ -15,6 +15,7 @@ TYPES = sorted(transformers.CONFIG_MAPPING.keys())
 
 _SERVED = """
     albert bamba bart beit bert bigbird_pegasus blip-2 clip cohere2 deepseek_v3 deepseek_v32 detr
+    gemma2 gpt_oss
     dinov2 distilbert doge electra esm gemma gemma3 gemma3_text gemma3n_text gemma4 gemma4_text glm4
     gpt2 gpt_neox granite idefics3 jamba llama llama4_text llava longt5 m2m_100 marian mistral
     mistral3 mixtral modernbert olmo2 opt paligemma pegasus_x phi3 qwen2 qwen2_5_vl qwen2_vl qwen3

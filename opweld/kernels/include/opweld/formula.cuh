@@ -5,24 +5,10 @@
 #include "opweld/broadcast_sums.cuh"
 #include "opweld/column_sums.cuh"
 #include "opweld/dropout.cuh"
-#include "opweld/math.cuh"
 #include "opweld/row.cuh"
+#include "opweld/scalars.cuh"
 
 namespace opweld {
-
-// Python's `//` and `%`, except that a divisor of 0 gives 0.
-inline Index floor_remainder(Index a, Index b) {
-  const Index remainder = b == 0 || b == -1 ? 0 : a % b;
-  return remainder != 0 && (remainder ^ b) < 0 ? remainder + b : remainder;
-}
-inline Index floor_quotient(Index a, Index b) {
-  return b == 0 || b == -1 ? a * b : a / b - (a % b != 0 && (a ^ b) < 0);
-}
-
-inline Index whole_below(Index a) { return a; }
-inline auto whole_below(auto a) { return ::floor(a); }
-inline Index nearest_whole(Index a) { return a; }
-inline auto nearest_whole(auto a) { return ::rint(a); }
 
 // Each of these takes chunks and single values alike.
 template <class Tile>
@@ -31,7 +17,7 @@ struct Formula {
   using Acc = typename Tile::Acc;
   static constexpr int kVector = Tile::kVector;
 
-  static Acc nan() { return __int_as_float(0x7fffffff); }
+  static Acc nan() { return not_a_number(); }
 
   // The same value in every position of a chunk.
   static auto spread(auto value) {

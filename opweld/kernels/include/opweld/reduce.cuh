@@ -36,6 +36,7 @@ struct Max {
     return larger;
   }
   static double combine(double a, double b) { return a > b || a != a ? a : b; }
+  static int combine(int a, int b) { return max(a, b); }
   static Index combine(Index a, Index b) { return max(a, b); }
 };
 
@@ -50,6 +51,7 @@ struct Min {
     return smaller;
   }
   static double combine(double a, double b) { return a < b || a != a ? a : b; }
+  static int combine(int a, int b) { return min(a, b); }
   static Index combine(Index a, Index b) { return min(a, b); }
 };
 

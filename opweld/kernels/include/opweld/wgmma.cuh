@@ -44,6 +44,8 @@ template <Depth kDepth, class Tile>
 class TileOperand {
  public:
   static constexpr bool kTransposed = kDepth == Depth::kDownColumns;
+  static constexpr Word kUnit = 16;
+  static constexpr Word kToNextPanel = kTransposed ? Tile::kPanelBytes / kUnit : 1;
 
   TileOperand(Tile tile, Word first)
       : start_((tile.start + (kTransposed ? first / kPanelColumns * Tile::kPanelBytes
@@ -54,12 +56,10 @@ class TileOperand {
   DoubleWord operator[](int step) const {
     const Word offset =
         kTransposed ? 16 * step * kPanelRowBytes : step / 4 * Tile::kPanelBytes + step % 4 * 32;
-    const Word to_next_panel = kTransposed ? Tile::kPanelBytes / kUnit : 1;
-    return kSwizzled | kToNextEightRows << 32 | (start_ + (offset / kUnit | to_next_panel << 16));
+    return kSwizzled | kToNextEightRows << 32 | (start_ + (offset / kUnit | kToNextPanel << 16));
   }
 
  private:
-  static constexpr Word kUnit = 16;
   static constexpr DoubleWord kSwizzled = DoubleWord(1) << 62;
   static constexpr DoubleWord kToNextEightRows = 8 * kPanelRowBytes / kUnit;
 
@@ -145,12 +145,22 @@ void start_product(Vec<float, N>& band, Left left, Right right) {
   });
 }
 
-// Starts band += left times right. `left` must stay as it is until the product is done.
+// Starts band += left times right. `left` must stay as it is until the product is done. Over 128
+// columns take two instructions for each step.
 template <class T, int N, int kSteps, class Right>
 void start_adding(Vec<float, N>& band, Vec<Block, kSteps>& left, Right right) {
   pin(left);
-  start_steps<kSteps>(
-      band, [&](int step) { wgmma<T, Right::kTransposed>(band, left[step], right[step], true); });
+  start_steps<kSteps>(band, [&](int step) {
+    if constexpr (N <= 64) {
+      wgmma<T, Right::kTransposed>(band, left[step], right[step], true);
+    } else {
+      static_assert(Right::kTransposed);
+      auto& first = reinterpret_cast<Vec<float, 64>&>(band[0]);
+      auto& rest = reinterpret_cast<Vec<float, N - 64>&>(band[64]);
+      wgmma<T, true>(first, left[step], right[step], true);
+      wgmma<T, true>(rest, left[step], right[step] + 2 * Right::kToNextPanel, true);
+    }
+  });
 }
 
 }  // namespace opweld

@@ -3,8 +3,9 @@ import pytest
 from support.attention_targets import ALL, KERNELS, parameters, target_of
 
 
-@pytest.fixture(params=parameters(ALL))
+@pytest.fixture(params=parameters(ALL, quick="hopper"))
 def target(request):
+    """The kernels share their masks and their softmax, so as a rule the emulator takes one."""
     return target_of(request.param)
 
 

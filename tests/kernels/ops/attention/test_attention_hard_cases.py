@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import opweld
-from opweld.kernels.ops.attention import dropout
+from opweld.kernels.attention import dropout
 from support import attention, backends
 from support.attention import OP, arguments
 from support.attention_targets import parameters, target_of
@@ -190,7 +190,7 @@ def test_an_input_that_is_misaligned_strided_or_expanded(target, name):
 @pytest.mark.parametrize("name", attention.INPUTS)
 def test_one_gradient_alone(where, name):
     target = target_of(where)
-    given = arguments((2,), mask=("float32", (40, 56)), backend=target.name)
+    given = arguments((2,), mask=("float32", (40, 56)), sinks="float32", backend=target.name)
     _, pullback = opweld.vjp(OP, **target.backend.arrays(given))
     grads = pullback(target.backend.array(attention.output_grad(given)), needs=[name])
     assert list(grads) == [name]

@@ -38,7 +38,7 @@ def test_signature():
     ) == (
         "(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, "
         "enable_gqa=False, causal_align='top_left', backend='auto', deterministic=False, "
-        "generator=None)"
+        "window=None, softcap=None, sinks=None, return_lse=False, generator=None)"
     )
 
 
@@ -59,6 +59,10 @@ def test_signature():
         ({"heads": (2, 2), "key_heads": (3, 2)}, ValueError, "`key`.*do not broadcast"),
         ({"mask": ("bool", (3, 40, 56))}, ValueError, "`attn_mask` must broadcast"),
         ({"mask": ("float64", (40, 56))}, TypeError, "`attn_mask` must have dtype"),
+        ({"window": (1,)}, ValueError, r"a `window` of \(left, right\), each -1 or more"),
+        ({"window": (-2, 0)}, ValueError, "each -1 or more"),
+        ({"softcap": 0}, ValueError, "softcap"),
+        ({"heads": (2, 1), "key_heads": (2, 3), "sinks": "float32"}, ValueError, "for each head"),
         ({"backend": "flash"}, ValueError, "'flash' cannot serve this call: .* host memory"),
     ],
 )
@@ -121,7 +125,8 @@ def test_the_reference_stands_in_for_the_last_kernel():
     [
         ({}, "hopper", "`flash` was passed over: an earlier kernel serves"),
         ({"device": A100}, "flash", "`hopper` was passed over: it needs compute capability 9.0"),
-        ({"D": 136}, "flash", "`hopper` was passed over: it takes head sizes"),
+        ({"D": 256}, "hopper", "tiles of 128 queries and 64 keys"),
+        ({"D": 192, "Dv": 128}, "hopper", "tiles of 128 queries and 128 keys"),
         ({"D": 20}, "math", "`flash` was passed over: it takes head sizes"),
         ({"D": 264}, "math", "up to 256, not 264"),
         ({"dtype": "float32"}, "math", "`flash` was passed over: it takes float16 and bfloat16"),
@@ -168,6 +173,15 @@ def test_scratch_memory_is_small_beside_the_scores(backend, deterministic):
         assert plan.plan.scratch_bytes < 3 * 16384 * 64 * 4
 
 
+@pytest.mark.parametrize("backend", ["hopper", "flash", "math"])
+def test_a_window_needs_no_more_scratch_memory_than_none(backend):
+    def scratch(**options):
+        found = plans(heads=(16,), L=131072, D=128, is_causal=True, backend=backend, **options)
+        return [planned.plan.scratch_bytes for planned in found]
+
+    assert scratch(window=(1023, 0)) == scratch()
+
+
 @pytest.mark.parametrize("device", planning.ARCHITECTURES.values(), ids=planning.ARCHITECTURES)
 def test_every_head_size_fits_in_shared_memory(device):
     for D in range(8, 257, 8):
@@ -182,11 +196,12 @@ def test_every_head_size_fits_in_shared_memory(device):
     [
         (H100, {"backend": "hopper", "D": 128, "is_causal": True, "dropout_p": 0.1}),
         (H100, {"heads": (132,), "L": 384, "attn_mask": Meta((384,), "bool")}),
+        (H100, {"D": 256, "window": (100, 0), "softcap": 30.0}),
         (H100, {"backend": "flash", "L": 1, "S": 8192, "D": 128}),
         (A100, {"backend": "flash", "dropout_p": 0.1, "attn_mask": Meta((1024,), "bool")}),
-        (RTX_3090, {"backend": "math", "dtype": "float32"}),
+        pytest.param(RTX_3090, {"backend": "math", "dtype": "float32"}, marks=pytest.mark.slow),
     ],
-    ids=["hopper 128", "hopper 64", "decoding", "sm_80", "sm_86"],
+    ids=["hopper 128", "hopper 64", "hopper 256", "decoding", "sm_80", "sm_86"],
 )
 def test_the_assembler_has_no_complaint(device, options):
     """It would warn of wgmma that it has serialised, or of a register limit that it ignores."""

@@ -96,8 +96,6 @@ def test_flash_with_less_shared_memory(device, D):
 @pytest.mark.parametrize("dropout_p", [0, 0.1])
 def test_each_side_of_every_tiling(where, D, dropout_p):
     target = target_of(where)
-    if target.name == "hopper" and D > 128:
-        pytest.skip("too wide for this kernel")
     for L, S in [(32, 2049), (33, 511), (65, 384), (129, 385), (384, 128), (385, 129)]:
         target.check(attention.arguments((1, 3), L, S, D, dropout_p=dropout_p, **CAUSAL))
 

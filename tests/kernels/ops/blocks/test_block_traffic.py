@@ -126,7 +126,7 @@ def test_a_gradient_that_is_not_needed_is_not_computed(monkeypatch):
     for name in everything:
         (alone,) = pullback(out, needs=[name]).values()
         np.testing.assert_allclose(alone, everything[name], rtol=1e-12)
-    assert asked == [(True, True, True, False)] * 3 + [(False, False, False, True)]
+    assert asked == [(True, True, True, False, False)] * 3 + [(False, False, False, True, False)]
 
 
 @pytest.mark.parametrize("needs", ["x", ["scale"], ["epsilon"]])

@@ -48,6 +48,7 @@ def test_two_ranks_under_gloo_match_one_process(name, subject, tmp_path):
 
 
 @pytest.mark.parametrize("transport", ["gloo", pytest.param("nccl", marks=backends.GPU_MARKS)])
+@pytest.mark.slow
 def test_the_example_starts_with_torchrun(transport):
     ranks = min(torch.cuda.device_count(), 2) if transport == "nccl" else 2
     torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
