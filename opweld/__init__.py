@@ -20,9 +20,20 @@ _NAMES = {
     "vjp": "runtime.vjp",
 }
 _GENERATED_MODULES = ("infer_meta", "raw")
-_MODULES = ("cli", "codegen", "generated", "kernels", "nn", "primitives", "runtime", "testing")
+_MODULES = (
+    "cli",
+    "codegen",
+    "generated",
+    "jax",
+    "kernels",
+    "nn",
+    "primitives",
+    "runtime",
+    "testing",
+)
 
 if TYPE_CHECKING:
+    from . import jax as jax
     from . import nn as nn
     from . import primitives as primitives
     from . import testing as testing

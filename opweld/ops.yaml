@@ -21,6 +21,7 @@ ops:
       mask: True keeps. It broadcasts to `x`.
       fill_value: The score of a hidden position. It is not scaled.
     keyword_only: [fill_value, scale]
+    independent: [B]
     kernel: kernels.ops.softmax.forward
     reference: kernels.ops.softmax.reference
     backward: fused_scale_mask_softmax_grad
@@ -47,6 +48,7 @@ ops:
     require:
       - 0 <= p <= 1
     random: training and p > 0
+    independent: [B]
     kernel: kernels.ops.softmax.forward
     reference: kernels.ops.softmax.dropout_reference
     backward: fused_scale_mask_softmax_dropout_grad
@@ -77,6 +79,7 @@ ops:
     require:
       - 0 <= p <= 1
     random: training and p > 0
+    independent: [B]
     kernel: kernels.ops.softmax.forward
     reference: kernels.ops.softmax.tril_reference
     backward: fused_scale_tril_softmax_mask_scale_grad
@@ -108,6 +111,7 @@ ops:
     random: training and dropout_rate > 0
     aliases: &mode_aliases
       downgrade_in_infer: downscale_in_infer
+    independent: [B, H]
     kernel: kernels.ops.pointwise.forward
     reference: kernels.ops.pointwise.activation_reference
     backward: fused_dropout_act_bias_grad
@@ -133,6 +137,7 @@ ops:
       - 0 <= dropout_rate <= 1
     random: training and dropout_rate > 0
     aliases: *mode_aliases
+    independent: [B, H]
     kernel: kernels.ops.pointwise.forward
     reference: kernels.ops.pointwise.residual_reference
     backward: fused_residual_dropout_bias_grad
@@ -165,6 +170,7 @@ ops:
       - ln_epsilon >= 0
     random: training and dropout_rate > 0
     aliases: *mode_aliases
+    independent: [B]
     kernel: kernels.ops.norm.forward
     reference: kernels.ops.norm.reference
     backward: fused_bias_dropout_residual_layer_norm_grad
@@ -188,8 +194,8 @@ ops:
     output:
       out: R[*X]
       normalized: R[*X]
-      mean: acc(T)[*x.shape[:begin_norm_axis]]
-      inv_std: acc(T)[*x.shape[:begin_norm_axis]]
+      mean: acc(T)[*B]
+      inv_std: acc(T)[*B]
     describe:
       y: The residual.
       scale: Flat, however many axes are normalised.
@@ -199,11 +205,13 @@ ops:
       normalized: present(y)
       mean: not present(y)
     let:
+      B: X[:begin_norm_axis]
       H: prod(x.shape[begin_norm_axis:])
     require:
       - -x.ndim <= begin_norm_axis < x.ndim
       - epsilon >= 0
     autocast: keep  # The result may be the residual stream, and so may either input.
+    independent: [B]
     kernel: kernels.ops.norm.skip_forward
     reference: kernels.ops.norm.skip_reference
     backward: skip_layernorm_grad
@@ -687,6 +695,7 @@ ops:
       - rule: len(B) > 0 and H == B[-1]
         means: one of `sinks` for each head (axis -3)
     random: dropout_p > 0
+    independent: [B = Q = K = V = H]
     kernel: &attention_kernels
       hopper: kernels.ops.attention.plan
       flash: kernels.ops.attention.plan
@@ -762,6 +771,7 @@ ops:
       cu_seqlens_k: 0 <= cu_seqlens_k <= S
     sorted: [cu_seqlens_q, cu_seqlens_k]
     random: dropout_p > 0
+    independent: [H = G]
     kernel: *attention_kernels
     reference: kernels.ops.attention.varlen_forward
     backward: varlen_attention_grad

@@ -3,4 +3,4 @@
 
 from opweld.runtime.abi import require_abi
 
-require_abi(3, __file__, digest="12a6fc42001c5e5e8282681de971bace")
+require_abi(3, __file__, digest="b216788f6a44b5ae34a59eafa1750e8b")

@@ -321,6 +321,7 @@ def skip_layernorm(
         T in (float16, bfloat16, float32, float64)
         R in (T, acc(T))
         W in (T, acc(T))
+        B = X[:begin_norm_axis]
         H = prod(x.shape[begin_norm_axis:])
         -x.ndim <= begin_norm_axis < x.ndim
         epsilon >= 0

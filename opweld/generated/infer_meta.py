@@ -484,6 +484,7 @@ def skip_layernorm(
             begin_norm_axis=begin_norm_axis,
             x=x,
         )
+        B = _check.bind("B", X[:begin_norm_axis], "X[:begin_norm_axis]")
         H = _check.bind("H", _rules.prod(x.shape[begin_norm_axis:]), "x", x)
         if y is not None:
             _check.shape("y", y, "[*X]", X)
@@ -494,12 +495,8 @@ def skip_layernorm(
         return _outputs.SkipLayernormOutputs(
             out=_check.output("out", X, R),
             normalized=_check.output("normalized", X, R) if y is not None else None,
-            mean=_check.output(
-                "mean",
-                x.shape[:begin_norm_axis],
-                _rules.acc(T),
-            ) if y is None else None,
-            inv_std=_check.output("inv_std", x.shape[:begin_norm_axis], _rules.acc(T)),
+            mean=_check.output("mean", B, _rules.acc(T)) if y is None else None,
+            inv_std=_check.output("inv_std", B, _rules.acc(T)),
         )
 
 

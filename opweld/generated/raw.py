@@ -633,13 +633,14 @@ def skip_layernorm(
     Returns:
         out: R[*X].
         normalized: R[*X], only if present(y), intermediate.
-        mean: acc(T)[*x.shape[:begin_norm_axis]], only if not present(y), intermediate.
-        inv_std: acc(T)[*x.shape[:begin_norm_axis]], intermediate.
+        mean: acc(T)[*B], only if not present(y), intermediate.
+        inv_std: acc(T)[*B], intermediate.
 
     Where:
         T in (float16, bfloat16, float32, float64)
         R in (T, acc(T))
         W in (T, acc(T))
+        B = X[:begin_norm_axis]
         H = prod(x.shape[begin_norm_axis:])
         -x.ndim <= begin_norm_axis < x.ndim
         epsilon >= 0
@@ -670,8 +671,8 @@ def skip_layernorm_grad(
         scale: W[H], optional. Flat, however many axes are normalised.
         bias: W[H], optional, a `Meta` will do.
         normalized: R[*X], only if present(y).
-        mean: acc(T)[*x.shape[:begin_norm_axis]], only if not present(y).
-        inv_std: acc(T)[*x.shape[:begin_norm_axis]].
+        mean: acc(T)[*B], only if not present(y).
+        inv_std: acc(T)[*B].
         out_grad: R[*X]. The gradient of `out`.
         epsilon: float = 1e-05.
         begin_norm_axis: int = -1.
@@ -687,6 +688,7 @@ def skip_layernorm_grad(
         T in (float16, bfloat16, float32, float64)
         R in (T, acc(T))
         W in (T, acc(T))
+        B = X[:begin_norm_axis]
         H = prod(x.shape[begin_norm_axis:])
         -x.ndim <= begin_norm_axis < x.ndim
         epsilon >= 0

@@ -116,16 +116,18 @@ def _explained(
     checked: Checked,
     device: Device | None,
 ) -> Explanation:
+    _, draws = op.check_attributes(*attributes)
+    reason = "a mask follows its own random state" if draws else "it has no independent axes"
+    looping = [f"`vmap` would be a loop: {reason}"] if draws or not op.independent else []
     if device is None:
         planner.check_on_cpu(op, attributes)
         note = "the CUDA kernel was passed over: the inputs are in host memory"
-        return Explanation(op.name, "numpy", "the CPU", op.reference, (), (note,))
+        return Explanation(op.name, "numpy", "the CPU", op.reference, (), (note, *looping))
     inputs = {name: operand for name, operand in zip(op.inputs, operands, strict=True) if operand}
-    _, draws = op.check_attributes(*attributes)
     _, call, plan, copies = planner.plan_for(
         op, inputs, attributes, draws, checked, device, framework.deterministic()
     )
     copied = (f"`{name}` is copied first: the kernel cannot index its layout" for name in copies)
-    notes = (*plan.notes, *copied)
+    notes = (*plan.notes, *copied, *looping)
     kernel = None if isinstance(op.kernel, str) else call.attributes[BACKEND]
     return Explanation(op.name, "cuda", device.name, plan.source.name, plan.launches, notes, kernel)

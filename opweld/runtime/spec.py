@@ -35,6 +35,15 @@ class AttributeType(NamedTuple):
     optional: bool = False
 
 
+class Place(NamedTuple):
+    """Where a tensor has a size or a shape."""
+
+    symbol: str
+    after: int | None
+    """How many axes follow it. None if the tensor starts with it, whatever follows."""
+    broadcasts: bool = False
+
+
 @dataclass(frozen=True)
 class Gradient(Generic[_Op]):
     op: _Op
@@ -61,6 +70,8 @@ class OpSpec:
     """Each dtype symbol's choices."""
     shapes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """See `Call.shapes`."""
+    independent: tuple[Mapping[str, Place], ...] = ()
+    """For each size or shape along which results are independent, the tensors that have it."""
     optional: tuple[str, ...] = ()
     conditional: tuple[str, ...] = ()
     """The tensors that have a `when`."""

@@ -19,6 +19,7 @@ from .coverage import choices_of, untried
 from .dry_run import dry_run_body
 from .faults import Fault, shown
 from .gradients import check_gradients
+from .independence import check_independence
 from .kernel_checks import Outcome, assemble, check_kernels, combined, compile_ahead
 from .libraries import Subject
 from .results import Kernels, Result
@@ -151,6 +152,7 @@ def _check_references(case: Case) -> set[str]:
     """Gives the inputs whose gradient was shown right."""
     confirmed: set[str] = set()
     outputs = case.reference(case.op, case.inputs)
+    check_independence(case)
     for grads in case.output_grads(outputs):
         if case.op.gradient:
             case.reference(case.op.gradient.op, {**case.inputs, **outputs, **grads})

@@ -44,3 +44,13 @@ def python(*args, cwd, path=ROOT):
         text=True,
         check=False,
     )
+
+
+def on_two_ranks(script, argument):
+    """Run a script twice at once, with its rank and this argument. Both must succeed."""
+    environment = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}"}
+    ranks = [
+        subprocess.Popen([sys.executable, script, str(rank), argument], env=environment)
+        for rank in range(2)
+    ]
+    assert [rank.wait(300) for rank in ranks] == [0, 0]

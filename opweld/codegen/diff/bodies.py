@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from ...runtime.abi import AUTO, BACKEND
+from ..frontend.independence import independent_groups
 from ..ir.ops import Op
 from .calls import Change, breaking, compatible, unproven
 from .signatures import spellings
@@ -25,6 +26,8 @@ def compare_bodies(old: Op, new: Op, renamed: Mapping[str, str]) -> Iterator[Cha
         if (rule := values.get(renamed.get(tensor.name, ""))) and rule != tensor.values:
             text = f"`{tensor.name}` must now have {rule}"
             yield unproven(text, "every old value does")
+    if len(independent_groups(new)) < len(independent_groups(old)):
+        yield compatible("it has fewer independent axes, so `vmap` and sharding may be slower")
     rising = {tensor.name for tensor in new.inputs if tensor.is_sorted}
     for tensor in old.inputs:
         if renamed.get(tensor.name) in rising and not tensor.is_sorted:

@@ -50,6 +50,7 @@ def _forward_entry(op: Op) -> dict[str, Any]:
         ],
         "values": {tensor.name: tensor.values.text for tensor in op.inputs if tensor.values},
         "sorted": Inline(tensor.name for tensor in op.inputs if tensor.is_sorted),
+        "independent": Inline(map(" = ".join, op.independent)),
         "random": op.random and op.random.text,
         "aliases": {
             **dict.fromkeys(op.aliases, op.name),

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from ..frontend.independence import Group as Symbols
+from ..frontend.independence import independent_groups, place_in
 from ..ir.ops import Attribute, DType, Expr, Gradient, Op, Tensor, Value
 from ..source.names import cpp_name
 from .checks import structural_attributes
@@ -35,6 +37,7 @@ def op_descriptor(op: Op, forward: Op, library: str) -> Code:
         "intermediate": _names(output for output in op.outputs if output.intermediate),
         "dtypes": _table((name, tuple_of(map(_dtype, choices))) for name, choices in op.dtypes),
         "shapes": None if op.composite else _shapes(op, forward),
+        "independent": _independent(op, forward),
         "random": "True" if op.random else None,
         "returns_all": "True" if op.returns == "all" else None,
         "autocast": None if op.autocast == "lower" else literal(op.autocast),
@@ -64,6 +67,25 @@ def _shapes(op: Op, forward: Op) -> Code | None:
         return f"{op.gradient.op.name}.shapes"
     tensors = (*op.inputs, *op.outputs, *forward.outputs)
     return _mapping({tensor.name: tuple(map(str, tensor.dims)) for tensor in tensors}.items())
+
+
+def _independent(op: Op, forward: Op) -> Code | None:
+    if not (groups := independent_groups(forward)):
+        return None
+    if op.gradient:
+        return f"{op.gradient.op.name}.independent"
+    tensors = {tensor.name: tensor for tensor in (*op.inputs, *op.outputs, *forward.outputs)}
+
+    def places(group: Symbols) -> Code:
+        found = ((name, place_in(tensor, group, forward)) for name, tensor in tensors.items())
+        codes = (
+            (name, call("Place", *map(literal, at if at[2] else at[:2])))
+            for name, at in found
+            if at
+        )
+        return _table(codes) or ""
+
+    return tuple_of(map(places, groups))
 
 
 def _sources(gradient: Gradient) -> Iterable[tuple[str, Value]]:

@@ -82,6 +82,7 @@ _IMPORTS: tuple[dict[str, tuple[str, str]], ...] = (
         "AttributeType": ("opweld.runtime.spec", "AttributeType"),
         "DType": ("opweld.runtime.spec", "DType"),
         "Gradient": ("opweld.runtime.spec", "Gradient"),
+        "Place": ("opweld.runtime.spec", "Place"),
     },
     {
         f"_{name}": (".", f"{name} as _{name}")

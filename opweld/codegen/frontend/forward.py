@@ -18,6 +18,7 @@ from . import expressions, keys
 from .aliases import read_aliases
 from .attributes import is_attribute, read_attribute
 from .expressions import Kind, Symbol
+from .independence import read_independent
 from .kernels import function_path, read_kernel, read_layouts
 from .requirements import read_requirements
 from .tensors import TensorSyntax, parse_tensor, read_dtype
@@ -156,6 +157,7 @@ class _Reader:
         if len(marked) == len(everything) and args and outputs:
             self._check_signature(op)
             op = with_values(read_aliases(op, fields, self.names), fields, self.scope)
+            op = replace(op, independent=read_independent(op, fields, self.scope))
         clean = self.report.errors == self.errors_before
         # An argument whose type cannot be read may have been meant as a tensor.
         tensors = tuple(name for name in args if not attributes.get(name))

@@ -91,6 +91,11 @@ FORWARD = {
     "kernel": _KERNEL,
     "reference": _REFERENCE,
     "layout": _LAYOUT,
+    "independent": Key(
+        "list",
+        "The sizes and shapes along which results do not depend on each other, so that the op can "
+        "be sharded and `vmap` is one call. `A = B` says that two name the same axes.",
+    ),
     "flops": _FLOPS,
     "compute": Key(
         "text",
@@ -160,9 +165,9 @@ FUNCTION_BODY = ("kernel", "reference")
 """The keys that another kind of body replaces."""
 
 OTHER_BODIES = {
-    "compute": (*FUNCTION_BODY, "infer_meta", "layout", "composite", "attention"),
-    "attention": (*FUNCTION_BODY, "infer_meta", "composite"),
-    "composite": (*FUNCTION_BODY, "layout", "flops", "backward"),
+    "compute": (*FUNCTION_BODY, "infer_meta", "layout", "composite", "attention", "independent"),
+    "attention": (*FUNCTION_BODY, "infer_meta", "composite", "independent"),
+    "composite": (*FUNCTION_BODY, "layout", "flops", "backward", "independent"),
 }
 """Each other kind of body, to the keys that cannot go with it."""
 

@@ -190,6 +190,8 @@ class Op:
     """The same for an `attention` op, and for its gradient op."""
     composite: str = ""
     """The function that is the body of a composite op, which has no `kernel` or `reference`."""
+    independent: tuple[tuple[str, ...], ...] = ()
+    """What its `independent` lists."""
     flops: Expr | None = None
     autocast: str = "lower"
     """`keep` if autocast must not lower the precision of any input."""

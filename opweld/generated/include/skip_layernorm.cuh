@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct SkipLayernormParams {
-  static constexpr int kBytes = 680;
+  static constexpr int kBytes = 704;
 
   typename Variant::x x;  // T[*X]
   typename Variant::y y;  // R[*X]
@@ -15,13 +15,14 @@ struct SkipLayernormParams {
   typename Variant::bias bias;  // W[H]
   typename Variant::out out;  // R[*X]
   typename Variant::normalized normalized;  // R[*X]
-  typename Variant::mean mean;  // acc(T)[*x.shape[:begin_norm_axis]]
-  typename Variant::inv_std inv_std;  // acc(T)[*x.shape[:begin_norm_axis]]
+  typename Variant::mean mean;  // acc(T)[*B]
+  typename Variant::inv_std inv_std;  // acc(T)[*B]
   double epsilon;  // float = 1e-05
   opweld::Index begin_norm_axis;  // int = -1
 
   struct Sizes {
     opweld::Size X;  // the product of its axes
+    opweld::Size B;  // X[:begin_norm_axis]
     opweld::Size H;  // prod(x.shape[begin_norm_axis:])
   } sizes;
   opweld::Frame frame;

@@ -7,13 +7,13 @@
 
 template <class Variant>
 struct SkipLayernormGradParams {
-  static constexpr int kBytes = 952;
+  static constexpr int kBytes = 976;
 
   typename Variant::x x;  // T[*X]
   typename Variant::scale scale;  // W[H]
   typename Variant::normalized normalized;  // R[*X]
-  typename Variant::mean mean;  // acc(T)[*x.shape[:begin_norm_axis]]
-  typename Variant::inv_std inv_std;  // acc(T)[*x.shape[:begin_norm_axis]]
+  typename Variant::mean mean;  // acc(T)[*B]
+  typename Variant::inv_std inv_std;  // acc(T)[*B]
   typename Variant::out_grad out_grad;  // R[*X]
   typename Variant::sum_grad sum_grad;  // T[*X]
   typename Variant::scale_grad scale_grad;  // W[H]
@@ -24,6 +24,7 @@ struct SkipLayernormGradParams {
 
   struct Sizes {
     opweld::Size X;  // the product of its axes
+    opweld::Size B;  // X[:begin_norm_axis]
     opweld::Size H;  // prod(x.shape[begin_norm_axis:])
   } sizes;
   opweld::Frame frame;

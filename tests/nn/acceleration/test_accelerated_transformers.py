@@ -3,10 +3,7 @@
 import copy
 import logging
 import operator
-import os
 import pickle
-import subprocess
-import sys
 from pathlib import Path
 
 import peft
@@ -19,7 +16,7 @@ from transformers.models.llama import modeling_llama
 import opweld
 from opweld.nn.acceleration.logits import Logits
 from support.acceleration import assert_same, batch, gradients, ops_called, step, tiny, twins
-from support.libraries import ROOT
+from support.libraries import on_two_ranks
 
 ATTENTION, HEAD, MLP = "scaled_dot_product_attention", "linear_cross_entropy", "glu_with_gradients"
 DECODER = {"fused_rms_norm", "rotary_embedding", HEAD}
@@ -210,13 +207,7 @@ def test_torch_compile():
 
 
 def test_ddp_and_fsdp2_on_two_ranks(tmp_path):
-    script = Path(__file__).with_name("data_parallel.py")
-    environment = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}"}
-    ranks = [
-        subprocess.Popen([sys.executable, script, str(rank), tmp_path / "store"], env=environment)
-        for rank in range(2)
-    ]
-    assert [rank.wait(300) for rank in ranks] == [0, 0]
+    on_two_ranks(Path(__file__).with_name("data_parallel.py"), tmp_path / "store")
 
 
 def test_nothing_else_changes(tmp_path):

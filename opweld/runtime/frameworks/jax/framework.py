@@ -15,7 +15,7 @@ from ...op import Op
 from ...plan import Operand, dense
 from ...protocol import Framework, Gpu, Handler, Layout, Runner, State, Tensors, foreign_layout
 from ...spec import Attributes, Mask, OpSpec
-from . import keys
+from . import explicit, keys
 from .gradients import differentiate
 from .primitives import JaxPrimitives
 from .staging import stage, varying_alike
@@ -31,6 +31,8 @@ class JaxFramework(Framework):
         return "a JAX device"
 
     def handler(self, tensors: Tensors) -> Handler | None:
+        if any(map(explicit.is_sharded, tensors)):
+            return self._shard
         return self._differentiate if any(self.needs_gradient(tensors)) else None
 
     def describe(self, tensors: Tensors, key: list[Any]) -> list[int]:
@@ -62,17 +64,20 @@ class JaxFramework(Framework):
         """All that InferMeta does not check."""
         check_inputs(op, self, tensors)
         for name, tensor in zip(op.inputs, tensors, strict=True):
-            if self.owns(tensor) and any(
-                axes is not None for axes in jax.typeof(tensor).sharding.spec
-            ):
+            if explicit.is_sharded(tensor):
                 raise ValueError(
                     f"{op.name}: `{name}` is sharded over an explicit mesh axis "
-                    f"({jax.typeof(tensor)}). Call the op inside `jax.shard_map`"
+                    f"({jax.typeof(tensor)}). Call the op's own function, or use `jax.shard_map`"
                 )
 
     def needs_gradient(self, tensors: Tensors) -> Mask:
         """Any trace may be differentiated later."""
         return tuple(isinstance(tensor, jax.core.Tracer) for tensor in tensors)
+
+    def _shard(self, op: Op, tensors: Tensors, attributes: Attributes, generator: Any) -> Tensors:
+        if op.body:  # Its products are JAX's own, and each of its inner ops comes here.
+            return op.run(self, tensors, attributes, generator, op.public)
+        return explicit.call(self, op, tensors, attributes, generator)
 
     def _differentiate(
         self, op: Op, tensors: Tensors, attributes: Attributes, generator: Any

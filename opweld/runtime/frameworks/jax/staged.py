@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -59,6 +59,21 @@ class Staged:
             Meta([outputs[name].shape[axis] for axis in order], outputs[name].dtype)
             for name, order in self.results.items()
         ]
+
+    def resized(self, shapes: Mapping[str, tuple[int, ...]]) -> Staged:
+        """The call with these shapes for its inputs. Any further axes lie outermost in memory."""
+        named = zip(self.op.inputs, self.metas, strict=True)
+        metas = {
+            name: meta and Meta(shapes.get(name, meta.shape), meta.dtype) for name, meta in named
+        }
+        orders = tuple(
+            (
+                name,
+                memory_order(len(shapes.get(name, order)), tuple(at - len(order) for at in order)),
+            )
+            for name, order in self.orders
+        )
+        return replace(self, metas=tuple(metas.values()), orders=orders)
 
     def left_out(self, name: str) -> ValueError:
         return ValueError(

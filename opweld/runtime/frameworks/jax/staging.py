@@ -9,14 +9,14 @@ from itertools import compress
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
 from ...meta import Meta
 from ...op import Op
 from ...plan import memory_order
-from . import cpu, gpu
+from . import cpu, gpu, partitioning
+from .batching import batch
 from .staged import Staged, from_memory, to_memory
 
 BODIES: dict[str, Callable[..., Sequence[Any]]] = {"cpu": cpu.run, "cuda": gpu.launch}
@@ -117,23 +117,13 @@ def _lower(context: mlir.LoweringRuleContext, *operands: Any, call: Staged) -> A
             f"{call.op.name}: can be compiled for a CPU or a CUDA GPU, "
             f"not for {' and '.join(platforms)}"
         )
+    if partitioning.applies(context, call):
+        return partitioning.lower(BODIES[platforms[0]], context, operands, call)
     return mlir.lower_fun(partial(BODIES[platforms[0]], call))(context, *operands)
 
 
-def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, call: Staged) -> Any:
-    """A loop. A declaration does not say that rows are independent, and a mask follows its key."""
-    mapped = {
-        i: jnp.moveaxis(operand, axis, 0)
-        for i, (operand, axis) in enumerate(zip(operands, axes, strict=True))
-        if axis is not None
-    }
-    results = jax.lax.map(
-        lambda one: _primitive.bind(
-            *(one.get(i, operand) for i, operand in enumerate(operands)), call=call
-        ),
-        mapped,
-    )
-    return results, [0] * len(results)
+def _bind(operands: Sequence[Any], call: Staged) -> Any:
+    return _primitive.bind(*operands, call=_shared(call))
 
 
 def _refuse_derivative(primals: object, tangents: object, *, call: Staged) -> Any:
@@ -166,6 +156,7 @@ def _drop_unused(used: list[bool], *more: Any) -> tuple[list[bool], Any]:
 _primitive.def_impl(partial(xla.apply_primitive, _primitive))
 _primitive.def_abstract_eval(_types)
 mlir.register_lowering(_primitive, _lower)
-batching.primitive_batchers[_primitive] = _batch
+partitioning.ask_for_mesh(_primitive)
+batching.primitive_batchers[_primitive] = partial(batch, _bind)
 ad.primitive_jvps[_primitive] = _refuse_derivative
 partial_eval.dce_rules[_primitive] = _drop_unused

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor, is_grad_enabled
@@ -12,7 +13,7 @@ from ...op import Op
 from ...protocol import Framework, Handler, Runner, State, Tensors
 from ...random import RandomState
 from ...spec import Attributes, Mask, OpSpec
-from . import autocast, autograd, internals, kernels, library, modes
+from . import autocast, autograd, dtensor, internals, kernels, library, modes
 from .arrays import TorchArrays
 from .internals import (
     any_requires_grad,
@@ -60,6 +61,9 @@ class TorchFramework(TorchArrays):
     ) -> Tensors:
         """A call under autocast, a tracer, a transform or a mode. Autocast alone stays eager."""
         tensors, framework = autocast.cast(op, tensors), self
+        if not isinstance(op, Composite) and (mesh := dtensor.mesh_of(op.name, tensors)):
+            draw = partial(self._visible_state, op, generator=generator)
+            return dtensor.call(op, self, mesh, tensors, attributes, draw)
         is_seen = modes.needs_dispatcher(tensors)
         if is_seen and not isinstance(op, Composite):
             return self._dispatch(op, tensors, attributes, generator)

@@ -1,4 +1,4 @@
-"""What a registered op does below autograd: on real tensors, on fake ones, and under vmap."""
+"""What a registered op does below autograd: on real tensors, and on fake ones."""
 
 from __future__ import annotations
 
@@ -74,28 +74,6 @@ def fake(op: Op, call: Operands, wanted: tuple[bool, ...]) -> list[Any]:
         else None
         for name in op.output_names
     ]
-
-
-def batched(overload: Any, info: Any, axes: Sequence[Any], *args: Any) -> tuple[Any, Any]:
-    """One call for each sample: a declaration does not say which axes are independent."""
-    if not info.batch_size:
-        raise ValueError(f"{overload.name()}: vmap needs at least one sample")
-    samples = [
-        overload(
-            *(
-                arg.select(axis, i) if isinstance(axis, int) else arg
-                for arg, axis in zip(args, axes, strict=True)
-            )
-        )
-        for i in range(info.batch_size)
-    ]
-    if not isinstance(samples[0], tuple):
-        return (None, None) if samples[0] is None else (torch.stack(samples), 0)
-    outputs = tuple(
-        None if results[0] is None else torch.stack(results)
-        for results in zip(*samples, strict=True)
-    )
-    return outputs, tuple(None if output is None else 0 for output in outputs)
 
 
 def device(op: Op, tensors: Tensors) -> torch.device:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ...op import Op
-from . import autocast, flops, gradient, internals, kernels
+from . import autocast, batching, flops, gradient, internals, kernels
 from .overload import Overload
 from .schema import Schema
 
@@ -95,7 +95,7 @@ class Registered:
         autograd = gradient.kernel(op, entry, self.saving, backward)
         library.impl(overload, autograd, "Autograd", with_keyset=True)
         torch.library.register_fake(overload, kernel(partial(kernels.fake, op)), lib=library)
-        torch.library.register_vmap(overload, partial(kernels.batched, overload), lib=library)
+        torch.library.register_vmap(overload, partial(batching.rule, op, entry), lib=library)
         if op.flops:
             flops.register(op, self.schema, overload.overloadpacket)
         if not op.gradient_of:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor, distributed
 from ...meta import Size
 from ...protocol import EagerPrimitives, Group, State, Tensors
 from ...random import MULTIPLIER, RandomState, fold, increment
-from . import groups, internals, modes
+from . import dtensor, groups, internals, modes
 from .random import TensorState, from_tensor
 
 _SUM_GROUPS = 128
@@ -77,6 +78,8 @@ class TorchPrimitives(EagerPrimitives):
     def linear_loss(self, loss: Any, tensors: Tensors) -> Tensor:
         from .linear_loss import apply  # It is built on this class.
 
+        if mesh := dtensor.mesh_of("linear_loss", tensors):
+            return dtensor.linear_loss(loss, mesh, tensors, partial(apply, loss))
         return apply(loss, tensors)
 
     def ones(self, like: Tensor) -> Tensor:
