@@ -49,6 +49,19 @@ def _attention(batch, length, dtype):
     )
 
 
+def _packed(batch, length, dtype):
+    tokens = batch * length
+    found = _normal(dtype, query=(tokens, 4, 8), key=(tokens, 2, 8), value=(tokens, 2, 8), sinks=4)
+    offsets = np.arange(batch + 1, dtype=np.int32) * length
+    found |= {
+        "cu_seqlens_q": offsets,
+        "cu_seqlens_k": offsets,
+        "max_seqlen_q": 5,
+        "max_seqlen_k": 5,
+    }
+    return found | {"window": (2, 1), "softcap": 2.0, "return_lse": True, "deterministic": True}
+
+
 def _normal(dtype, **shapes):
     rng = np.random.default_rng(0)
     return {name: (rng.standard_normal(shape) / 2).astype(dtype) for name, shape in shapes.items()}
@@ -85,6 +98,7 @@ COMPOSITES = {
 _ARGUMENTS = {
     **{case.name: functools.partial(_row, case) for case in CASES},
     "scaled_dot_product_attention": _attention,
+    "varlen_attention": _packed,
     **model_ops.KERNELS,
     **COMPOSITES,
 }

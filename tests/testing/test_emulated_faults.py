@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import opweld
-from opweld.testing import libraries
+from opweld.testing import checks, libraries
 from support.backends import Emulated, needs_nvrtc
 from support.libraries import change, without_gpu
 from support.planning import RTX_3090
@@ -50,7 +50,8 @@ def test_a_fault_is_located(gain, statement, message):
     assert excerpt.endswith(statement)
 
 
-def test_a_persistent_block_that_takes_only_one_turn(gain, command):
+def test_a_persistent_block_that_takes_only_one_turn(gain, command, monkeypatch):
+    monkeypatch.setattr(checks, "shrink", lambda spec, fault, _: (spec, fault))  # That takes long.
     source, loop = gain / "kernels" / "gain.cu", "for (; row.exists(); row.advance()) {"
     source.write_text("if (row.exists()) {".join(source.read_text().rsplit(loop, 1)))
     outcome = command("test", "--calls=1")

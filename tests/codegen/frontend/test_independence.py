@@ -70,5 +70,11 @@ def test_opweld_test_finds_one_that_is_not(gain, command):
     )
     assert command("gen").status == 0
     body = gain / "kernels" / "gain.py"
-    body.write_text(f"{body.read_text()}\n\ndef reference(x, **_):\n    return x * x.size\n")
+    scaled = (
+        "\n\ndef reference(x, weight, alpha):\n    return x * weight * x.size\n"
+        "\n\ndef reference_grad(x, weight, y_grad):\n"
+        "    sums = (y_grad * x).reshape(-1, len(weight)).sum(0)\n"
+        "    return y_grad * weight * x.size, sums * x.size\n"
+    )
+    body.write_text(body.read_text() + scaled)
     assert "so that axis is not independent" in command("test", "--no-kernels").out

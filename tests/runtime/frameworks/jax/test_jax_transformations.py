@@ -202,8 +202,8 @@ def test_sharded_arrays_outside_shard_map(on_cpu):
     want = step(*arguments)
     assert_close(step(*placed(AxisType.Auto, P("ranks"))), want)
     assert_close(step(*placed(AxisType.Explicit, P())), want)
-    with pytest.raises(ValueError, match=r"`x` is sharded .* inside `jax.shard_map`"):
-        step(*placed(AxisType.Explicit, P("ranks")))
+    with pytest.raises(ValueError, match=r"`x` is sharded .* Call the op's own function"):
+        opweld.raw.fused_rms_norm(placed(AxisType.Explicit, P("ranks"))[0])
 
 
 def test_other_derivatives_raise(on_cpu):

@@ -71,7 +71,8 @@ def test_gradcheck(device, name):
     options = registered_options(call, device)
 
     def function(*tensors):
-        return getattr(OPS, name)(**dict(zip(call.tensors, tensors, strict=True)), **options)
+        result = getattr(OPS, name)(**dict(zip(call.tensors, tensors, strict=True)), **options)
+        return tuple(output for output in as_tuple(result) if output is not None)
 
     torch.autograd.gradcheck(function, [*call.tensors.values()], fast_mode=True)
 
