@@ -116,4 +116,8 @@ batching.fancy_primitive_batchers[_boundary] = _batch
 # JAX 0.10 keeps the rule in the first table, and later releases in the second.
 _rules: Any = ad.primitive_transposes
 _rules = private_ad.fancy_transposes if shard_map_p in private_ad.fancy_transposes else _rules
-_rules[shard_map_p] = _noting_axes(_rules[shard_map_p])
+# JAX 0.12 copies it to a second primitive, the first time that it differentiates a `shard_map`.
+_rule = _rules[shard_map_p]
+_rules.update(
+    {primitive: _noting_axes(_rule) for primitive in _rules if _rules[primitive] is _rule}
+)

@@ -1,5 +1,8 @@
 """Tensor parallelism over each kind of named axis, held to one device."""
 
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -70,6 +73,23 @@ def test_one_function_is_differentiated_inside_the_map_and_outside(over_ranks, w
     assert_close(inside(), stacked(FEEDFORWARD, want))
     assert_close(jax.jit(jax.grad(outside))(leaves), want)
     assert_close(inside(), stacked(FEEDFORWARD, want))
+
+
+def test_a_map_may_be_differentiated_before_any_group_is_used():
+    program = """
+import jax, jax.numpy as jnp
+from jax.sharding import AxisType, Mesh, PartitionSpec as P
+jax.config.update("jax_num_cpu_devices", 2)
+mesh = Mesh(jax.devices("cpu"), ("ranks",), axis_types=(AxisType.Auto,))
+def gradient(f):
+    mapped = jax.shard_map(f, mesh=mesh, in_specs=P("ranks"), out_specs=P(), check_vma=False)
+    return jax.jit(jax.grad(lambda x: mapped(x).sum()))(jnp.ones(2))
+gradient(lambda x: jax.lax.psum(x, "ranks"))
+from opweld import primitives
+print(gradient(lambda x: primitives.all_reduce(x, "ranks")))
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout == "[1. 1.]\n", done.stderr
 
 
 def test_an_eager_gradient_inside_a_map_that_tracks_nothing():
