@@ -17,6 +17,7 @@ from . import (
     attention,
     blocks,
     chart,
+    decoding,
     host,
     measure,
     model_ops,
@@ -29,6 +30,7 @@ from . import (
 MODULES = {
     "attention": attention,
     "blocks": blocks,
+    "decoding": decoding,
     "host": host,
     "models": model_ops,
     "variants": variants,

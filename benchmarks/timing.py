@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import statistics
+import time
 from collections.abc import Callable
 
 import torch
@@ -33,6 +34,19 @@ def eager_microseconds(call: Callable[[], object], repeats: int = 9) -> float:
         end.record()
         end.synchronize()
         times.append(1000 * start.elapsed_time(end))
+    return statistics.median(times[1:])
+
+
+def wall_microseconds(call: Callable[[], object], calls: int = 10, repeats: int = 9) -> float:
+    """The median time of a call by the host's clock, with the wait for the GPU after `calls`."""
+    times = []
+    for _ in range(repeats + 1):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        torch.cuda.synchronize()
+        times.append(1e6 * (time.perf_counter() - start) / calls)
     return statistics.median(times[1:])
 
 

@@ -953,3 +953,395 @@ ops:
       <<: *mode_aliases
       fused_multi_head_attention: fused_attention
     composite: kernels.ops.blocks.attention
+
+  - op: append_kv
+    doc: |
+      Write new keys and values into their caches, in place.
+
+      A cache is [B, M, G, D], or with a `block_table` it is [pages, size, G, D]. A position or a page
+      that is out of range raises on a CPU. On a GPU, where the host never reads them, that token is
+      not written.
+    dtypes:
+      T: *floats
+    args:
+      key_cache: T[P, M, G, D]
+      value_cache: T[P, M, G, Dv]
+      key: T[B, L, G, D]
+      value: T[B, L, G, Dv]
+      positions: int32[B]
+      block_table: int32[B, N]
+    output:
+      key_cache_out: T[P, M, G, D]
+      value_cache_out: T[P, M, G, Dv]
+    describe:
+      positions: The slot of each sequence's first new token.
+      block_table: &block_table The pages of each sequence, in order.
+    optional: [block_table]
+    inplace: {key_cache: key_cache_out, value_cache: value_cache_out}
+    let: &slots
+      S: N * M if present(block_table) else M
+    require:
+      - &one_cache_each
+        rule: present(block_table) or P == B
+        means: a cache for each sequence, or a `block_table`
+      - &page_size
+        rule: not present(block_table) or M >= 16 and 1073741824 % M == 0
+        means: pages whose size is a power of two from 16
+    values:
+      positions: 0 <= positions <= S - L
+      block_table: 0 <= block_table < P
+    distinct: [block_table]
+    typical: {B: 16, L: 512, G: 8, D: 128, Dv: 128, P: 4096, M: 16, N: 256}
+    kernel: kernels.ops.caches.append_plan
+    reference: kernels.ops.caches.append_reference
+
+  - op: paged_attention
+    doc: |
+      Attention of each sequence's newest tokens over its cached keys and values.
+
+      The caches are those of `append_kv`, and their unused slots may hold anything. Masks align
+      bottom right. A length or a page that is out of range raises on a CPU. On a GPU, where the host
+      never reads them, that sequence's results are NaN.
+    dtypes:
+      T: *floats
+      Z: [T, float32]
+    args:
+      query: T[B, L, H, D]
+      key_cache: T[P, M, G, D]
+      value_cache: T[P, M, G, Dv]
+      lengths: int32[B]
+      block_table: int32[B, N]
+      is_causal: bool = true
+      scale: float = null
+      window: int[] = null
+      softcap: float = null
+      sinks: Z[H]
+      return_lse: bool = false
+      backend: enum(auto, flash, math) = auto
+    output:
+      out: T[B, L, H, Dv]
+      lse: acc(T)[B, H, L]
+    describe:
+      lengths: &lengths How many keys each sequence has, with those of its new tokens.
+      block_table: *block_table
+      scale: By default, 1 / sqrt(D).
+      window: *window
+      softcap: *softcap
+      sinks: *sinks
+      backend: *backend
+      lse: *lse
+    optional: [block_table, sinks]
+    keyword_only: [is_causal, scale, window, softcap, sinks, return_lse, backend]
+    when:
+      lse: return_lse
+    let: *slots
+    require:
+      - *one_cache_each
+      - *page_size
+      - &cached_heads
+        rule: G == H or G > 0 and H % G == 0
+        means: a number of heads in the cache that divides the number in `query`
+      - *window_rule
+      - *softcap_rule
+    values:
+      lengths: 0 <= lengths <= S
+      block_table: 0 <= block_table < P
+    autocast: keep
+    typical: {B: 16, L: 1, H: 32, G: 8, D: 128, Dv: 128, P: 4096, M: 16, N: 256}
+    independent: [H = G]
+    kernel: &cached_kernels
+      flash: kernels.ops.cached_attention.plan
+      math: kernels.ops.cached_attention.plan
+    reference: kernels.ops.cached_attention.paged_reference
+
+  - op: token_slots
+    doc: |
+      Where the tokens of one call to `fused_multi_transformer` go in its caches.
+
+      What does not fit raises on a CPU. On a GPU its length is -1, and its `is_real` NaN.
+    dtypes:
+      T: *floats
+    args:
+      x: T[B, L, E]
+      slots: int
+      time_step: int32[1]
+      seq_lens: int32[B]
+    output:
+      positions: int32[B]
+      lengths: int32[B]
+      is_real: float32[B, L]
+    describe:
+      x: Only its shape is read.
+      slots: How many keys a sequence may have.
+      is_real: 1 for a token that counts, and 0 for padding or in a row that is skipped.
+    optional: [time_step, seq_lens]
+    require:
+      - L <= slots < 2147483648
+    values:
+      time_step: 0 <= time_step <= slots - L
+      seq_lens: 0 <= seq_lens <= (slots - L if present(time_step) else L)
+    autocast: keep
+    typical: {slots: 4096}
+    kernel: kernels.ops.caches.slots_plan
+    reference: kernels.ops.caches.slots_reference
+
+  - op: rotate_and_cache
+    doc: |
+      Split a layer's queries, keys and values, turn the first two, and write the last two into a cache.
+
+      This is a step of `fused_multi_transformer`, which describes the rotary arguments. The tokens
+      go into the slots from `positions` on, as far as those lie below `lengths` and in the cache.
+    dtypes:
+      T: *floats
+      W: [T, float32]
+    args:
+      qkv: T[B, L, N, D]
+      key_heads: int
+      rotary_embs: W[2, ~B, 1, L, D]
+      cache_kv: T[2, B, key_heads, M, D]
+      positions: int32[B]
+      lengths: int32[B]
+      rotary_emb_dims: int = 0
+      use_neox_rotary_style: bool = false
+      return_kv: bool = true
+    output:
+      query: T[B, L, H, D]
+      kv: T[2, B, key_heads, L, D]
+      cache_kv_out: T[2, B, key_heads, M, D]
+    optional: [rotary_embs, cache_kv, positions, lengths]
+    inplace: {cache_kv: cache_kv_out}
+    keyword_only: [rotary_emb_dims, use_neox_rotary_style, return_kv]
+    when:
+      kv: return_kv
+    returns: all
+    let:
+      H: N - 2 * key_heads
+    require:
+      - 0 <= 2 * key_heads <= N
+      - present(positions) == present(lengths)
+      - &rotary_dims 0 <= rotary_emb_dims <= 2
+      - &rotary_tables
+        rule: rotary_emb_dims == 0 or present(rotary_embs) and rotary_embs.ndim == 5
+        means: "`rotary_embs` of [2, B, 1, L, D] when `rotary_emb_dims` is not 0"
+      - &rotary_width
+        rule: rotary_emb_dims == 0 or D % (2 * rotary_emb_dims) == 0
+        means: a head size that is a multiple of 2 * `rotary_emb_dims`
+    values:
+      positions: 0 <= positions <= (M if present(cache_kv) else 0)
+      lengths: -1 <= lengths <= (M if present(cache_kv) else L)
+    typical: {key_heads: 8, M: 4096}
+    kernel: kernels.ops.caches.rotate_plan
+    reference: kernels.ops.caches.rotate_reference
+
+  - op: decoder_attention
+    doc: "`paged_attention` with a mask, over a cache in the layout of `fused_multi_transformer`."
+    dtypes:
+      T: *floats
+      K: [bool, T, float32]
+    args:
+      query: T[B, L, H, D]
+      cache_kv: T[2, B, G, M, D]
+      lengths: int32[B]
+      attn_mask: K[~B, ~H, ~L, S]
+      is_causal: bool = true
+      backend: enum(auto, flash, math) = auto
+    output:
+      out: T[B, L, H, D]
+    describe:
+      lengths: *lengths
+      attn_mask: It has a column for each of those keys, and may have more.
+      backend: *backend
+    optional: [attn_mask]
+    keyword_only: [is_causal, backend]
+    require:
+      - *cached_heads
+    values:
+      lengths: 0 <= lengths <= (min(M, S) if present(attn_mask) else M)
+    autocast: keep
+    typical: {B: 8, L: 1, H: 32, G: 8, D: 128, M: 4096, S: 4096}
+    independent: [B, H = G]
+    kernel: *cached_kernels
+    reference: kernels.ops.cached_attention.decoder_reference
+
+  - op: decoder_norm
+    doc: |
+      The norm of h = x + bias + residual, times `scale`, plus `shift`.
+
+      This is a step of `fused_multi_transformer`. With `return_sum` it returns (y, h).
+    dtypes:
+      T: *floats
+      W: [T, acc(T)]
+    args:
+      x: T[*B, E]
+      residual: T[*B, E]
+      bias: T[E]
+      scale: W[E]
+      shift: W[E]
+      is_real: float32[*B]
+      norm_type: enum(layernorm, rmsnorm, none) = layernorm
+      epsilon: float = 1e-5
+      return_sum: bool = false
+    output:
+      y: T[*B, E]
+      h: T[*B, E]
+    describe:
+      is_real: It multiplies both results. Where it is 0 they are 0, whatever the inputs hold.
+    optional: [residual, bias, scale, shift, is_real]
+    absent: {scale: 1, is_real: 1}
+    keyword_only: [norm_type, epsilon, return_sum]
+    when:
+      h: return_sum
+    require:
+      - epsilon >= 0
+    autocast: keep
+    compute: |
+      total = x + bias + residual
+      centred = total - mean(total) if norm_type == layernorm else total
+      unit = total if norm_type == none else centred * rsqrt(mean(centred * centred) + epsilon)
+      y = where(is_real == 0, 0, (unit * scale + shift) * is_real)
+      h = where(is_real == 0, 0, total * is_real)
+
+  - op: fused_multi_transformer
+    doc: |
+      A stack of Transformer layers, for inference. Each list has a tensor for each layer.
+
+      With `pre_layer_norm`, h = x + attention(ln(x)) and y = h + ffn(ffn_ln(h)), with no final norm.
+      Without, h = ln(x + attention(x)) and y = ffn_ln(h + ffn(h)). With caches it writes them in
+      place, and returns (out, cache_kvs).
+    dtypes:
+      T: *floats
+      W: [T, acc(T)]
+      V: [T, acc(T)]
+      R: [T, float32]
+      K: [bool, T, float32]
+    args:
+      x: T[B, L, E]
+      ln_scales: list(W[E])
+      ln_biases: list(W[E])
+      qkv_weights: list(T[*P, E] if trans_qkvw else T[E, *P])
+      qkv_biases: list(T[*P])
+      linear_weights: list(T[H * D, E])
+      linear_biases: list(T[E])
+      ffn_ln_scales: list(V[E])
+      ffn_ln_biases: list(V[E])
+      ffn1_weights: list(T[E, F])
+      ffn1_biases: list(T[F])
+      ffn2_weights: list(T[F // 2 if activation in (swiglu, geglu) else F, E])
+      ffn2_biases: list(T[E])
+      pre_layer_norm: bool = true
+      epsilon: float = 1e-5
+      cache_kvs: list(T[2, B, G, M, D])
+      seq_lens: int32[B]
+      rotary_embs: R[2, ~B, 1, L, D]
+      time_step: int32[1]
+      attn_mask: K[~B, ~H, ~L, S]
+      is_causal: bool = true
+      rotary_emb_dims: int = 0
+      activation: enum(gelu, gelu_tanh, relu, silu, none, swiglu, geglu) = gelu
+      trans_qkvw: bool = true
+      norm_type: enum(layernorm, rmsnorm) = layernorm
+      use_neox_rotary_style: bool = false
+      gqa_group_size: int = -1
+      group: group = null
+    output:
+      out: T[B, L, E]
+      cache_kvs_out: list(T[2, B, G, M, D])
+    describe:
+      qkv_weights: The heads of the queries, then of the keys, then of the values.
+      ffn1_weights: With a gated activation, the gate's half comes first.
+      cache_kvs: The keys, and then the values. Unused slots may hold anything.
+      seq_lens: >-
+        Without `time_step`, how many tokens of each row are real; the others give zeros. With it,
+        each row's own `time_step`, where 0 skips the row.
+      rotary_embs: The cosines and then the sines, for this call's tokens.
+      time_step: >-
+        How many tokens are cached; the new ones go after them. Without it, the call fills the
+        caches from slot 0.
+      attn_mask: >-
+        True keeps, and a float is added to the scores, on top of `is_causal`. It has a column for
+        each key, and with `time_step` it may have more.
+      rotary_emb_dims: 0 turns nothing, 1 turns each head whole, and 2 each half on its own.
+      use_neox_rotary_style: Pair a head's halves, and not its neighbouring columns.
+      gqa_group_size: If positive, the number of heads of keys and values on this rank.
+      group: The ranks that the heads and the hidden units are split over. See `opweld.shard`.
+    optional:
+      [ln_biases, qkv_biases, linear_biases, ffn_ln_biases, ffn1_biases, ffn2_biases, cache_kvs,
+       seq_lens, rotary_embs, time_step, attn_mask]
+    inplace: {cache_kvs: cache_kvs_out}
+    keyword_only:
+      [cache_kvs, seq_lens, rotary_embs, time_step, attn_mask, is_causal, rotary_emb_dims,
+       activation, trans_qkvw, norm_type, use_neox_rotary_style, gqa_group_size, group]
+    let:
+      D: qkv_weights.shape[-2 if trans_qkvw else -1]
+      H: qkv_weights.shape[-3 if trans_qkvw else -2] - 2 * max(gqa_group_size, 0)
+      G: gqa_group_size if gqa_group_size > 0 else H
+      C: min(M, S if present(attn_mask) else M) if present(cache_kvs) else L
+      P: (H + 2 * G, D) if gqa_group_size > 0 else (3, H, D)
+    require:
+      - epsilon >= 0
+      - *rotary_dims
+      - *rotary_tables
+      - rule: qkv_weights.ndim == (3 if gqa_group_size > 0 else 4)
+        means: "`qkv_weights` with 4 axes, or with 3 when `gqa_group_size` is positive"
+      - rule: H > 0 and H % G == 0
+        means: heads of queries, whose number `gqa_group_size` divides if it is positive
+      - *rotary_width
+      - rule: F % 2 == 0 or activation not in (swiglu, geglu)
+        means: an even width in `ffn1_weights` for a gated activation
+      - rule: present(cache_kvs) or not present(time_step)
+        means: "`cache_kvs` with `time_step`"
+      - rule: L <= M
+        means: caches with a slot for each token
+      - rule: S == L or S > L and present(time_step)
+        means: an `attn_mask` with a column for each key
+    values:
+      time_step: 0 <= time_step <= C - L
+      seq_lens: 0 <= seq_lens <= (C - L if present(time_step) else L)
+    typical: {B: 16, L: 1, E: 2048, H: 32, D: 64, F: 8192, M: 1024, S: 1024}
+    composite: kernels.ops.decoder.multi_transformer
+
+  - op: fused_adamw
+    doc: |
+      One step of `torch.optim.AdamW` for a list of parameters, in place.
+
+      It returns (params, exp_avgs, exp_avg_sqs). `step` and `lr` are tensors, so a schedule compiles
+      nothing, and one CUDA graph serves every step.
+    dtypes:
+      T: *floats
+      M: [T, acc(T)]
+    args:
+      params: list(T[*S])
+      grads: list(T[*S])
+      exp_avgs: list(M[*S])
+      exp_avg_sqs: list(M[*S])
+      step: float32[()]
+      lr: float32[()]
+      beta1: float = 0.9
+      beta2: float = 0.999
+      epsilon: float = 1e-8
+      weight_decay: float = 1e-2
+    output:
+      params_out: list(T[*S])
+      exp_avgs_out: list(M[*S])
+      exp_avg_sqs_out: list(M[*S])
+    describe:
+      step: 1 for the first.
+    inplace: {params: params_out, exp_avgs: exp_avgs_out, exp_avg_sqs: exp_avg_sqs_out}
+    keyword_only: [beta1, beta2, epsilon, weight_decay]
+    require:
+      - 0 <= beta1 < 1
+      - 0 <= beta2 < 1
+      - epsilon >= 0
+      - weight_decay >= 0
+    values:
+      exp_avg_sqs: 0 <= exp_avg_sqs <= 1
+      step: 1 <= step <= 1000
+      lr: 0 <= lr <= 1
+    compute: |
+      exp_avgs_out = beta1 * exp_avgs + (1 - beta1) * grads
+      exp_avg_sqs_out = beta2 * exp_avg_sqs + (1 - beta2) * grads * grads
+      # These are 1 - beta ** step, in a form that does not cancel when beta is near 1.
+      correction1 = -expm1(step * log1p(beta1 - 1))
+      correction2 = -expm1(step * log1p(beta2 - 1))
+      denominator = sqrt(exp_avg_sqs_out) * rsqrt(correction2) + epsilon
+      params_out = params * (1 - lr * weight_decay) - lr / correction1 * exp_avgs_out / denominator

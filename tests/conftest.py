@@ -1,10 +1,18 @@
+import gc
 import os
+from contextlib import nullcontext
 
 import pytest
 
-from support import backends, jax_backend
+from support import backends, jax_backend, state
 
 pytest_plugins = ["support.command_fixtures", "support.library_fixtures", "support.torch_fixtures"]
+
+
+def pytest_collection_finish():
+    """Otherwise each full collection walks all of PyTorch, JAX and transformers."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(params=backends.parameters(backends.NAMES))
@@ -12,13 +20,35 @@ def backend(request):
     return backends.get(request.param)
 
 
+def _running_on(name):
+    is_jax = name in ("cpu", "cuda")
+    return jax_backend.running_on(name) if is_jax else nullcontext(backends.get(name))
+
+
 @pytest.fixture(params=[*backends.parameters(backends.NAMES), *jax_backend.PLATFORMS])
 def framework(request):
-    if request.param in backends.NAMES:
-        yield backends.get(request.param)
-    else:
-        with jax_backend.running_on(request.param) as backend:
-            yield backend
+    with _running_on(request.param) as backend:
+        yield backend
+
+
+@pytest.fixture(
+    params=[*backends.parameters([*backends.NAMES, "emulated"], quick=True), *jax_backend.PLATFORMS]
+)
+def anywhere(request):
+    """Each framework, and the emulator."""
+    with _running_on(request.param) as backend:
+        yield backend
+
+
+@pytest.fixture(params=backends.parameters(["numpy", "emulated", "torch-cuda"], quick=True))
+def kernels(request):
+    """The reference, and the kernels with or without a GPU."""
+    return backends.get(request.param)
+
+
+@pytest.fixture(scope="session")
+def stateful(tmp_path_factory):
+    return state.build(tmp_path_factory.mktemp("state") / "stateful")
 
 
 @pytest.fixture(params=backends.parameters(backends.GPU_NAMES))

@@ -1,6 +1,7 @@
 """A small set of calls for compute-sanitizer, on allocations of exactly each tensor's size.
 
-docs/architecture.md has the commands. Arguments pick parts: `rows`, or an attention backend.
+docs/architecture.md has the commands. Arguments pick parts: `rows`, `variants`, `state`, or an
+attention backend.
 """
 
 import sys
@@ -9,7 +10,7 @@ import cupy
 import numpy as np
 
 import opweld
-from support import attention
+from support import attention, decoding
 from support.cases import CASES
 
 # Within a warp, by a staged store, across warps, split or streamed; and one that is misaligned.
@@ -56,13 +57,45 @@ def run_attention(backend):
         pullback(on_gpu(attention.output_grad(arguments), 0))
 
 
+def run_variants():
+    rng = cupy.random.default_rng(0)
+    offsets = cupy.array([0, 70, 70, 290], "int32")
+    for width in (24, 128, 256):
+        q, k, v = rng.standard_normal((3, 300, 2, width)).astype("float16")
+        options = {"window": (40, 0), "softcap": 5.0, "sinks": q[0, :, 0].copy()}
+        heads = [x.swapaxes(0, 1) for x in (q, k, v)]
+        for op, given in [
+            (attention.OP, heads),
+            (opweld.varlen_attention, (q, k, v, offsets, offsets, 0, 0)),
+        ]:
+            out, pullback = opweld.vjp(op, *given, is_causal=True, **options)
+            pullback(out)
+
+
+def run_state():
+    lengths, table = cupy.array([40, 17], "int32"), cupy.array([[5, 0, 3], [1, 4, 9]], "int32")
+    for dtype in ("float16", "float32"):
+        keys, values = (cupy.ones((6, 16, 2, 64), dtype) for _ in range(2))
+        new = cupy.ones((2, 1, 2, 64), dtype)
+        opweld.append_kv(keys, values, new, new, lengths - 1, table)
+        opweld.paged_attention(new, keys, values, lengths, table)
+        lists = ([cupy.ones(size, dtype) for size in (3, 0, 1024, 50003)] for _ in range(4))
+        opweld.fused_adamw(*lists, cupy.ones((), "float32"), cupy.ones((), "float32"))
+        layers = {k: [*map(cupy.asarray, v)] for k, v in decoding.layers(dtype=dtype).items()}
+        layers["cache_kvs"] = [cupy.zeros((2, 2, 4, 43, 8), dtype) for _ in range(2)]
+        x = cupy.ones((2, 3, 16), dtype)
+        opweld.fused_multi_transformer(x, **layers)
+        opweld.fused_multi_transformer(x, **layers, time_step=lengths[:1], seq_lens=lengths)
+
+
 def main():
     cupy.cuda.set_allocator(None)
     device = cupy.cuda.Device()
-    parts = ["rows", "math", "flash"] + ["hopper"] * (device.compute_capability == "90")
-    for part in sys.argv[1:] or parts:
-        if part == "rows":
-            run_rows()
+    parts = {"rows": run_rows, "variants": run_variants, "state": run_state}
+    backends = ["math", "flash"] + ["hopper"] * (device.compute_capability == "90")
+    for part in sys.argv[1:] or [*parts, *backends]:
+        if part in parts:
+            parts[part]()
         else:
             run_attention(part)
         device.synchronize()

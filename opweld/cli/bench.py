@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from .app import app, complain
-from .build import Attributes, DTypes, Sizes, Without
+from .build import Attributes, DTypes, Length, Sizes, Without
 from .test import Folder, open_ops
 
 
@@ -19,13 +19,14 @@ def bench(
     dtype: DTypes = None,
     attribute: Attributes = None,
     without: Without = None,
+    length: Length = 4,
 ) -> None:
     """Time an op on the GPU, against the time that copying its bytes would take."""
     from ..testing import planning
     from ..testing.faults import Fault, blamed_on
     from .selection import Selection
 
-    selection = Selection(size or (), dtype or (), attribute or (), without or ())
+    selection = Selection(size or (), dtype or (), attribute or (), without or (), length)
     specs = selection.specs(open_ops(folder, [op]), every_dtype=False)
     if not (device := planning.local_device()):
         complain("error: `bench` needs a GPU and CuPy, and found none. See `opweld doctor`")
@@ -37,7 +38,10 @@ def bench(
             ceiling = timing.copy_bytes_per_microsecond()
         print(f"{device.name}: a copy of 1 GiB runs at {ceiling / 1000:.0f} GB/s")
         for spec in specs:
-            given = [f"{k}: {v.dtype}{list(v.shape)}" for k, v in spec.metas.items()]
+            counts = dict.fromkeys(spec.subject.op.lists, f"{length} x ")
+            given = [
+                f"{k}: {counts.get(k, '')}{v.dtype}{list(v.shape)}" for k, v in spec.metas.items()
+            ]
             given += [f"{name}={value!r}" for name, value in spec.attributes.items()]
             print(f"\n{spec.subject.op.name}({', '.join(given)})")
             print(f"  {'':18} {'time':>12} {'bandwidth':>11} {'floor':>12}  share of floor")

@@ -26,6 +26,7 @@ Attributes = Annotated[
 Without = Annotated[
     list[str] | None, typer.Option(help="An optional input to leave out. May be repeated.")
 ]
+Length = Annotated[int, typer.Option(min=1, max=4096, help="How many tensors each list has.")]
 
 
 @app.command()
@@ -40,6 +41,7 @@ def build(
     dtype: DTypes = None,
     attribute: Attributes = None,
     without: Without = None,
+    length: Length = 4,
 ) -> None:
     """Compile kernels into the cache ahead of time. It needs no GPU."""
     from rich.console import Console
@@ -57,7 +59,7 @@ def build(
     devices = [known[name] for name in arch] if arch else [local] if local else []
     if not devices:
         raise UsageError(f"there is no GPU here, so name one with --arch: {', '.join(known)}")
-    selection = Selection(size or (), dtype or (), attribute or (), without or ())
+    selection = Selection(size or (), dtype or (), attribute or (), without or (), length)
     specs = selection.specs(open_ops(folder, op), every_dtype=True)
     try:
         nvrtc.version()

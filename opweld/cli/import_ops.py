@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -89,6 +90,9 @@ def _choose(
     request: str, entries: dict[str, Entry], legacy: dict[str, LegacyNames]
 ) -> tuple[Entry, tuple[Signature, ...]]:
     name, colon, number = request.partition(":")
+    base = entries.get(name.removesuffix("_"))
+    if name not in entries and base and base.inplace:
+        return replace(base, name=name), base.signatures
     entry = entries.get(name) or _by_legacy_name(name, entries, legacy)
     if entry.is_backward:
         forward = entry.forward.name.text if entry.forward else ""

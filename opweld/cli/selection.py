@@ -29,6 +29,7 @@ class Selection:
     dtypes: Sequence[str] = ()
     attributes: Sequence[str] = ()
     without: Sequence[str] = ()
+    length: int = 1
 
     def specs(self, subjects: Sequence[Subject], *, every_dtype: bool) -> list[CaseSpec]:
         ops = [subject.op for subject in subjects]
@@ -63,18 +64,23 @@ class Selection:
         given = _pairs("--set", self.attributes)
         for attribute in op.attributes:
             values = [_attribute(attribute, text) for text in given.get(attribute.name, ())]
-            options[attribute.name] = values or attribute_values(attribute)[:1]
+            usual = dict(op.typical).get(attribute.name)
+            usual_values = attribute_values(attribute)[:1] if usual is None else [usual]
+            options[attribute.name] = values or usual_values
         for i, (name, choices) in enumerate(op.dtypes):
             asked = [dtype.rpartition("=") for dtype in self.dtypes]
             picked = [dtype for symbol, _, dtype in asked if symbol == name or not (symbol or i)]
             half = DType("bfloat16", literal=True)
-            usual = choices if every_dtype and i == 0 else [half if half in choices else choices[0]]
-            options[name] = picked or list(usual)
+            offered = (
+                choices if every_dtype and i == 0 else [half if half in choices else choices[0]]
+            )
+            options[name] = picked or list(offered)
         absent = frozenset(e.name for e in op.inputs if e.optional and e.name in self.without)
-        errors = []
+        errors, has_lists = [], any(tensor.is_list for tensor in op.inputs)
         combinations = list(itertools.product(*options.values()))
         for combination in combinations:
-            spec = CaseSpec(subject, dict(zip(options, combination, strict=True)), absent)
+            chosen = dict(zip(options, combination, strict=True))
+            spec = CaseSpec(subject, chosen, absent, further=({},) * (self.length - 1) * has_lists)
             try:
                 spec = _fitted(spec, {*_pairs("--size", self.sizes), *given})
             except TypeError as error:  # A condition may rule out some of the default dtypes.
@@ -123,6 +129,8 @@ def _default_sizes(op: Op) -> dict[str, Any]:
     for name, variadic in size_symbols(op).items():
         size = _OTHER_WIDTH if name in widths else _OTHER_SIZE
         sizes.setdefault(name, (size,) if variadic else size)
+        if (size := dict(op.typical).get(name, -1)) >= 0:
+            sizes[name] = (size,) if variadic else size
     return sizes
 
 

@@ -3,4 +3,4 @@
 
 from opweld.runtime.abi import require_abi
 
-require_abi(3, __file__, digest="b216788f6a44b5ae34a59eafa1750e8b")
+require_abi(4, __file__, digest="e5779034bab057422324c438e92f01a9")

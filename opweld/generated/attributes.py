@@ -834,3 +834,208 @@ def fused_attention(
         group,
         shared_mask,
     ), _draws
+
+
+def append_kv() -> tuple[tuple[Any, ...], bool]:
+    _draws = False
+    return (), _draws
+
+
+def paged_attention(
+    is_causal: Any,
+    scale: Any,
+    window: Any,
+    softcap: Any,
+    return_lse: Any,
+    backend: Any,
+) -> tuple[tuple[Any, ...], bool]:
+    if is_causal.__class__ is not _bool:
+        is_causal = _cast.to_bool("paged_attention", "is_causal", is_causal)
+    if scale is not None and scale.__class__ is not _float:
+        scale = _cast.to_float("paged_attention", "scale", scale)
+    if window is not None:
+        window = _cast.to_list(_cast.to_int, "paged_attention", "window", window)
+    if softcap is not None and softcap.__class__ is not _float:
+        softcap = _cast.to_float("paged_attention", "softcap", softcap)
+    if return_lse.__class__ is not _bool:
+        return_lse = _cast.to_bool("paged_attention", "return_lse", return_lse)
+    if backend.__class__ is not _str or backend not in ("auto", "flash", "math"):
+        backend = _cast.to_enum(
+            "paged_attention",
+            "backend",
+            backend,
+            {"auto": "auto", "flash": "flash", "math": "math"},
+        )
+    if window is not None and not (_rules.length(window) == 2 and _rules.minimum(window[0], window[1]) >= -1):  # noqa: E501
+        raise _rules.unmet(
+            "paged_attention",
+            "a `window` of (left, right), each -1 or more",
+            window=window,
+        )
+    if softcap is not None and not (1e-30 <= softcap <= 1e+30):
+        raise _rules.unmet("paged_attention", "1e-30 <= softcap <= 1e+30", softcap=softcap)
+    _draws = False
+    return (is_causal, scale, window, softcap, return_lse, backend), _draws
+
+
+def token_slots(slots: Any) -> tuple[tuple[Any, ...], bool]:
+    slots = _cast.to_int("token_slots", "slots", slots)
+    _draws = False
+    return (slots,), _draws
+
+
+def rotate_and_cache(
+    key_heads: Any,
+    rotary_emb_dims: Any,
+    use_neox_rotary_style: Any,
+    return_kv: Any,
+) -> tuple[tuple[Any, ...], bool]:
+    key_heads = _cast.to_int("rotate_and_cache", "key_heads", key_heads)
+    rotary_emb_dims = _cast.to_int("rotate_and_cache", "rotary_emb_dims", rotary_emb_dims)
+    if use_neox_rotary_style.__class__ is not _bool:
+        use_neox_rotary_style = _cast.to_bool(
+            "rotate_and_cache",
+            "use_neox_rotary_style",
+            use_neox_rotary_style,
+        )
+    if return_kv.__class__ is not _bool:
+        return_kv = _cast.to_bool("rotate_and_cache", "return_kv", return_kv)
+    if not (0 <= rotary_emb_dims <= 2):
+        raise _rules.unmet(
+            "rotate_and_cache",
+            "0 <= rotary_emb_dims <= 2",
+            rotary_emb_dims=rotary_emb_dims,
+        )
+    _draws = False
+    return (key_heads, rotary_emb_dims, use_neox_rotary_style, return_kv), _draws
+
+
+def decoder_attention(is_causal: Any, backend: Any) -> tuple[tuple[Any, ...], bool]:
+    if is_causal.__class__ is not _bool:
+        is_causal = _cast.to_bool("decoder_attention", "is_causal", is_causal)
+    if backend.__class__ is not _str or backend not in ("auto", "flash", "math"):
+        backend = _cast.to_enum(
+            "decoder_attention",
+            "backend",
+            backend,
+            {"auto": "auto", "flash": "flash", "math": "math"},
+        )
+    _draws = False
+    return (is_causal, backend), _draws
+
+
+def decoder_norm(norm_type: Any, epsilon: Any, return_sum: Any) -> tuple[tuple[Any, ...], bool]:
+    if norm_type.__class__ is not _str or norm_type not in ("layernorm", "rmsnorm", "none"):
+        norm_type = _cast.to_enum(
+            "decoder_norm",
+            "norm_type",
+            norm_type,
+            {"layernorm": "layernorm", "rmsnorm": "rmsnorm", "none": "none"},
+        )
+    if epsilon.__class__ is not _float:
+        epsilon = _cast.to_float("decoder_norm", "epsilon", epsilon)
+    if return_sum.__class__ is not _bool:
+        return_sum = _cast.to_bool("decoder_norm", "return_sum", return_sum)
+    if not (epsilon >= 0):
+        raise _rules.unmet("decoder_norm", "epsilon >= 0", epsilon=epsilon)
+    _draws = False
+    return (norm_type, epsilon, return_sum), _draws
+
+
+def fused_multi_transformer(
+    pre_layer_norm: Any,
+    epsilon: Any,
+    is_causal: Any,
+    rotary_emb_dims: Any,
+    activation: Any,
+    trans_qkvw: Any,
+    norm_type: Any,
+    use_neox_rotary_style: Any,
+    gqa_group_size: Any,
+    group: Any,
+) -> tuple[tuple[Any, ...], bool]:
+    if pre_layer_norm.__class__ is not _bool:
+        pre_layer_norm = _cast.to_bool("fused_multi_transformer", "pre_layer_norm", pre_layer_norm)
+    if epsilon.__class__ is not _float:
+        epsilon = _cast.to_float("fused_multi_transformer", "epsilon", epsilon)
+    if is_causal.__class__ is not _bool:
+        is_causal = _cast.to_bool("fused_multi_transformer", "is_causal", is_causal)
+    rotary_emb_dims = _cast.to_int("fused_multi_transformer", "rotary_emb_dims", rotary_emb_dims)
+    if activation.__class__ is not _str or activation not in ("gelu", "gelu_tanh", "relu", "silu", "none", "swiglu", "geglu"):  # noqa: E501
+        activation = _cast.to_enum(
+            "fused_multi_transformer",
+            "activation",
+            activation,
+            {
+                "gelu": "gelu",
+                "gelu_tanh": "gelu_tanh",
+                "relu": "relu",
+                "silu": "silu",
+                "none": "none",
+                "swiglu": "swiglu",
+                "geglu": "geglu",
+            },
+        )
+    if trans_qkvw.__class__ is not _bool:
+        trans_qkvw = _cast.to_bool("fused_multi_transformer", "trans_qkvw", trans_qkvw)
+    if norm_type.__class__ is not _str or norm_type not in ("layernorm", "rmsnorm"):
+        norm_type = _cast.to_enum(
+            "fused_multi_transformer",
+            "norm_type",
+            norm_type,
+            {"layernorm": "layernorm", "rmsnorm": "rmsnorm"},
+        )
+    if use_neox_rotary_style.__class__ is not _bool:
+        use_neox_rotary_style = _cast.to_bool(
+            "fused_multi_transformer",
+            "use_neox_rotary_style",
+            use_neox_rotary_style,
+        )
+    gqa_group_size = _cast.to_int("fused_multi_transformer", "gqa_group_size", gqa_group_size)
+    if not (epsilon >= 0):
+        raise _rules.unmet("fused_multi_transformer", "epsilon >= 0", epsilon=epsilon)
+    if not (0 <= rotary_emb_dims <= 2):
+        raise _rules.unmet(
+            "fused_multi_transformer",
+            "0 <= rotary_emb_dims <= 2",
+            rotary_emb_dims=rotary_emb_dims,
+        )
+    _draws = False
+    return (
+        pre_layer_norm,
+        epsilon,
+        is_causal,
+        rotary_emb_dims,
+        activation,
+        trans_qkvw,
+        norm_type,
+        use_neox_rotary_style,
+        gqa_group_size,
+        group,
+    ), _draws
+
+
+def fused_adamw(
+    beta1: Any,
+    beta2: Any,
+    epsilon: Any,
+    weight_decay: Any,
+) -> tuple[tuple[Any, ...], bool]:
+    if beta1.__class__ is not _float:
+        beta1 = _cast.to_float("fused_adamw", "beta1", beta1)
+    if beta2.__class__ is not _float:
+        beta2 = _cast.to_float("fused_adamw", "beta2", beta2)
+    if epsilon.__class__ is not _float:
+        epsilon = _cast.to_float("fused_adamw", "epsilon", epsilon)
+    if weight_decay.__class__ is not _float:
+        weight_decay = _cast.to_float("fused_adamw", "weight_decay", weight_decay)
+    if not (0 <= beta1 < 1):
+        raise _rules.unmet("fused_adamw", "0 <= beta1 < 1", beta1=beta1)
+    if not (0 <= beta2 < 1):
+        raise _rules.unmet("fused_adamw", "0 <= beta2 < 1", beta2=beta2)
+    if not (epsilon >= 0):
+        raise _rules.unmet("fused_adamw", "epsilon >= 0", epsilon=epsilon)
+    if not (weight_decay >= 0):
+        raise _rules.unmet("fused_adamw", "weight_decay >= 0", weight_decay=weight_decay)
+    _draws = False
+    return (beta1, beta2, epsilon, weight_decay), _draws

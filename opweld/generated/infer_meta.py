@@ -24,10 +24,14 @@ from . import outputs as _outputs
 __all__ = [
     "adaptive_layer_norm",
     "adaptive_layer_norm_grad",
+    "append_kv",
     "cross_entropy",
     "cross_entropy_rows",
     "cross_entropy_rows_grad",
+    "decoder_attention",
+    "decoder_norm",
     "fc",
+    "fused_adamw",
     "fused_attention",
     "fused_bias_act",
     "fused_bias_dropout_residual_layer_norm",
@@ -43,6 +47,7 @@ __all__ = [
     "fused_glu",
     "fused_glu_grad",
     "fused_multi_head_attention",
+    "fused_multi_transformer",
     "fused_residual_dropout_bias",
     "fused_residual_dropout_bias_grad",
     "fused_rms_norm",
@@ -58,16 +63,19 @@ __all__ = [
     "fused_swiglu_grad",
     "glu_with_gradients",
     "linear_cross_entropy",
+    "paged_attention",
     "reduce_losses",
     "reduce_losses_grad",
     "rms_norm_quantize",
     "rotary_embedding",
     "rotary_embedding_grad",
     "rotary_tables",
+    "rotate_and_cache",
     "scaled_dot_product_attention",
     "scaled_dot_product_attention_grad",
     "skip_layernorm",
     "skip_layernorm_grad",
+    "token_slots",
     "varlen_attention",
     "varlen_attention_grad",
 ]
@@ -1868,3 +1876,805 @@ def fused_attention(
 
 
 fused_multi_head_attention = fused_attention
+
+
+def append_kv(
+    key_cache: Meta,
+    value_cache: Meta,
+    key: Meta,
+    value: Meta,
+    positions: Meta,
+    block_table: Meta | None = None,
+) -> _outputs.AppendKvOutputs[Meta]:
+    """The outputs of `append_kv`."""
+    with _rules.Checker(
+        "append_kv",
+        key_cache=key_cache,
+        value_cache=value_cache,
+        key=key,
+        value=value,
+        positions=positions,
+    ) as _check:
+        T = _check.bind_dtype(
+            "T",
+            "key_cache",
+            key_cache,
+            ("float16", "bfloat16", "float32", "float64"),
+        )
+        _check.dtype("value_cache", value_cache, T, "T")
+        _check.dtype("key", key, T, "T")
+        _check.dtype("value", value, T, "T")
+        _check.dtype("positions", positions, "int32")
+        if block_table is not None:
+            _check.dtype("block_table", block_table, "int32")
+        _check.rank("key_cache", key_cache, "[P, M, G, D]", exactly=4)
+        P = _check.bind("P", key_cache.shape[0], "key_cache", key_cache)
+        M = _check.bind("M", key_cache.shape[1], "key_cache", key_cache)
+        G = _check.bind("G", key_cache.shape[2], "key_cache", key_cache)
+        D = _check.bind("D", key_cache.shape[3], "key_cache", key_cache)
+        _check.rank("value_cache", value_cache, "[P, M, G, Dv]", exactly=4)
+        Dv = _check.bind("Dv", value_cache.shape[3], "value_cache", value_cache)
+        _check.rank("key", key, "[B, L, G, D]", exactly=4)
+        B = _check.bind("B", key.shape[0], "key", key)
+        L = _check.bind("L", key.shape[1], "key", key)
+        if block_table is not None:
+            _check.rank("block_table", block_table, "[B, N]", exactly=2)
+            N = _check.bind("N", block_table.shape[1], "block_table", block_table)
+        _check.require(
+            block_table is not None or P == B,
+            "a cache for each sequence, or a `block_table`",
+            block_table=block_table,
+            key=key,
+            key_cache=key_cache,
+        )
+        _check.require(
+            block_table is None or (M >= 16 and 1073741824 % M == 0),
+            "pages whose size is a power of two from 16",
+            block_table=block_table,
+            key_cache=key_cache,
+        )
+        S = _check.bind(
+            "S",
+            N * M if block_table is not None else M,
+            "N * M if present(block_table) else M",
+        )
+        _check.shape("value_cache", value_cache, "[P, M, G, Dv]", (P, M, G, Dv))
+        _check.shape("key", key, "[B, L, G, D]", (B, L, G, D))
+        _check.shape("value", value, "[B, L, G, Dv]", (B, L, G, Dv))
+        _check.shape("positions", positions, "[B]", (B,))
+        if block_table is not None:
+            _check.shape("block_table", block_table, "[B, N]", (B, N))
+        return _outputs.AppendKvOutputs(
+            key_cache_out=_check.output("key_cache_out", (P, M, G, D), T),
+            value_cache_out=_check.output("value_cache_out", (P, M, G, Dv), T),
+        )
+
+
+def paged_attention(
+    query: Meta,
+    key_cache: Meta,
+    value_cache: Meta,
+    lengths: Meta,
+    block_table: Meta | None = None,
+    *,
+    is_causal: bool = True,
+    scale: float | None = None,
+    window: Sequence[int] | None = None,
+    softcap: float | None = None,
+    sinks: Meta | None = None,
+    return_lse: bool = False,
+    backend: Literal["auto", "flash", "math"] = "auto",
+) -> _outputs.PagedAttentionOutputs[Meta]:
+    """The outputs of `paged_attention`."""
+    _values, _ = _attributes.paged_attention(is_causal, scale, window, softcap, return_lse, backend)
+    return_lse = _values[4]
+    with _rules.Checker(
+        "paged_attention",
+        query=query,
+        key_cache=key_cache,
+        value_cache=value_cache,
+        lengths=lengths,
+    ) as _check:
+        T = _check.bind_dtype("T", "query", query, ("float16", "bfloat16", "float32", "float64"))
+        if sinks is not None:
+            Z = _check.bind_dtype("Z", "sinks", sinks, (T, "float32"))
+        _check.dtype("key_cache", key_cache, T, "T")
+        _check.dtype("value_cache", value_cache, T, "T")
+        _check.dtype("lengths", lengths, "int32")
+        if block_table is not None:
+            _check.dtype("block_table", block_table, "int32")
+        _check.rank("query", query, "[B, L, H, D]", exactly=4)
+        B = _check.bind("B", query.shape[0], "query", query)
+        L = _check.bind("L", query.shape[1], "query", query)
+        H = _check.bind("H", query.shape[2], "query", query)
+        D = _check.bind("D", query.shape[3], "query", query)
+        _check.rank("key_cache", key_cache, "[P, M, G, D]", exactly=4)
+        P = _check.bind("P", key_cache.shape[0], "key_cache", key_cache)
+        M = _check.bind("M", key_cache.shape[1], "key_cache", key_cache)
+        G = _check.bind("G", key_cache.shape[2], "key_cache", key_cache)
+        _check.rank("value_cache", value_cache, "[P, M, G, Dv]", exactly=4)
+        Dv = _check.bind("Dv", value_cache.shape[3], "value_cache", value_cache)
+        if block_table is not None:
+            _check.rank("block_table", block_table, "[B, N]", exactly=2)
+            N = _check.bind("N", block_table.shape[1], "block_table", block_table)
+        _check.require(
+            block_table is not None or P == B,
+            "a cache for each sequence, or a `block_table`",
+            block_table=block_table,
+            key_cache=key_cache,
+            query=query,
+        )
+        _check.require(
+            block_table is None or (M >= 16 and 1073741824 % M == 0),
+            "pages whose size is a power of two from 16",
+            block_table=block_table,
+            key_cache=key_cache,
+        )
+        _check.require(
+            G == H or (G > 0 and H % G == 0),
+            "a number of heads in the cache that divides the number in `query`",
+            key_cache=key_cache,
+            query=query,
+        )
+        S = _check.bind(
+            "S",
+            N * M if block_table is not None else M,
+            "N * M if present(block_table) else M",
+        )
+        _check.shape("key_cache", key_cache, "[P, M, G, D]", (P, M, G, D))
+        _check.shape("value_cache", value_cache, "[P, M, G, Dv]", (P, M, G, Dv))
+        _check.shape("lengths", lengths, "[B]", (B,))
+        if block_table is not None:
+            _check.shape("block_table", block_table, "[B, N]", (B, N))
+        if sinks is not None:
+            _check.shape("sinks", sinks, "[H]", (H,))
+        return _outputs.PagedAttentionOutputs(
+            out=_check.output("out", (B, L, H, Dv), T),
+            lse=_check.output("lse", (B, H, L), _rules.acc(T)) if return_lse else None,
+        )
+
+
+def token_slots(
+    x: Meta,
+    slots: int,
+    time_step: Meta | None = None,
+    seq_lens: Meta | None = None,
+) -> _outputs.TokenSlotsOutputs[Meta]:
+    """The outputs of `token_slots`."""
+    _values, _ = _attributes.token_slots(slots)
+    slots = _values[0]
+    with _rules.Checker("token_slots", x=x) as _check:
+        T = _check.bind_dtype("T", "x", x, ("float16", "bfloat16", "float32", "float64"))
+        if time_step is not None:
+            _check.dtype("time_step", time_step, "int32")
+        if seq_lens is not None:
+            _check.dtype("seq_lens", seq_lens, "int32")
+        _check.rank("x", x, "[B, L, E]", exactly=3)
+        B = _check.bind("B", x.shape[0], "x", x)
+        L = _check.bind("L", x.shape[1], "x", x)
+        E = _check.bind("E", x.shape[2], "x", x)
+        _check.require(L <= slots < 2147483648, "L <= slots < 2147483648", L=L, slots=slots, x=x)
+        if time_step is not None:
+            _check.shape("time_step", time_step, "[1]", (1,))
+        if seq_lens is not None:
+            _check.shape("seq_lens", seq_lens, "[B]", (B,))
+        return _outputs.TokenSlotsOutputs(
+            positions=_check.output("positions", (B,), "int32"),
+            lengths=_check.output("lengths", (B,), "int32"),
+            is_real=_check.output("is_real", (B, L), "float32"),
+        )
+
+
+def rotate_and_cache(
+    qkv: Meta,
+    key_heads: int,
+    rotary_embs: Meta | None = None,
+    cache_kv: Meta | None = None,
+    positions: Meta | None = None,
+    lengths: Meta | None = None,
+    *,
+    rotary_emb_dims: int = 0,
+    use_neox_rotary_style: bool = False,
+    return_kv: bool = True,
+) -> _outputs.RotateAndCacheOutputs[Meta]:
+    """The outputs of `rotate_and_cache`."""
+    _values, _ = _attributes.rotate_and_cache(
+        key_heads,
+        rotary_emb_dims,
+        use_neox_rotary_style,
+        return_kv,
+    )
+    key_heads = _values[0]
+    rotary_emb_dims = _values[1]
+    return_kv = _values[3]
+    with _rules.Checker("rotate_and_cache", qkv=qkv) as _check:
+        T = _check.bind_dtype("T", "qkv", qkv, ("float16", "bfloat16", "float32", "float64"))
+        if rotary_embs is not None:
+            W = _check.bind_dtype("W", "rotary_embs", rotary_embs, (T, "float32"))
+        if cache_kv is not None:
+            _check.dtype("cache_kv", cache_kv, T, "T")
+        if positions is not None:
+            _check.dtype("positions", positions, "int32")
+        if lengths is not None:
+            _check.dtype("lengths", lengths, "int32")
+        _check.rank("qkv", qkv, "[B, L, N, D]", exactly=4)
+        B = _check.bind("B", qkv.shape[0], "qkv", qkv)
+        L = _check.bind("L", qkv.shape[1], "qkv", qkv)
+        N = _check.bind("N", qkv.shape[2], "qkv", qkv)
+        D = _check.bind("D", qkv.shape[3], "qkv", qkv)
+        if cache_kv is not None:
+            _check.rank("cache_kv", cache_kv, "[2, B, key_heads, M, D]", exactly=5)
+            M = _check.bind("M", cache_kv.shape[3], "cache_kv", cache_kv)
+        _check.require(
+            0 <= 2 * key_heads <= N,
+            "0 <= 2 * key_heads <= N",
+            N=N,
+            key_heads=key_heads,
+            qkv=qkv,
+        )
+        _check.require(
+            (positions is not None) == (lengths is not None),
+            "present(positions) == present(lengths)",
+            lengths=lengths,
+            positions=positions,
+        )
+        _check.require(
+            rotary_emb_dims == 0 or (rotary_embs is not None and rotary_embs.ndim == 5),
+            "`rotary_embs` of [2, B, 1, L, D] when `rotary_emb_dims` is not 0",
+            rotary_emb_dims=rotary_emb_dims,
+            rotary_embs=rotary_embs,
+        )
+        _check.require(
+            rotary_emb_dims == 0 or D % (2 * rotary_emb_dims) == 0,
+            "a head size that is a multiple of 2 * `rotary_emb_dims`",
+            qkv=qkv,
+            rotary_emb_dims=rotary_emb_dims,
+        )
+        H = _check.bind("H", N - 2 * key_heads, "N - 2 * key_heads")
+        if rotary_embs is not None:
+            _check.shape(
+                "rotary_embs",
+                rotary_embs,
+                "[2, ~B, 1, L, D]",
+                (2, _rules.OrOne(B), 1, L, D),
+            )
+        if cache_kv is not None:
+            _check.shape("cache_kv", cache_kv, "[2, B, key_heads, M, D]", (2, B, key_heads, M, D))
+        if positions is not None:
+            _check.shape("positions", positions, "[B]", (B,))
+        if lengths is not None:
+            _check.shape("lengths", lengths, "[B]", (B,))
+        return _outputs.RotateAndCacheOutputs(
+            query=_check.output("query", (B, L, H, D), T),
+            kv=_check.output("kv", (2, B, key_heads, L, D), T) if return_kv else None,
+            cache_kv_out=_check.output(
+                "cache_kv_out",
+                (2, B, key_heads, M, D),
+                T,
+            ) if cache_kv is not None else None,
+        )
+
+
+def decoder_attention(
+    query: Meta,
+    cache_kv: Meta,
+    lengths: Meta,
+    attn_mask: Meta | None = None,
+    *,
+    is_causal: bool = True,
+    backend: Literal["auto", "flash", "math"] = "auto",
+) -> _outputs.DecoderAttentionOutputs[Meta]:
+    """The outputs of `decoder_attention`."""
+    _attributes.decoder_attention(is_causal, backend)
+    with _rules.Checker(
+        "decoder_attention",
+        query=query,
+        cache_kv=cache_kv,
+        lengths=lengths,
+    ) as _check:
+        T = _check.bind_dtype("T", "query", query, ("float16", "bfloat16", "float32", "float64"))
+        if attn_mask is not None:
+            K = _check.bind_dtype("K", "attn_mask", attn_mask, ("bool", T, "float32"))
+        _check.dtype("cache_kv", cache_kv, T, "T")
+        _check.dtype("lengths", lengths, "int32")
+        _check.rank("query", query, "[B, L, H, D]", exactly=4)
+        B = _check.bind("B", query.shape[0], "query", query)
+        L = _check.bind("L", query.shape[1], "query", query)
+        H = _check.bind("H", query.shape[2], "query", query)
+        D = _check.bind("D", query.shape[3], "query", query)
+        _check.rank("cache_kv", cache_kv, "[2, B, G, M, D]", exactly=5)
+        G = _check.bind("G", cache_kv.shape[2], "cache_kv", cache_kv)
+        M = _check.bind("M", cache_kv.shape[3], "cache_kv", cache_kv)
+        if attn_mask is not None:
+            _check.rank("attn_mask", attn_mask, "[~B, ~H, ~L, S]", exactly=4)
+            S = _check.bind("S", attn_mask.shape[3], "attn_mask", attn_mask)
+        _check.require(
+            G == H or (G > 0 and H % G == 0),
+            "a number of heads in the cache that divides the number in `query`",
+            cache_kv=cache_kv,
+            query=query,
+        )
+        _check.shape("cache_kv", cache_kv, "[2, B, G, M, D]", (2, B, G, M, D))
+        _check.shape("lengths", lengths, "[B]", (B,))
+        if attn_mask is not None:
+            _check.shape(
+                "attn_mask",
+                attn_mask,
+                "[~B, ~H, ~L, S]",
+                (_rules.OrOne(B), _rules.OrOne(H), _rules.OrOne(L), S),
+            )
+        return _outputs.DecoderAttentionOutputs(out=_check.output("out", (B, L, H, D), T))
+
+
+def decoder_norm(
+    x: Meta,
+    residual: Meta | None = None,
+    bias: Meta | None = None,
+    scale: Meta | None = None,
+    shift: Meta | None = None,
+    is_real: Meta | None = None,
+    *,
+    norm_type: Literal["layernorm", "rmsnorm", "none"] = "layernorm",
+    epsilon: float = 1e-05,
+    return_sum: bool = False,
+) -> _outputs.DecoderNormOutputs[Meta]:
+    """The outputs of `decoder_norm`."""
+    _values, _ = _attributes.decoder_norm(norm_type, epsilon, return_sum)
+    return_sum = _values[2]
+    with _rules.Checker("decoder_norm", x=x) as _check:
+        T = _check.bind_dtype("T", "x", x, ("float16", "bfloat16", "float32", "float64"))
+        if scale is not None:
+            W = _check.bind_dtype("W", "scale", scale, (T, _rules.acc(T)))
+        if shift is not None:
+            W = _check.bind_dtype("W", "shift", shift, (T, _rules.acc(T)))
+        if residual is not None:
+            _check.dtype("residual", residual, T, "T")
+        if bias is not None:
+            _check.dtype("bias", bias, T, "T")
+        if is_real is not None:
+            _check.dtype("is_real", is_real, "float32")
+        _check.rank("x", x, "[*B, E]", at_least=1)
+        B = _check.bind("B", x.shape[:-1], "x", x)
+        E = _check.bind("E", x.shape[-1], "x", x)
+        if residual is not None:
+            _check.shape("residual", residual, "[*B, E]", (*B, E))
+        if bias is not None:
+            _check.shape("bias", bias, "[E]", (E,))
+        if scale is not None:
+            _check.shape("scale", scale, "[E]", (E,))
+        if shift is not None:
+            _check.shape("shift", shift, "[E]", (E,))
+        if is_real is not None:
+            _check.shape("is_real", is_real, "[*B]", B)
+        return _outputs.DecoderNormOutputs(
+            y=_check.output("y", (*B, E), T),
+            h=_check.output("h", (*B, E), T) if return_sum else None,
+        )
+
+
+def _fused_multi_transformer_at(
+    *,
+    x: Meta,
+    ln_scales: Meta,
+    ln_biases: Meta | None = None,
+    qkv_weights: Meta,
+    qkv_biases: Meta | None = None,
+    linear_weights: Meta,
+    linear_biases: Meta | None = None,
+    ffn_ln_scales: Meta,
+    ffn_ln_biases: Meta | None = None,
+    ffn1_weights: Meta,
+    ffn1_biases: Meta | None = None,
+    ffn2_weights: Meta,
+    ffn2_biases: Meta | None = None,
+    pre_layer_norm: bool = True,
+    epsilon: float = 1e-05,
+    cache_kvs: Meta | None = None,
+    seq_lens: Meta | None = None,
+    rotary_embs: Meta | None = None,
+    time_step: Meta | None = None,
+    attn_mask: Meta | None = None,
+    is_causal: bool = True,
+    rotary_emb_dims: int = 0,
+    activation: Literal["gelu", "gelu_tanh", "relu", "silu", "none", "swiglu", "geglu"] = "gelu",
+    trans_qkvw: bool = True,
+    norm_type: Literal["layernorm", "rmsnorm"] = "layernorm",
+    use_neox_rotary_style: bool = False,
+    gqa_group_size: int = -1,
+    group: Any = None,
+) -> dict[str, Any]:
+    """One position of the lists of `fused_multi_transformer`."""
+    with _rules.Checker(
+        "fused_multi_transformer",
+        x=x,
+        ln_scales=ln_scales,
+        qkv_weights=qkv_weights,
+        linear_weights=linear_weights,
+        ffn_ln_scales=ffn_ln_scales,
+        ffn1_weights=ffn1_weights,
+        ffn2_weights=ffn2_weights,
+    ) as _check:
+        T = _check.bind_dtype("T", "x", x, ("float16", "bfloat16", "float32", "float64"))
+        W = _check.bind_dtype("W", "ln_scales", ln_scales, (T, _rules.acc(T)))
+        V = _check.bind_dtype("V", "ffn_ln_scales", ffn_ln_scales, (T, _rules.acc(T)))
+        if rotary_embs is not None:
+            R = _check.bind_dtype("R", "rotary_embs", rotary_embs, (T, "float32"))
+        if attn_mask is not None:
+            K = _check.bind_dtype("K", "attn_mask", attn_mask, ("bool", T, "float32"))
+        _check.dtype("qkv_weights", qkv_weights, T, "T")
+        _check.dtype("linear_weights", linear_weights, T, "T")
+        _check.dtype("ffn1_weights", ffn1_weights, T, "T")
+        _check.dtype("ffn2_weights", ffn2_weights, T, "T")
+        if seq_lens is not None:
+            _check.dtype("seq_lens", seq_lens, "int32")
+        if time_step is not None:
+            _check.dtype("time_step", time_step, "int32")
+        if ln_biases is not None:
+            _check.dtype("ln_biases", ln_biases, W, "W")
+        if qkv_biases is not None:
+            _check.dtype("qkv_biases", qkv_biases, T, "T")
+        if linear_biases is not None:
+            _check.dtype("linear_biases", linear_biases, T, "T")
+        if ffn_ln_biases is not None:
+            _check.dtype("ffn_ln_biases", ffn_ln_biases, V, "V")
+        if ffn1_biases is not None:
+            _check.dtype("ffn1_biases", ffn1_biases, T, "T")
+        if ffn2_biases is not None:
+            _check.dtype("ffn2_biases", ffn2_biases, T, "T")
+        if cache_kvs is not None:
+            _check.dtype("cache_kvs", cache_kvs, T, "T")
+        _check.rank("x", x, "[B, L, E]", exactly=3)
+        B = _check.bind("B", x.shape[0], "x", x)
+        L = _check.bind("L", x.shape[1], "x", x)
+        E = _check.bind("E", x.shape[2], "x", x)
+        _check.rank("ffn1_weights", ffn1_weights, "[E, F]", exactly=2)
+        F = _check.bind("F", ffn1_weights.shape[1], "ffn1_weights", ffn1_weights)
+        if attn_mask is not None:
+            _check.rank("attn_mask", attn_mask, "[~B, ~H, ~L, S]", exactly=4)
+            S = _check.bind("S", attn_mask.shape[3], "attn_mask", attn_mask)
+        if cache_kvs is not None:
+            _check.rank("cache_kvs", cache_kvs, "[2, B, G, M, D]", exactly=5)
+            M = _check.bind("M", cache_kvs.shape[3], "cache_kvs", cache_kvs)
+        _check.require(
+            rotary_emb_dims == 0 or (rotary_embs is not None and rotary_embs.ndim == 5),
+            "`rotary_embs` of [2, B, 1, L, D] when `rotary_emb_dims` is not 0",
+            rotary_emb_dims=rotary_emb_dims,
+            rotary_embs=rotary_embs,
+        )
+        _check.require(
+            qkv_weights.ndim == (3 if gqa_group_size > 0 else 4),
+            "`qkv_weights` with 4 axes, or with 3 when `gqa_group_size` is positive",
+            gqa_group_size=gqa_group_size,
+            qkv_weights=qkv_weights,
+        )
+        _check.require(
+            F % 2 == 0 or activation not in ("swiglu", "geglu"),
+            "an even width in `ffn1_weights` for a gated activation",
+            activation=activation,
+            ffn1_weights=ffn1_weights,
+        )
+        _check.require(
+            cache_kvs is not None or time_step is None,
+            "`cache_kvs` with `time_step`",
+            cache_kvs=cache_kvs,
+            time_step=time_step,
+        )
+        if cache_kvs is not None:
+            _check.require(L <= M, "caches with a slot for each token", cache_kvs=cache_kvs, x=x)
+        if attn_mask is not None:
+            _check.require(
+                S == L or (S > L and time_step is not None),
+                "an `attn_mask` with a column for each key",
+                attn_mask=attn_mask,
+                time_step=time_step,
+                x=x,
+            )
+        D = _check.bind(
+            "D",
+            qkv_weights.shape[-2 if trans_qkvw else -1],
+            "qkv_weights",
+            qkv_weights,
+        )
+        _check.require(
+            rotary_emb_dims == 0 or D % (2 * rotary_emb_dims) == 0,
+            "a head size that is a multiple of 2 * `rotary_emb_dims`",
+            qkv_weights=qkv_weights,
+            rotary_emb_dims=rotary_emb_dims,
+            trans_qkvw=trans_qkvw,
+        )
+        H = _check.bind(
+            "H",
+            qkv_weights.shape[-3 if trans_qkvw else -2] - 2 * _rules.maximum(gqa_group_size, 0),
+            "qkv_weights",
+            qkv_weights,
+        )
+        G = _check.bind(
+            "G",
+            gqa_group_size if gqa_group_size > 0 else H,
+            "gqa_group_size if gqa_group_size > 0 else H",
+        )
+        _check.require(
+            H > 0 and H % G == 0,
+            "heads of queries, whose number `gqa_group_size` divides if it is positive",
+            gqa_group_size=gqa_group_size,
+            qkv_weights=qkv_weights,
+            trans_qkvw=trans_qkvw,
+        )
+        C = _check.bind(
+            "C",
+            _rules.minimum(M, S if attn_mask is not None else M) if cache_kvs is not None else L,
+            "min(M, S if present(attn_mask) else M) if present(cache_kvs) else L",
+        )
+        P = _check.bind(
+            "P",
+            (H + 2 * G, D) if gqa_group_size > 0 else (3, H, D),
+            "(H + 2 * G, D) if gqa_group_size > 0 else (3, H, D)",
+        )
+        _check.shape("ln_scales", ln_scales, "[E]", (E,))
+        _check.shape(
+            "qkv_weights",
+            qkv_weights,
+            "[*P, E] if trans_qkvw else [E, *P]",
+            (*P, E) if trans_qkvw else (E, *P),
+        )
+        _check.shape("linear_weights", linear_weights, "[H * D, E]", (H * D, E))
+        _check.shape("ffn_ln_scales", ffn_ln_scales, "[E]", (E,))
+        _check.shape("ffn1_weights", ffn1_weights, "[E, F]", (E, F))
+        _check.shape(
+            "ffn2_weights",
+            ffn2_weights,
+            "[F // 2 if activation in (swiglu, geglu) else F, E]",
+            (F // 2 if activation in ("swiglu", "geglu") else F, E),
+        )
+        if seq_lens is not None:
+            _check.shape("seq_lens", seq_lens, "[B]", (B,))
+        if rotary_embs is not None:
+            _check.shape(
+                "rotary_embs",
+                rotary_embs,
+                "[2, ~B, 1, L, D]",
+                (2, _rules.OrOne(B), 1, L, D),
+            )
+        if time_step is not None:
+            _check.shape("time_step", time_step, "[1]", (1,))
+        if attn_mask is not None:
+            _check.shape(
+                "attn_mask",
+                attn_mask,
+                "[~B, ~H, ~L, S]",
+                (_rules.OrOne(B), _rules.OrOne(H), _rules.OrOne(L), S),
+            )
+        if ln_biases is not None:
+            _check.shape("ln_biases", ln_biases, "[E]", (E,))
+        if qkv_biases is not None:
+            _check.shape("qkv_biases", qkv_biases, "[*P]", P)
+        if linear_biases is not None:
+            _check.shape("linear_biases", linear_biases, "[E]", (E,))
+        if ffn_ln_biases is not None:
+            _check.shape("ffn_ln_biases", ffn_ln_biases, "[E]", (E,))
+        if ffn1_biases is not None:
+            _check.shape("ffn1_biases", ffn1_biases, "[F]", (F,))
+        if ffn2_biases is not None:
+            _check.shape("ffn2_biases", ffn2_biases, "[E]", (E,))
+        if cache_kvs is not None:
+            _check.shape("cache_kvs", cache_kvs, "[2, B, G, M, D]", (2, B, G, M, D))
+        return {
+            "cache_kvs_out": _check.output("cache_kvs_out", (2, B, G, M, D), T) if cache_kvs is not None else None,  # noqa: E501
+        }
+
+
+def fused_multi_transformer(
+    x: Meta,
+    ln_scales: Sequence[Meta],
+    ln_biases: Sequence[Meta] | None,
+    qkv_weights: Sequence[Meta],
+    qkv_biases: Sequence[Meta] | None,
+    linear_weights: Sequence[Meta],
+    linear_biases: Sequence[Meta] | None,
+    ffn_ln_scales: Sequence[Meta],
+    ffn_ln_biases: Sequence[Meta] | None,
+    ffn1_weights: Sequence[Meta],
+    ffn1_biases: Sequence[Meta] | None,
+    ffn2_weights: Sequence[Meta],
+    ffn2_biases: Sequence[Meta] | None = None,
+    pre_layer_norm: bool = True,
+    epsilon: float = 1e-05,
+    *,
+    cache_kvs: Sequence[Meta] | None = None,
+    seq_lens: Meta | None = None,
+    rotary_embs: Meta | None = None,
+    time_step: Meta | None = None,
+    attn_mask: Meta | None = None,
+    is_causal: bool = True,
+    rotary_emb_dims: int = 0,
+    activation: Literal["gelu", "gelu_tanh", "relu", "silu", "none", "swiglu", "geglu"] = "gelu",
+    trans_qkvw: bool = True,
+    norm_type: Literal["layernorm", "rmsnorm"] = "layernorm",
+    use_neox_rotary_style: bool = False,
+    gqa_group_size: int = -1,
+    group: Any = None,
+) -> _outputs.FusedMultiTransformerOutputs[Meta]:
+    """The outputs of `fused_multi_transformer`."""
+    _values, _ = _attributes.fused_multi_transformer(
+        pre_layer_norm,
+        epsilon,
+        is_causal,
+        rotary_emb_dims,
+        activation,
+        trans_qkvw,
+        norm_type,
+        use_neox_rotary_style,
+        gqa_group_size,
+        group,
+    )
+    rotary_emb_dims = _values[3]
+    activation = _values[4]
+    trans_qkvw = _values[5]
+    gqa_group_size = _values[8]
+    with _rules.Checker("fused_multi_transformer", x=x) as _check:
+        T = _check.bind_dtype("T", "x", x, ("float16", "bfloat16", "float32", "float64"))
+        if seq_lens is not None:
+            _check.dtype("seq_lens", seq_lens, "int32")
+        if time_step is not None:
+            _check.dtype("time_step", time_step, "int32")
+        _check.rank("x", x, "[B, L, E]", exactly=3)
+        B = _check.bind("B", x.shape[0], "x", x)
+        L = _check.bind("L", x.shape[1], "x", x)
+        E = _check.bind("E", x.shape[2], "x", x)
+        _check.require(
+            rotary_emb_dims == 0 or (rotary_embs is not None and rotary_embs.ndim == 5),
+            "`rotary_embs` of [2, B, 1, L, D] when `rotary_emb_dims` is not 0",
+            rotary_emb_dims=rotary_emb_dims,
+        )
+        _check.require(
+            cache_kvs is not None or time_step is None,
+            "`cache_kvs` with `time_step`",
+            time_step=time_step,
+        )
+        if seq_lens is not None:
+            _check.shape("seq_lens", seq_lens, "[B]", (B,))
+        if time_step is not None:
+            _check.shape("time_step", time_step, "[1]", (1,))
+        _positions = _check.positions(
+            _fused_multi_transformer_at,
+            (
+                "ln_scales",
+                "ln_biases",
+                "qkv_weights",
+                "qkv_biases",
+                "linear_weights",
+                "linear_biases",
+                "ffn_ln_scales",
+                "ffn_ln_biases",
+                "ffn1_weights",
+                "ffn1_biases",
+                "ffn2_weights",
+                "ffn2_biases",
+                "cache_kvs",
+            ),
+            (
+                "ln_biases",
+                "qkv_biases",
+                "linear_biases",
+                "ffn_ln_biases",
+                "ffn1_biases",
+                "ffn2_biases",
+                "cache_kvs",
+            ),
+            x=x,
+            ln_scales=ln_scales,
+            ln_biases=ln_biases,
+            qkv_weights=qkv_weights,
+            qkv_biases=qkv_biases,
+            linear_weights=linear_weights,
+            linear_biases=linear_biases,
+            ffn_ln_scales=ffn_ln_scales,
+            ffn_ln_biases=ffn_ln_biases,
+            ffn1_weights=ffn1_weights,
+            ffn1_biases=ffn1_biases,
+            ffn2_weights=ffn2_weights,
+            ffn2_biases=ffn2_biases,
+            pre_layer_norm=pre_layer_norm,
+            epsilon=epsilon,
+            cache_kvs=cache_kvs,
+            seq_lens=seq_lens,
+            rotary_embs=rotary_embs,
+            time_step=time_step,
+            attn_mask=attn_mask,
+            is_causal=is_causal,
+            rotary_emb_dims=rotary_emb_dims,
+            activation=activation,
+            trans_qkvw=trans_qkvw,
+            norm_type=norm_type,
+            use_neox_rotary_style=use_neox_rotary_style,
+            gqa_group_size=gqa_group_size,
+            group=group,
+        )
+        return _outputs.FusedMultiTransformerOutputs(
+            out=_check.output("out", (B, L, E), T),
+            cache_kvs_out=[_at["cache_kvs_out"] for _at in _positions] if cache_kvs is not None else None,  # noqa: E501
+        )
+
+
+def _fused_adamw_at(
+    *,
+    params: Meta,
+    grads: Meta,
+    exp_avgs: Meta,
+    exp_avg_sqs: Meta,
+    step: Meta,
+    lr: Meta,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+    epsilon: float = 1e-08,
+    weight_decay: float = 0.01,
+) -> dict[str, Any]:
+    """One position of the lists of `fused_adamw`."""
+    with _rules.Checker(
+        "fused_adamw",
+        params=params,
+        grads=grads,
+        exp_avgs=exp_avgs,
+        exp_avg_sqs=exp_avg_sqs,
+        step=step,
+        lr=lr,
+    ) as _check:
+        T = _check.bind_dtype("T", "params", params, ("float16", "bfloat16", "float32", "float64"))
+        M = _check.bind_dtype("M", "exp_avgs", exp_avgs, (T, _rules.acc(T)))
+        _check.dtype("step", step, "float32")
+        _check.dtype("lr", lr, "float32")
+        _check.dtype("grads", grads, T, "T")
+        _check.dtype("exp_avg_sqs", exp_avg_sqs, M, "M")
+        S = _check.bind("S", params.shape, "params", params)
+        _check.shape("step", step, "[]", ())
+        _check.shape("lr", lr, "[]", ())
+        _check.shape("grads", grads, "[*S]", S)
+        _check.shape("exp_avgs", exp_avgs, "[*S]", S)
+        _check.shape("exp_avg_sqs", exp_avg_sqs, "[*S]", S)
+        return {
+            "params_out": _check.output("params_out", S, T),
+            "exp_avgs_out": _check.output("exp_avgs_out", S, M),
+            "exp_avg_sqs_out": _check.output("exp_avg_sqs_out", S, M),
+        }
+
+
+def fused_adamw(
+    params: Sequence[Meta],
+    grads: Sequence[Meta],
+    exp_avgs: Sequence[Meta],
+    exp_avg_sqs: Sequence[Meta],
+    step: Meta,
+    lr: Meta,
+    *,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+    epsilon: float = 1e-08,
+    weight_decay: float = 0.01,
+) -> _outputs.FusedAdamwOutputs[Meta]:
+    """The outputs of `fused_adamw`."""
+    _attributes.fused_adamw(beta1, beta2, epsilon, weight_decay)
+    with _rules.Checker("fused_adamw", step=step, lr=lr) as _check:
+        _check.dtype("step", step, "float32")
+        _check.dtype("lr", lr, "float32")
+        _check.shape("step", step, "[]", ())
+        _check.shape("lr", lr, "[]", ())
+        _positions = _check.positions(
+            _fused_adamw_at,
+            ("params", "grads", "exp_avgs", "exp_avg_sqs"),
+            (),
+            params=params,
+            grads=grads,
+            exp_avgs=exp_avgs,
+            exp_avg_sqs=exp_avg_sqs,
+            step=step,
+            lr=lr,
+            beta1=beta1,
+            beta2=beta2,
+            epsilon=epsilon,
+            weight_decay=weight_decay,
+        )
+        return _outputs.FusedAdamwOutputs(
+            params_out=[_at["params_out"] for _at in _positions],
+            exp_avgs_out=[_at["exp_avgs_out"] for _at in _positions],
+            exp_avg_sqs_out=[_at["exp_avg_sqs_out"] for _at in _positions],
+        )

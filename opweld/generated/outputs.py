@@ -247,3 +247,45 @@ class FusedFeedforwardOutputs(NamedTuple, Generic[Value]):
 class FusedAttentionOutputs(NamedTuple, Generic[Value]):
     out: Value
     cache_kv_out: Value | None
+
+
+class AppendKvOutputs(NamedTuple, Generic[Value]):
+    key_cache_out: Value
+    value_cache_out: Value
+
+
+class PagedAttentionOutputs(NamedTuple, Generic[Value]):
+    out: Value
+    lse: Value | None
+
+
+class TokenSlotsOutputs(NamedTuple, Generic[Value]):
+    positions: Value
+    lengths: Value
+    is_real: Value
+
+
+class RotateAndCacheOutputs(NamedTuple, Generic[Value]):
+    query: Value
+    kv: Value | None
+    cache_kv_out: Value | None
+
+
+class DecoderAttentionOutputs(NamedTuple, Generic[Value]):
+    out: Value
+
+
+class DecoderNormOutputs(NamedTuple, Generic[Value]):
+    y: Value
+    h: Value | None
+
+
+class FusedMultiTransformerOutputs(NamedTuple, Generic[Value]):
+    out: Value
+    cache_kvs_out: list[Value] | None
+
+
+class FusedAdamwOutputs(NamedTuple, Generic[Value]):
+    params_out: list[Value]
+    exp_avgs_out: list[Value]
+    exp_avg_sqs_out: list[Value]

@@ -23,10 +23,14 @@ from . import outputs as _outputs
 __all__ = [
     "adaptive_layer_norm",
     "adaptive_layer_norm_grad",
+    "append_kv",
     "cross_entropy",
     "cross_entropy_rows",
     "cross_entropy_rows_grad",
+    "decoder_attention",
+    "decoder_norm",
     "fc",
+    "fused_adamw",
     "fused_attention",
     "fused_bias_act",
     "fused_bias_dropout_residual_layer_norm",
@@ -42,6 +46,7 @@ __all__ = [
     "fused_glu",
     "fused_glu_grad",
     "fused_multi_head_attention",
+    "fused_multi_transformer",
     "fused_residual_dropout_bias",
     "fused_residual_dropout_bias_grad",
     "fused_rms_norm",
@@ -57,16 +62,19 @@ __all__ = [
     "fused_swiglu_grad",
     "glu_with_gradients",
     "linear_cross_entropy",
+    "paged_attention",
     "reduce_losses",
     "reduce_losses_grad",
     "rms_norm_quantize",
     "rotary_embedding",
     "rotary_embedding_grad",
     "rotary_tables",
+    "rotate_and_cache",
     "scaled_dot_product_attention",
     "scaled_dot_product_attention_grad",
     "skip_layernorm",
     "skip_layernorm_grad",
+    "token_slots",
     "varlen_attention",
     "varlen_attention_grad",
 ]
@@ -2221,3 +2229,487 @@ def fused_attention(
 
 
 fused_multi_head_attention = fused_attention
+
+
+@_binds(_ops.append_kv, raw=True)
+def append_kv(
+    key_cache: Array,
+    value_cache: Array,
+    key: Array,
+    value: Array,
+    positions: Array,
+    block_table: Array | None = None,
+) -> _outputs.AppendKvOutputs[Array]:
+    """Write new keys and values into their caches, in place.
+
+    A cache is [B, M, G, D], or with a `block_table` it is [pages, size, G, D]. A position or
+    a page
+    that is out of range raises on a CPU. On a GPU, where the host never reads them, that
+    token is
+    not written.
+
+    Args:
+        key_cache: T[P, M, G, D].
+        value_cache: T[P, M, G, Dv].
+        key: T[B, L, G, D].
+        value: T[B, L, G, Dv].
+        positions: int32[B], each element has 0 <= positions <= S - L. The slot of each
+            sequence's first new token.
+        block_table: int32[B, N], optional, each element has 0 <= block_table < P. The pages
+            of each sequence, in order.
+
+    Returns:
+        key_cache_out: T[P, M, G, D].
+        value_cache_out: T[P, M, G, Dv].
+
+    Where:
+        key_cache_out is key_cache, written in place
+        value_cache_out is value_cache, written in place
+        T in (float16, bfloat16, float32, float64)
+        S = N * M if present(block_table) else M
+        present(block_table) or P == B: a cache for each sequence, or a `block_table`
+        not present(block_table) or (M >= 16 and 1073741824 % M == 0): pages whose size is a
+            power of two from 16
+    """
+    return _ops.append_kv.raw((key_cache, value_cache, key, value, positions, block_table), ())
+
+
+@_binds(_ops.paged_attention, raw=True)
+def paged_attention(
+    query: Array,
+    key_cache: Array,
+    value_cache: Array,
+    lengths: Array,
+    block_table: Array | None = None,
+    *,
+    is_causal: bool = True,
+    scale: float | None = None,
+    window: Sequence[int] | None = None,
+    softcap: float | None = None,
+    sinks: Array | None = None,
+    return_lse: bool = False,
+    backend: Literal["auto", "flash", "math"] = "auto",
+) -> _outputs.PagedAttentionOutputs[Array]:
+    """Attention of each sequence's newest tokens over its cached keys and values.
+
+    The caches are those of `append_kv`, and their unused slots may hold anything. Masks align
+    bottom right. A length or a page that is out of range raises on a CPU. On a GPU, where the
+    host
+    never reads them, that sequence's results are NaN.
+
+    Args:
+        query: T[B, L, H, D].
+        key_cache: T[P, M, G, D].
+        value_cache: T[P, M, G, Dv].
+        lengths: int32[B], each element has 0 <= lengths <= S. How many keys each sequence
+            has, with those of its new tokens.
+        block_table: int32[B, N], optional, each element has 0 <= block_table < P. The pages
+            of each sequence, in order.
+        is_causal: bool = true.
+        scale: float = null. By default, 1 / sqrt(D).
+        window: int[] = null. With (left, right), query i sees keys i - left to i + right. -1
+            is no bound.
+        softcap: float = null. Turn each scaled product s into softcap * tanh(s / softcap),
+            before the masks.
+        sinks: Z[H], optional. For each head, one more logit in each softmax, which has no
+            value.
+        return_lse: bool = false.
+        backend: enum(auto, flash, math) = auto. The GPU kernel. One that cannot serve the
+            call raises and says why.
+
+    Returns:
+        out: T[B, L, H, Dv].
+        lse: acc(T)[B, H, L], only if return_lse. The logarithm of each softmax's denominator,
+            or -inf for a query that sees nothing.
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+        Z in (T, float32)
+        S = N * M if present(block_table) else M
+        present(block_table) or P == B: a cache for each sequence, or a `block_table`
+        not present(block_table) or (M >= 16 and 1073741824 % M == 0): pages whose size is a
+            power of two from 16
+        G == H or (G > 0 and H % G == 0): a number of heads in the cache that divides the
+            number in `query`
+        len(window) == 2 and min(window[0], window[1]) >= -1: a `window` of (left, right),
+            each -1 or more
+        1e-30 <= softcap <= 1e+30
+    """
+    return _ops.paged_attention.raw(
+        (query, key_cache, value_cache, lengths, block_table, sinks),
+        (is_causal, scale, window, softcap, return_lse, backend),
+    )
+
+
+@_binds(_ops.token_slots, raw=True)
+def token_slots(
+    x: Array,
+    slots: int,
+    time_step: Array | None = None,
+    seq_lens: Array | None = None,
+) -> _outputs.TokenSlotsOutputs[Array]:
+    """Where the tokens of one call to `fused_multi_transformer` go in its caches.
+
+    What does not fit raises on a CPU. On a GPU its length is -1, and its `is_real` NaN.
+
+    Args:
+        x: T[B, L, E]. Only its shape is read.
+        slots: int. How many keys a sequence may have.
+        time_step: int32[1], optional, each element has 0 <= time_step <= slots - L.
+        seq_lens: int32[B], optional, each element has 0 <= seq_lens <= (slots - L if
+            present(time_step) else L).
+
+    Returns:
+        positions: int32[B].
+        lengths: int32[B].
+        is_real: float32[B, L]. 1 for a token that counts, and 0 for padding or in a row that
+            is skipped.
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+        L <= slots < 2147483648
+    """
+    return _ops.token_slots.raw((x, time_step, seq_lens), (slots,))
+
+
+@_binds(_ops.rotate_and_cache, raw=True)
+def rotate_and_cache(
+    qkv: Array,
+    key_heads: int,
+    rotary_embs: Array | None = None,
+    cache_kv: Array | None = None,
+    positions: Array | None = None,
+    lengths: Array | None = None,
+    *,
+    rotary_emb_dims: int = 0,
+    use_neox_rotary_style: bool = False,
+    return_kv: bool = True,
+) -> _outputs.RotateAndCacheOutputs[Array]:
+    """Split a layer's queries, keys and values, turn the first two, and write the last two into
+    a cache.
+
+    This is a step of `fused_multi_transformer`, which describes the rotary arguments. The
+    tokens
+    go into the slots from `positions` on, as far as those lie below `lengths` and in the
+    cache.
+
+    Args:
+        qkv: T[B, L, N, D].
+        key_heads: int.
+        rotary_embs: W[2, ~B, 1, L, D], optional.
+        cache_kv: T[2, B, key_heads, M, D], optional.
+        positions: int32[B], optional, each element has 0 <= positions <= (M if
+            present(cache_kv) else 0).
+        lengths: int32[B], optional, each element has -1 <= lengths <= (M if present(cache_kv)
+            else L).
+        rotary_emb_dims: int = 0.
+        use_neox_rotary_style: bool = false.
+        return_kv: bool = true.
+
+    Returns:
+        query: T[B, L, H, D].
+        kv: T[2, B, key_heads, L, D], only if return_kv.
+        cache_kv_out: T[2, B, key_heads, M, D], only if present(cache_kv).
+
+    Where:
+        cache_kv_out is cache_kv, written in place
+        T in (float16, bfloat16, float32, float64)
+        W in (T, float32)
+        H = N - 2 * key_heads
+        0 <= 2 * key_heads <= N
+        present(positions) == present(lengths)
+        0 <= rotary_emb_dims <= 2
+        rotary_emb_dims == 0 or (present(rotary_embs) and rotary_embs.ndim == 5):
+            `rotary_embs` of [2, B, 1, L, D] when `rotary_emb_dims` is not 0
+        rotary_emb_dims == 0 or D % (2 * rotary_emb_dims) == 0: a head size that is a multiple
+            of 2 * `rotary_emb_dims`
+    """
+    return _ops.rotate_and_cache.raw(
+        (qkv, rotary_embs, cache_kv, positions, lengths),
+        (key_heads, rotary_emb_dims, use_neox_rotary_style, return_kv),
+    )
+
+
+@_binds(_ops.decoder_attention, raw=True)
+def decoder_attention(
+    query: Array,
+    cache_kv: Array,
+    lengths: Array,
+    attn_mask: Array | None = None,
+    *,
+    is_causal: bool = True,
+    backend: Literal["auto", "flash", "math"] = "auto",
+) -> _outputs.DecoderAttentionOutputs[Array]:
+    """`paged_attention` with a mask, over a cache in the layout of `fused_multi_transformer`.
+
+    Args:
+        query: T[B, L, H, D].
+        cache_kv: T[2, B, G, M, D].
+        lengths: int32[B], each element has 0 <= lengths <= (min(M, S) if present(attn_mask)
+            else M). How many keys each sequence has, with those of its new tokens.
+        attn_mask: K[~B, ~H, ~L, S], optional. It has a column for each of those keys, and may
+            have more.
+        is_causal: bool = true.
+        backend: enum(auto, flash, math) = auto. The GPU kernel. One that cannot serve the
+            call raises and says why.
+
+    Returns:
+        out: T[B, L, H, D].
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+        K in (bool, T, float32)
+        G == H or (G > 0 and H % G == 0): a number of heads in the cache that divides the
+            number in `query`
+    """
+    return _ops.decoder_attention.raw((query, cache_kv, lengths, attn_mask), (is_causal, backend))
+
+
+@_binds(_ops.decoder_norm, raw=True)
+def decoder_norm(
+    x: Array,
+    residual: Array | None = None,
+    bias: Array | None = None,
+    scale: Array | None = None,
+    shift: Array | None = None,
+    is_real: Array | None = None,
+    *,
+    norm_type: Literal["layernorm", "rmsnorm", "none"] = "layernorm",
+    epsilon: float = 1e-05,
+    return_sum: bool = False,
+) -> _outputs.DecoderNormOutputs[Array]:
+    """The norm of h = x + bias + residual, times `scale`, plus `shift`.
+
+    This is a step of `fused_multi_transformer`. With `return_sum` it returns (y, h).
+
+    Args:
+        x: T[*B, E].
+        residual: T[*B, E], optional.
+        bias: T[E], optional.
+        scale: W[E], optional.
+        shift: W[E], optional.
+        is_real: float32[*B], optional. It multiplies both results. Where it is 0 they are 0,
+            whatever the inputs hold.
+        norm_type: enum(layernorm, rmsnorm, none) = layernorm.
+        epsilon: float = 1e-05.
+        return_sum: bool = false.
+
+    Returns:
+        y: T[*B, E].
+        h: T[*B, E], only if return_sum.
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+        W in (T, acc(T))
+        epsilon >= 0
+    """
+    return _ops.decoder_norm.raw(
+        (x, residual, bias, scale, shift, is_real),
+        (norm_type, epsilon, return_sum),
+    )
+
+
+@_binds(_ops.fused_multi_transformer, raw=True)
+def fused_multi_transformer(
+    x: Array,
+    ln_scales: Sequence[Array],
+    ln_biases: Sequence[Array] | None,
+    qkv_weights: Sequence[Array],
+    qkv_biases: Sequence[Array] | None,
+    linear_weights: Sequence[Array],
+    linear_biases: Sequence[Array] | None,
+    ffn_ln_scales: Sequence[Array],
+    ffn_ln_biases: Sequence[Array] | None,
+    ffn1_weights: Sequence[Array],
+    ffn1_biases: Sequence[Array] | None,
+    ffn2_weights: Sequence[Array],
+    ffn2_biases: Sequence[Array] | None = None,
+    pre_layer_norm: bool = True,
+    epsilon: float = 1e-05,
+    *,
+    cache_kvs: Sequence[Array] | None = None,
+    seq_lens: Array | None = None,
+    rotary_embs: Array | None = None,
+    time_step: Array | None = None,
+    attn_mask: Array | None = None,
+    is_causal: bool = True,
+    rotary_emb_dims: int = 0,
+    activation: Literal["gelu", "gelu_tanh", "relu", "silu", "none", "swiglu", "geglu"] = "gelu",
+    trans_qkvw: bool = True,
+    norm_type: Literal["layernorm", "rmsnorm"] = "layernorm",
+    use_neox_rotary_style: bool = False,
+    gqa_group_size: int = -1,
+    group: Any = None,
+) -> _outputs.FusedMultiTransformerOutputs[Array]:
+    """A stack of Transformer layers, for inference. Each list has a tensor for each layer.
+
+    With `pre_layer_norm`, h = x + attention(ln(x)) and y = h + ffn(ffn_ln(h)), with no final
+    norm.
+    Without, h = ln(x + attention(x)) and y = ffn_ln(h + ffn(h)). With caches it writes them
+    in
+    place, and returns (out, cache_kvs).
+
+    Args:
+        x: T[B, L, E].
+        ln_scales: list(W[E]).
+        ln_biases: list(W[E]), optional.
+        qkv_weights: list(T[*P, E] if trans_qkvw else T[E, *P]). The heads of the queries,
+            then of the keys, then of the values.
+        qkv_biases: list(T[*P]), optional.
+        linear_weights: list(T[H * D, E]).
+        linear_biases: list(T[E]), optional.
+        ffn_ln_scales: list(V[E]).
+        ffn_ln_biases: list(V[E]), optional.
+        ffn1_weights: list(T[E, F]). With a gated activation, the gate's half comes first.
+        ffn1_biases: list(T[F]), optional.
+        ffn2_weights: list(T[F // 2 if activation in (swiglu, geglu) else F, E]).
+        ffn2_biases: list(T[E]), optional.
+        pre_layer_norm: bool = true.
+        epsilon: float = 1e-05.
+        cache_kvs: list(T[2, B, G, M, D]), optional. The keys, and then the values. Unused
+            slots may hold anything.
+        seq_lens: int32[B], optional, each element has 0 <= seq_lens <= (C - L if
+            present(time_step) else L). Without `time_step`, how many tokens of each row are
+            real; the others give zeros. With it, each row's own `time_step`, where 0 skips
+            the row.
+        rotary_embs: R[2, ~B, 1, L, D], optional. The cosines and then the sines, for this
+            call's tokens.
+        time_step: int32[1], optional, each element has 0 <= time_step <= C - L. How many
+            tokens are cached; the new ones go after them. Without it, the call fills the
+            caches from slot 0.
+        attn_mask: K[~B, ~H, ~L, S], optional. True keeps, and a float is added to the scores,
+            on top of `is_causal`. It has a column for each key, and with `time_step` it may
+            have more.
+        is_causal: bool = true.
+        rotary_emb_dims: int = 0. 0 turns nothing, 1 turns each head whole, and 2 each half on
+            its own.
+        activation: enum(gelu, gelu_tanh, relu, silu, none, swiglu, geglu) = gelu.
+        trans_qkvw: bool = true.
+        norm_type: enum(layernorm, rmsnorm) = layernorm.
+        use_neox_rotary_style: bool = false. Pair a head's halves, and not its neighbouring
+            columns.
+        gqa_group_size: int = -1. If positive, the number of heads of keys and values on this
+            rank.
+        group: group = null. The ranks that the heads and the hidden units are split over. See
+            `opweld.shard`.
+
+    Returns:
+        out: T[B, L, E].
+        cache_kvs_out: list(T[2, B, G, M, D]), only if present(cache_kvs).
+
+    Where:
+        cache_kvs_out is cache_kvs, written in place
+        T in (float16, bfloat16, float32, float64)
+        W in (T, acc(T))
+        V in (T, acc(T))
+        R in (T, float32)
+        K in (bool, T, float32)
+        D = qkv_weights.shape[-2 if trans_qkvw else -1]
+        H = qkv_weights.shape[-3 if trans_qkvw else -2] - 2 * max(gqa_group_size, 0)
+        G = gqa_group_size if gqa_group_size > 0 else H
+        C = min(M, S if present(attn_mask) else M) if present(cache_kvs) else L
+        P = (H + 2 * G, D) if gqa_group_size > 0 else (3, H, D)
+        epsilon >= 0
+        0 <= rotary_emb_dims <= 2
+        rotary_emb_dims == 0 or (present(rotary_embs) and rotary_embs.ndim == 5):
+            `rotary_embs` of [2, B, 1, L, D] when `rotary_emb_dims` is not 0
+        qkv_weights.ndim == (3 if gqa_group_size > 0 else 4): `qkv_weights` with 4 axes, or
+            with 3 when `gqa_group_size` is positive
+        H > 0 and H % G == 0: heads of queries, whose number `gqa_group_size` divides if it is
+            positive
+        rotary_emb_dims == 0 or D % (2 * rotary_emb_dims) == 0: a head size that is a multiple
+            of 2 * `rotary_emb_dims`
+        F % 2 == 0 or activation not in (swiglu, geglu): an even width in `ffn1_weights` for a
+            gated activation
+        present(cache_kvs) or not present(time_step): `cache_kvs` with `time_step`
+        L <= M: caches with a slot for each token
+        S == L or (S > L and present(time_step)): an `attn_mask` with a column for each key
+    """
+    return _ops.fused_multi_transformer.raw(
+        (
+            x,
+            ln_scales,
+            ln_biases,
+            qkv_weights,
+            qkv_biases,
+            linear_weights,
+            linear_biases,
+            ffn_ln_scales,
+            ffn_ln_biases,
+            ffn1_weights,
+            ffn1_biases,
+            ffn2_weights,
+            ffn2_biases,
+            cache_kvs,
+            seq_lens,
+            rotary_embs,
+            time_step,
+            attn_mask,
+        ),
+        (
+            pre_layer_norm,
+            epsilon,
+            is_causal,
+            rotary_emb_dims,
+            activation,
+            trans_qkvw,
+            norm_type,
+            use_neox_rotary_style,
+            gqa_group_size,
+            group,
+        ),
+    )
+
+
+@_binds(_ops.fused_adamw, raw=True)
+def fused_adamw(
+    params: Sequence[Array],
+    grads: Sequence[Array],
+    exp_avgs: Sequence[Array],
+    exp_avg_sqs: Sequence[Array],
+    step: Array,
+    lr: Array,
+    *,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+    epsilon: float = 1e-08,
+    weight_decay: float = 0.01,
+) -> _outputs.FusedAdamwOutputs[Array]:
+    """One step of `torch.optim.AdamW` for a list of parameters, in place.
+
+    It returns (params, exp_avgs, exp_avg_sqs). `step` and `lr` are tensors, so a schedule
+    compiles
+    nothing, and one CUDA graph serves every step.
+
+    Args:
+        params: list(T[*S]).
+        grads: list(T[*S]).
+        exp_avgs: list(M[*S]).
+        exp_avg_sqs: list(M[*S]), each element has 0 <= exp_avg_sqs <= 1.
+        step: float32[], each element has 1 <= step <= 1000. 1 for the first.
+        lr: float32[], each element has 0 <= lr <= 1.
+        beta1: float = 0.9.
+        beta2: float = 0.999.
+        epsilon: float = 1e-08.
+        weight_decay: float = 0.01.
+
+    Returns:
+        params_out: list(T[*S]).
+        exp_avgs_out: list(M[*S]).
+        exp_avg_sqs_out: list(M[*S]).
+
+    Where:
+        params_out is params, written in place
+        exp_avgs_out is exp_avgs, written in place
+        exp_avg_sqs_out is exp_avg_sqs, written in place
+        T in (float16, bfloat16, float32, float64)
+        M in (T, acc(T))
+        0 <= beta1 < 1
+        0 <= beta2 < 1
+        epsilon >= 0
+        weight_decay >= 0
+    """
+    return _ops.fused_adamw.raw(
+        (params, grads, exp_avgs, exp_avg_sqs, step, lr),
+        (beta1, beta2, epsilon, weight_decay),
+    )

@@ -5,6 +5,7 @@ In a reference, a value with one number for each row keeps a last axis of 1.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,8 +15,8 @@ import numpy as np
 
 from ..runtime.checking import Checked
 from ..runtime.dtype_names import CUDA_TYPES, FLOAT8_NAMES, FLOAT_NAMES
-from ..runtime.meta import DTypeLike, as_dtype, saturate
-from ..runtime.plan import Call, NeedsCopy, Plan
+from ..runtime.meta import DTypeLike, Meta, as_dtype, saturate
+from ..runtime.plan import Call, NeedsCopy, Operand, Plan, is_contiguous, is_dense
 from ..runtime.random import RandomState
 from . import rows
 from .activations import ACTIVATIONS
@@ -189,6 +190,8 @@ def plan(
     arguments: Mapping[str, int] | None = None,
     casts: Sequence[DTypeLike] = (),
     nullable: Mapping[str, str] | None = None,
+    elementwise: bool = False,
+    apart: Collection[str] = (),
     **layout: Any,
 ) -> Plan | NeedsCopy:
     """`rows.plan`, on a tile as precise as the widest tensor needs.
@@ -199,7 +202,11 @@ def plan(
         arguments: The sizes that the kernel reads.
         casts: The dtypes that it rounds to.
         nullable: The attributes whose presence it tests, by their names in C++.
+        elementwise: Each element of a result depends only on that of each input, and on scalars.
+        apart: The inputs in place whose elements it reads in other threads than write them.
     """
+    if elementwise and call.is_one_of_many and all(map(is_contiguous, call.inputs.values())):
+        call, layout = _as_one_row(call, broadcast), layout | {"any_width": True}
     shared = {*weights, *per_row, *broadcast, *sums, *(write.name for write in broadcast_sums)}
     dtypes = [
         tensor.dtype
@@ -228,4 +235,22 @@ def plan(
         declarations=(*found.declarations, *lines),
         arguments={**(arguments or {}), **found.arguments},
         options=("--fmad=false",) if repeatable else (),
+        writes={
+            name: "apart"
+            for name in call.inplace
+            if name in apart or not is_dense(call.inputs[name])
+        },
     )
+
+
+def _as_one_row(call: Call, scalars: Collection[str]) -> Call:
+    """Then tensors of any shapes run the same code, and so share a launch."""
+
+    def flat(tensors: Mapping[str, Operand]) -> dict[str, Operand]:
+        return {
+            name: x if name in scalars else x._replace(shape=(math.prod(x.shape),), strides=(1,))
+            for name, x in tensors.items()
+        }
+
+    metas = {name: Meta((math.prod(x.shape),), x.dtype) for name, x in call.metas.items()}
+    return replace(call, inputs=flat(call.inputs), outputs=flat(call.outputs), metas=metas)

@@ -42,6 +42,7 @@ def plan(
     heavy: bool = False,
     parts: Parts | None = None,
     broadcast_sums: Sequence[Write] = (),
+    any_width: bool = False,
 ) -> Plan | NeedsCopy:
     """Plan the function in `source` that is named after the op.
 
@@ -62,6 +63,7 @@ def plan(
         heavy: It has much to do once for each row, which more columns for each thread share out.
         parts: How it reads and stores rows of several widths. A row is then the last axis.
         broadcast_sums: The outputs that it gives to `broadcast_sums`, in order.
+        any_width: The compiled code must not depend on the width. The kernel has no reduction.
     """
     given = {"weights": weights, "per_row": per_row, "broadcast": broadcast, "sums": sums}
     weights, per_row, broadcast, sums = roles.resolve(call, like, axis, given).values()
@@ -130,7 +132,7 @@ def plan(
         short=vector < longest,
         heavy=heavy,
     )
-    tile = tiles.choose(work, call.device)
+    tile = (tiles.for_any_width if any_width else tiles.choose)(work, call.device)
 
     across = cdiv(chunks, tile.lanes * tile.chunks) if tile.sweep == "split" else 1
     blocks = cdiv(rows, tile.groups)
@@ -152,7 +154,7 @@ def plan(
         launches.append(Launch("finish", sum_count * cdiv(width, WARP), _FINISH_THREADS))
 
     last_tile = width // vector - (across - 1) * tile.lanes * tile.chunks
-    inner_chunks = 0 if tile.sweep == "streamed" else max(0, last_tile // tile.lanes)
+    inner_chunks = 0 if any_width or tile.sweep == "streamed" else max(0, last_tile // tile.lanes)
     declarations = [_declaration(CUDA_TYPES[dtype.name], tile, work, inner_chunks, rows)]
     scratch, groups = blocks * chunks * sum_count * vector, blocks * tile.groups
     arguments: Arguments = {}

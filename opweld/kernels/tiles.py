@@ -27,6 +27,7 @@ _STATIC_SHARED_BYTES = 2048  # The reductions' buffer, and as much again to spar
 _ROOMY_SHARED_BYTES = 194 * 1024
 _MAX_STAGED_STORES = 4
 _SPLIT_CHUNKS = 1280
+_ANY_WIDTH_LANES = 256
 _ROWS_AHEAD = 128  # About one for each multiprocessor.
 
 Sweep = Literal["resident", "split", "streamed"]
@@ -106,6 +107,12 @@ def choose(work: Work, device: Device) -> Tile:
     if work.one_pass and work.chunks > _ONE_PASS.lanes * _ONE_PASS.chunks and not work.persistent:
         return _ONE_PASS
     return min(found, default=(0, streamed))[1]
+
+
+def for_any_width(work: Work, device: Device) -> Tile:
+    """One tile for a row of any width, in a kernel that takes each element on its own."""
+    threads = min(_threads_with(32 + 8 * max(2, work.loaded)), device.resident_threads)
+    return Tile(_ANY_WIDTH_LANES, 2, 1, "split", max(threads // _ANY_WIDTH_LANES, 1))
 
 
 def _widest_unsplit(work: Work, device: Device) -> int:

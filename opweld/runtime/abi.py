@@ -11,12 +11,14 @@ import struct
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-ABI_VERSION = 3
+ABI_VERSION = 4
 
 MAX_ROW_AXES = 4
 """How many leading axes an input may have once the neighbours that can be merged are."""
 
 TENSOR_MAP_BYTES = 128
+MAX_PARAMETER_BYTES = 32764
+LIST_ENTRY_BYTES = 16
 
 INCLUDE = Path(__file__).with_name("include")
 
@@ -24,8 +26,9 @@ BACKEND, AUTO = "backend", "auto"
 """The attribute that chooses among an op's named kernels, and the value that leaves it open."""
 
 Slot = Literal[
-    "input", "output", "float", "int", "optional_float", "optional_int", "size", "rng", "frame"
-]
+    "input", "output", "input_list", "output_list", "float", "int", "optional_float",
+    "optional_int", "size", "rng", "frame",
+]  # fmt: skip
 
 _SIZE = struct.Struct("<qQq")
 SLOT_BYTES: dict[Slot, int] = {
@@ -37,8 +40,9 @@ SLOT_BYTES: dict[Slot, int] = {
     "optional_int": 16,
     "size": _SIZE.size,
     "rng": 24,
-    "frame": 40,
+    "frame": 48,
 }
+"""The size of a list depends on its capacity."""
 
 
 class Member(NamedTuple):
@@ -70,6 +74,11 @@ def pack_size(value: int) -> bytes:
         return _SIZE.pack(value, 0, 0)
     bits = (value - 1).bit_length()
     return _SIZE.pack(value, -(-(1 << 63 + bits) // value), bits - 1)
+
+
+def capacity_for(length: int) -> int:
+    """The room that is compiled in for a list, so that many lengths share a variant."""
+    return max(16, 1 << (length - 1).bit_length())
 
 
 def require_abi(version: int, file: str, digest: str = "") -> None:

@@ -47,7 +47,10 @@ def renames(**aliases: str) -> Callable[[_Function], _Function]:
 
 
 def bind(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> FunctionCall:
-    """Sort the arguments of a call to a generated function, without making the call."""
+    """Sort the arguments of a call to a generated function, without making the call.
+
+    The op is the one that takes the tensors of any lists one by one.
+    """
     if not (inspect.isfunction(function) and (op := vars(function).get("op"))):
         raise TypeError(f"expected an op's generated function, got {function!r}")
     try:
@@ -60,7 +63,8 @@ def bind(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Functi
     values = bound.arguments
     tensors = tuple(values.pop(name) for name in op.inputs)
     attributes = tuple(values.pop(name) for name in op.attributes)
-    return FunctionCall(op, tensors, attributes, values.get("generator"), values.get("needs"))
+    op, flat = op.flatten(tensors, attributes)
+    return FunctionCall(op, flat, attributes, values.get("generator"), values.get("needs"))
 
 
 _signature = functools.cache(inspect.signature)

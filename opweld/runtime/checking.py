@@ -18,6 +18,15 @@ class Checked(NamedTuple):
     outputs: dict[str, Meta]
     symbols: dict[str, Any]
     inputs: dict[str, Meta]
+    positions: Sequence[dict[str, Any]] = ()
+    """The symbols at each position of its lists."""
+
+    def at(self, op: OpSpec, position: int) -> Checked:
+        """One position, as a call to the op that was declared."""
+        assert op.unrolled is not None
+        outputs = op.unrolled.at_position(self.outputs, op.declared.output_names, position)
+        inputs = op.unrolled.at_position(self.inputs, op.declared.inputs, position)
+        return Checked(outputs, self.positions[position], inputs)
 
 
 def check_arrays(
@@ -68,6 +77,14 @@ def infer(
 ) -> Checked:
     with scope or Scope() as scope:
         inferred = op.infer_meta(**op.arguments(metas, attributes))
+    if op.unrolled:
+        inferred = [*map(op.returned("infer_meta", inferred).get, op.output_names)]
+    for i, o in op.aliased:
+        if metas[i] != inferred[o]:
+            raise ValueError(
+                f"{op.name}: `{op.output_names[o]}` is written into `{[*op.inputs][i]}`, which is "
+                f"{metas[i]}, but its `infer_meta` gives {inferred[o]}"
+            )
     outputs = {
         name: meta
         for name, meta, keep in zip(op.output_names, inferred, wanted, strict=True)
@@ -75,4 +92,4 @@ def infer(
         if keep and meta and (name not in op.gradient_of or meta.dtype.name in FLOAT_NAMES)
     }
     inputs = {name: meta for name, meta in zip(op.inputs, metas, strict=True) if meta}
-    return Checked(outputs, scope.symbols, inputs)
+    return Checked(outputs, scope.symbols, inputs, scope.positions)

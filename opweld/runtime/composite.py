@@ -18,6 +18,7 @@ from .spec import Attributes, Mask, selector
 from .tracing.graph import as_bits
 from .tracing.reverse import SavedReplay
 from .tracing.tracer import TracedCall, trace
+from .writing import Targets
 
 _SYMBOLIC = object()
 
@@ -43,7 +44,12 @@ class Composite(Op):
     ) -> list[Tensor]:
         needs = framework.needs_gradient(tensors)
         graph, arguments = self.bind(framework, tensors, attributes, generator, needs)
-        return graph.program.run(framework, graph.parameters, arguments)
+        if not (self.writes and framework.is_mutable):
+            return graph.program.run(framework, graph.parameters, arguments)
+        targets = Targets(self, framework, tensors)
+        targets.check(tensors)
+        outputs = graph.program.run(framework, graph.parameters, arguments)
+        return targets.write_back(tensors, outputs)
 
     def forward(
         self,

@@ -14,25 +14,49 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from .bodies import by_name, resolve
+from .bodies import resolve
 from .checking import Checked
 from .dtype_names import FLOAT8_NAMES, FLOAT_NAMES
 from .meta import saturate
 from .plan import memory_order
-from .protocol import Framework, State, Tensor, Tensors
+from .protocol import Framework, Runner, State, Tensor, Tensors
+from .random import at_position
 from .spec import Attributes, OpSpec
+from .unrolling import declared_name
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def as_given(*inputs: str) -> Callable[[_Function], _Function]:
-    """Mark a reference that takes these inputs in their own dtype and layout, never copied."""
+    """Mark a reference that takes these inputs in their own dtype and layout, never copied.
+
+    It may write to one that is declared in place, and return that.
+    """
 
     def mark(function: _Function) -> _Function:
         vars(function)["as_given"] = inputs
         return function
 
     return mark
+
+
+def reference_runner(op: OpSpec, framework: Framework, checked: Checked) -> Runner:
+    if not (op.positionwise and (lists := op.unrolled)):
+        return ReferenceRunner(op, framework, checked).run
+    declared = op.declared
+    each = [
+        ReferenceRunner(declared, framework, checked.at(op, i)).run for i in range(lists.length)
+    ]
+
+    def run(tensors: Tensors, _: object, attributes: Attributes, state: State) -> list[Tensor]:
+        given, found = dict(zip(op.inputs, tensors, strict=True)), dict[str, Tensor]()
+        for i, reference in enumerate(each):
+            own = [given[lists.at(name, i)] for name in declared.inputs]
+            outputs = reference(own, (), attributes, state and at_position(state, i))
+            found.update(zip((lists.at(n, i) for n in declared.output_names), outputs, strict=True))
+        return [found[name] for name in op.output_names]
+
+    return run
 
 
 class ReferenceRunner:
@@ -46,10 +70,11 @@ class ReferenceRunner:
         takes_all = any(
             parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()
         )
-        offered = [*op.inputs, *op.attributes]
+        offered = [*op.declared.inputs, *op.attributes]
         offered += ["rng"] if op.random else []
         offered += ["needs"] if op.gradient_of else []
-        self._needs = [name for output in outputs for name in op.gradient_of.get(output, ())]
+        needs = (name for output in outputs for name in op.gradient_of.get(output, ()))
+        self._needs = [*dict.fromkeys(map(declared_name, needs))]
         self._as_given = getattr(self._function, "as_given", ())
         self._takes = [name for name in offered if takes_all or name in parameters]
         self._takes += ["_checked"] if "_checked" in parameters else []
@@ -58,7 +83,7 @@ class ReferenceRunner:
         self, tensors: Tensors, addresses: object, attributes: Attributes, state: State
     ) -> list[Tensor]:
         op = self._op
-        arrays = [
+        arrays = views = [
             self._framework.to_numpy(tensor) if self._framework.owns(tensor) else tensor
             for tensor in tensors
         ]
@@ -67,9 +92,7 @@ class ReferenceRunner:
         }
         arithmetic = "float64" if "float64" in dtypes else "float32"
         arrays = [
-            _read_only(array if name in self._as_given else _widened(array, arithmetic))
-            if isinstance(array, np.ndarray)
-            else array
+            self._prepared(name, array, arithmetic) if isinstance(array, np.ndarray) else array
             for name, array in zip(op.inputs, arrays, strict=True)
         ]
         offered = {"rng": state, "needs": self._needs, "_checked": self._checked}
@@ -79,11 +102,22 @@ class ReferenceRunner:
         # Kernels overflow and spread NaN without a word, and so does this.
         with np.errstate(all="ignore"):
             result = self._function(**{name: offered[name] for name in self._takes})
-            values = by_name(op.name, op.reference, result, op.output_names)
+            values = op.returned(op.reference, result)
+            targets = {op.output_names[o]: i for i, o in op.aliased if views[i] is not None}
             for name in op.output_names:
+                if name in targets and values.get(name) is views[targets[name]]:
+                    outputs.append(tensors[targets[name]])
+                    continue
                 array = self._finish(name, values.get(name), held)
                 outputs.append(None if array is None else self._framework.from_numpy(array))
         return outputs
+
+    def _prepared(self, name: str, array: NDArray[Any], arithmetic: str) -> NDArray[Any]:
+        if declared_name(name) not in self._as_given:
+            return _read_only(_widened(array, arithmetic))
+        if name in self._op.inplace:
+            return array if array.flags.writeable else array.copy()
+        return _read_only(array)
 
     def _finish(self, name: str, value: Any, held: list[NDArray[Any]]) -> NDArray[Any] | None:
         """The output in its declared dtype, in memory of its own."""

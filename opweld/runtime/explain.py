@@ -11,6 +11,7 @@ from .abi import BACKEND
 from .binding import bind
 from .checking import Checked, check_inputs, infer
 from .composite import Composite
+from .cuda import tables
 from .meta import Meta
 from .op import Op
 from .plan import Device, Launch, Operand, dense
@@ -18,6 +19,7 @@ from .protocol import Framework, Tensor
 from .spec import Attributes
 from .tracing.graph import as_bits
 from .tracing.layouts import InnerCall, inner_work
+from .unrolling import declared_name
 
 
 @dataclass(frozen=True, repr=False)
@@ -119,15 +121,25 @@ def _explained(
     _, draws = op.check_attributes(*attributes)
     reason = "a mask follows its own random state" if draws else "it has no independent axes"
     looping = [f"`vmap` would be a loop: {reason}"] if draws or not op.independent else []
+    given = dict.fromkeys(declared_name(name) for name in op.inplace if name in checked.inputs)
+    written = [f"`{name}` is written in place" for name in given if op.writes]
     if device is None:
         planner.check_on_cpu(op, attributes)
         note = "the CUDA kernel was passed over: the inputs are in host memory"
-        return Explanation(op.name, "numpy", "the CPU", op.reference, (), (note, *looping))
+        return Explanation(
+            op.name, "numpy", "the CPU", op.reference, (), (note, *written, *looping)
+        )
     inputs = {name: operand for name, operand in zip(op.inputs, operands, strict=True) if operand}
-    _, call, plan, copies = planner.plan_for(
-        op, inputs, attributes, draws, checked, device, framework.deterministic()
-    )
+    deterministic = framework.deterministic()
+    planned = planner.plan_for(op, inputs, attributes, draws, checked, device, deterministic)
+    _, call, plan, copies, positions = planned
     copied = (f"`{name}` is copied first: the kernel cannot index its layout" for name in copies)
-    notes = (*plan.notes, *copied, *looping)
+    staged = (name for name in call.inplace if name in copies or name not in planned.aliases)
+    written += [
+        f"the new `{name}` is written elsewhere, and then copied into it" for name in staged
+    ]
+    launches = tuple(launch for one in tables.launched(planned) for launch in one.plan.launches)
+    shared = [f"{len(positions)} positions of its lists share these launches"] if positions else []
+    notes = (*plan.notes, *copied, *written, *shared, *looping)
     kernel = None if isinstance(op.kernel, str) else call.attributes[BACKEND]
-    return Explanation(op.name, "cuda", device.name, plan.source.name, plan.launches, notes, kernel)
+    return Explanation(op.name, "cuda", device.name, plan.source.name, launches, notes, kernel)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Protocol
 
-from . import dynamo, planner, registry
+from . import dynamo, planner, registry, writing
 from .bounded import BoundedCache
 from .checking import check_inputs, infer
-from .cpu import ReferenceRunner
+from .cpu import reference_runner
 from .cuda.runner import Launches, launches_of
 from .families import MAX_PLANNED, MAX_REBOUND, Families, metas_of
 from .meta import Meta
-from .protocol import Framework, Guard, Layout, State, Tensor, Tensors
+from .protocol import Framework, Guard, Layout, Runner, State, Tensor, Tensors
 from .registry import BY_TYPE
 from .spec import NOTHING_SAVED, Attributes, Gradient, Mask, OpSpec, Saving, selector
 
@@ -59,6 +60,7 @@ class Pullback(Protocol):
 @dataclass(eq=False, kw_only=True, repr=False)
 class Op(OpSpec):
     gradient: Gradient[Op] | None = None
+    writer: Op | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -66,12 +68,24 @@ class Op(OpSpec):
         self._structure = selector(tuple(structural))
         self._flags = selector(tuple(i for i in structural if i not in self.integers))
         self._integers = selector(tuple(self.integers))
-        self._only_output = self.public.index(True) if sum(self.public) == 1 else None
+        is_single = sum(self.public) == 1 and not self.unrolled
+        self._only_output = self.public.index(True) if is_single else None
         self.guarded: tuple[tuple[Hashable, Guard, Bound], ...] = ()
         """The signatures that are met most, which are tried first."""
         self.planned: BoundedCache[Hashable, Bound] = BoundedCache(MAX_PLANNED)
         self.rebound: BoundedCache[Hashable, Bound] = BoundedCache(MAX_REBOUND)
         self.families: Families[Any] = Families()
+
+    @cached_property
+    def pure(self) -> Op:
+        """The op that gives its results as new arrays, and writes to no input."""
+        if not self.writes:
+            return self
+        return self.declared.twin(self) if self.unrolled else replace(self, writer=self)
+
+    def flatten(self, tensors: Tensors, attributes: Attributes) -> tuple[Op, Tensors]:
+        """The op that takes these inputs one by one, and the inputs in that form."""
+        return self, tensors
 
     def call(self, tensors: Tensors, attributes: Attributes, generator: Any = None) -> Any:
         """The public function."""
@@ -105,9 +119,8 @@ class Op(OpSpec):
         framework = self.framework(tensors)
         with framework.scope(self, self.inputs, tensors) as tensors:
             tensors = self.operands(framework, tensors)
-            return self.outputs(
-                *self.run(framework, tensors, attributes, generator, self.wanted(needs))
-            )
+            wanted = self.wanted(needs)
+            return self.named(self.run(framework, tensors, attributes, generator, wanted))
 
     def run(
         self,
@@ -186,18 +199,19 @@ class Op(OpSpec):
             return self.planned.keep(signature, Bound(runner))
         family, sizes = self.families.find(flags, layouts, integers)
         if launches := family.bind(sizes):
-            return self.rebound.keep(signature, Bound(launches[0](*launches[1:])))
+            return self.rebound.keep(signature, self._bound(framework, launches[0](*launches[1:])))
 
         metas = check_inputs(self, framework, tensors, readable=True)
+        if self.writer:
+            return self.planned.keep(signature, Bound(_on_copies(self.writer, framework, wanted)))
         index = next(
             (framework.device(tensor) for tensor in tensors if framework.owns(tensor)), None
         )
         if index is None:
             checked = infer(self, metas, attributes, wanted)
             planner.check_on_cpu(self, attributes)
-            return self.planned.keep(
-                signature, Bound(ReferenceRunner(self, framework, checked).run)
-            )
+            reference = reference_runner(self, framework, checked)
+            return self.planned.keep(signature, self._bound(framework, reference))
 
         def build(layouts: Sequence[Layout | None], integers: Sequence[int]) -> Launches:
             given = self.with_integers(attributes, integers)
@@ -215,11 +229,19 @@ class Op(OpSpec):
 
         # An empty array has no address, and its family would then let in others that have none.
         is_empty = any(layout and layout[3] is None for layout in layouts)
-        launches = build(layouts, integers) if is_empty else family.build(build, layouts, integers)
-        return self.planned.keep(signature, Bound(launches[0](*launches[1:])))
+        if is_empty or self.positionwise:
+            launches = build(layouts, integers)
+        else:
+            launches = family.build(build, layouts, integers)
+        return self.planned.keep(signature, self._bound(framework, launches[0](*launches[1:])))
+
+    def _bound(self, framework: Framework, run: Runner) -> Bound:
+        return Bound(writing.in_place(self, framework, run) if self.writes else run)
 
     def result(self, outputs: Tensors) -> Any:
         """What the caller sees: the public outputs, and one alone not in a tuple."""
+        if self.unrolled:
+            return self.declared.result(self.named(outputs))
         public, keeps = self.public, self.returns_all
         shown = [x for i, x in enumerate(outputs) if public[i] and (keeps or x is not None)]
         return shown[0] if len(shown) == 1 else tuple(shown)
@@ -237,6 +259,17 @@ class Op(OpSpec):
             else tensor
             for name, tensor in zip(self.inputs, tensors, strict=True)
         ]
+
+
+def _on_copies(writer: Op, framework: Framework, wanted: Mask) -> Runner:
+    def run(tensors: Tensors, _: object, attributes: Attributes, state: State) -> list[Tensor]:
+        copies = [*tensors]
+        for i, _ in writer.aliased:
+            if tensors[i] is not None:
+                copies[i] = framework.copy(framework.detach(tensors[i]), "C")
+        return writer.run(framework, copies, attributes, state, wanted)
+
+    return run
 
 
 @dataclass(slots=True)

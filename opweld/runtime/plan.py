@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -60,6 +60,12 @@ class Call:
     """The framework has been told that results must repeat bit for bit."""
     shapes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """The declared shape of each tensor of the forward and of its gradient, as in ("*B", "H")."""
+    inplace: Mapping[str, str] = field(default_factory=dict)
+    """Each input that is written to, and its output. See `Plan.writes`."""
+    lists: Mapping[str, Sequence[Operand]] = field(default_factory=dict)
+    """Each list that is present, whose tensors are contiguous and have one dtype."""
+    is_one_of_many: bool = False
+    """It is one position of a formula's lists. Those whose plans compile alike share a launch."""
 
 
 class View(NamedTuple):
@@ -97,6 +103,14 @@ class TensorMap(NamedTuple):
     swizzle: Literal[0, 32, 64, 128] = 0
 
 
+class Table(NamedTuple):
+    """How the positions that share a launch differ."""
+
+    capacity: int
+    columns: tuple[tuple[int, ...], ...]
+    """For each, the 8-byte words of the parameters that take its value."""
+
+
 @dataclass(frozen=True)
 class Plan:
     source: Path
@@ -127,6 +141,15 @@ class Plan:
     allows for that."""
     headers: tuple[Path, ...] = ()
     """They are included after `source`, so that `declarations` can name what is in them."""
+    writes: Mapping[str, Literal["strided", "apart"]] = field(default_factory=dict)
+    """How it writes an input in place, if not as a rule.
+
+    As a rule the output is that input's memory, and both are contiguous and aligned: any other
+    input is copied there and back. A `strided` one is never copied, so the kernel must follow its
+    strides. With `apart` the kernel fills a new array, which is then copied into the input.
+    """
+    table: Table | None = None
+    """The runtime sets it."""
 
 
 class Unsupported(NamedTuple):
@@ -171,6 +194,15 @@ def contiguous_strides(shape: tuple[int, ...], layout: tuple[int, ...] = ()) -> 
         strides[axis] = step
         step = step * shape[axis]
     return tuple(strides)
+
+
+def is_contiguous(operand: Operand) -> bool:
+    axes = zip(operand.shape, operand.strides, contiguous_strides(operand.shape), strict=True)
+    return 0 in operand.shape or all(size == 1 or a == b for size, a, b in axes)
+
+
+def is_dense(operand: Operand) -> bool:
+    return is_contiguous(operand) and not operand.misalignment
 
 
 def dense(like: Meta | Operand, layout: tuple[int, ...] = ()) -> Operand:

@@ -2,16 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from .abi import AUTO, BACKEND
+from .abi import AUTO, BACKEND, LIST_ENTRY_BYTES, MAX_PARAMETER_BYTES, capacity_for
 from .bodies import resolve
 from .checking import Checked
 from .meta import Meta
-from .plan import Call, Device, NeedsCopy, Operand, Plan, Unsupported, dense
+from .plan import (
+    Call,
+    Device,
+    NeedsCopy,
+    Operand,
+    Plan,
+    Unsupported,
+    dense,
+    is_contiguous,
+    is_dense,
+)
+from .rules import cdiv
 from .spec import Attributes, OpSpec
+from .unrolling import declared_name
+
+SCRATCH_ALIGNMENT = 256
+_OTHER_PARAMETER_BYTES = 4092
+"""What is kept for a kernel's parameters beside its lists."""
 
 
 class UnsupportedError(ValueError):
@@ -33,6 +49,24 @@ class Planned(NamedTuple):
     plan: Plan
     copies: Mapping[str, tuple[int, ...]]
     """The inputs to copy first, with their new shapes."""
+    positions: tuple[Planned, ...] = ()
+    """The plan of each, if the op's kernel takes one position of its lists."""
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        """Each input whose memory, or whose copy's, is that of an output."""
+        return {
+            name: output
+            for name, output in self.call.inplace.items()
+            if self.plan.writes.get(name, self.plan.writes.get(declared_name(name))) != "apart"
+        }
+
+    @property
+    def unwritten(self) -> set[str]:
+        """The outputs for which nothing is launched. They are zeros, or stay as they are."""
+        if not (self.positions and (lists := self.op.unrolled)):
+            return set() if self.plan.launches else {*self.call.outputs}
+        return {lists.at(name, i) for i, one in enumerate(self.positions) for name in one.unwritten}
 
 
 def plan_for(
@@ -62,7 +96,12 @@ def plan_for(
         checked.inputs,
         deterministic,
         op.shapes,
+        {name: output for name, output in op.inplace.items() if name in inputs},
     )
+    return _by_position(op, call, checked) if op.positionwise else _plan(op, call)
+
+
+def _plan(op: OpSpec, call: Call) -> Planned:
     planned = (
         _ask(op, op.kernel, call) if isinstance(op.kernel, str) else _choose(op, op.kernel, call)
     )
@@ -74,6 +113,34 @@ def plan_for(
                 f"{op.name}: cannot launch {launch.blocks} blocks of `{launch.function}`"
             )
     return planned
+
+
+def _by_position(op: OpSpec, call: Call, checked: Checked) -> Planned:
+    """Its own plan sums those of the positions up. `cuda.tables` makes the launches."""
+    lists, declared = op.unrolled, op.declared
+    assert lists is not None
+    known: dict[Hashable, Planned] = {}
+    positions = []
+    for i in range(lists.length):
+        inputs = lists.at_position(call.inputs, declared.inputs, i)
+        outputs = lists.at_position(call.outputs, declared.output_names, i)
+        _, symbols, metas, _ = checked.at(op, i)
+        if (key := (*inputs.items(), *outputs.items(), *metas.items())) not in known:
+            inplace = {name: output for name, output in declared.inplace.items() if name in inputs}
+            one = replace(call, inputs=inputs, outputs=outputs, symbols=symbols, metas=metas)
+            known[key] = _plan(declared, replace(one, inplace=inplace, is_one_of_many=True))
+        positions.append(known[key])
+    each = [*enumerate(positions)]
+    plans = [one.plan for one in positions if one.plan.launches] or [positions[0].plan]
+    plan = replace(
+        plans[0],
+        scratch_bytes=sum(cdiv(p.scratch_bytes, SCRATCH_ALIGNMENT) for p in plans)
+        * SCRATCH_ALIGNMENT,
+        writes={lists.at(k, i): v for i, one in each for k, v in one.plan.writes.items()},
+        notes=tuple(dict.fromkeys(note for plan in plans for note in plan.notes)),
+    )
+    copies = {lists.at(k, i): shape for i, one in each for k, shape in one.copies.items()}
+    return Planned(op, call, plan, copies, tuple(positions))
 
 
 def check_on_cpu(op: OpSpec, attributes: Attributes) -> None:
@@ -117,18 +184,48 @@ def _choose(op: OpSpec, kernels: Mapping[str, str], call: Call) -> Planned:
 
 def _ask(op: OpSpec, path: str, call: Call) -> Planned | Unsupported:
     function = resolve(op.name, op.package, path)
-    copies: Mapping[str, tuple[int, ...]] = {}
-    plan = function(call)
-    if isinstance(plan, NeedsCopy):
-        copies = plan.shapes
-        copied = {
-            name: dense(Meta(shape, call.inputs[name].dtype)) for name, shape in copies.items()
-        }
+    copies: dict[str, tuple[int, ...]] = {}
+
+    def ask_with(shapes: Mapping[str, tuple[int, ...]]) -> Plan | NeedsCopy | Unsupported:
+        nonlocal call
+        copies.update(shapes)
+        copied = {name: dense(Meta(shapes[name], call.inputs[name].dtype)) for name in shapes}
         call = replace(call, inputs={**call.inputs, **copied})
-        plan = function(call)
+        if op.unrolled:
+            call = replace(call, lists=_lists(call))
+        return _beyond_limits(call) or function(call)
+
+    entries = {name: operand for name, operand in call.inputs.items() if "[" in name}
+    plan = ask_with({name: x.shape for name, x in entries.items() if not is_contiguous(x)})
+    if isinstance(plan, NeedsCopy):
+        plan = ask_with(plan.shapes)
+    if isinstance(plan, Plan):
+        targets = (name for name in call.inplace if declared_name(name) not in plan.writes)
+        if staged := {n: call.inputs[n].shape for n in targets if not is_dense(call.inputs[n])}:
+            plan = ask_with(staged)
     if not isinstance(plan, Plan | Unsupported):
         raise TypeError(f"{op.name}: `{path}` must return a Plan, got {plan!r}")
     return Planned(op, call, plan, copies) if isinstance(plan, Plan) else plan
+
+
+def _lists(call: Call) -> dict[str, list[Operand]]:
+    found: dict[str, list[Operand]] = {}
+    for name, operand in (*call.inputs.items(), *call.outputs.items()):
+        if "[" in name:
+            found.setdefault(declared_name(name), []).append(operand)
+    return found
+
+
+def _beyond_limits(call: Call) -> Unsupported | None:
+    """A kernel takes each list by value, as an array of one type."""
+    for name, entries in call.lists.items():
+        if len(dtypes := {entry.dtype.name for entry in entries}) > 1:
+            return Unsupported(f"`{name}` must have one dtype, got {' and '.join(sorted(dtypes))}")
+        room = (MAX_PARAMETER_BYTES - _OTHER_PARAMETER_BYTES) // len(call.lists) // LIST_ENTRY_BYTES
+        if capacity_for(len(entries)) > room:
+            most = 1 << room.bit_length() - 1
+            return Unsupported(f"its lists can have {most} tensors each, not {len(entries)}")
+    return None
 
 
 def _unsupported(op: OpSpec, reasons: Mapping[str, str]) -> UnsupportedError:

@@ -126,6 +126,25 @@ class Framework:
     def broadcast(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
         raise NotImplementedError
 
+    # Writing in place
+
+    is_mutable = True
+    """Otherwise an output that is declared in place is a new array."""
+
+    def memory(self, tensor: Tensor) -> tuple[int, tuple[int, ...]] | None:
+        """Its address and its strides in bytes, or None if it stands for other arrays."""
+        return self.address(tensor), tensor.strides
+
+    def forbids_writing(self, tensor: Tensor) -> str:
+        """Why it may not be written to, if so."""
+        return ""
+
+    def assign(self, target: Tensor, value: Tensor) -> None:
+        target[...] = value
+
+    def mark_written(self, tensors: Tensors) -> None:
+        """Tell whatever relies on their old values."""
+
     # Randomness
 
     def random_state(self, op: OpSpec, generator: Any, tensors: Tensors) -> State:
@@ -281,6 +300,9 @@ class Primitives:
     def ones(self, like: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def zeros(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
+        raise NotImplementedError
+
     def wide_product(self, a: Tensor, b: Tensor, total: Tensor) -> Tensor:
         """a @ b + total, never rounded to the factors' dtype. It may overwrite `total`, if any."""
         raise NotImplementedError
@@ -340,9 +362,6 @@ class EagerPrimitives(Primitives):
 
     def empty(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
         """In C order, with the dtype and device of `like`."""
-        raise NotImplementedError
-
-    def zeros(self, shape: tuple[int, ...], like: Tensor) -> Tensor:
         raise NotImplementedError
 
     def add_rows(self, rows: Tensor, indices: Tensor, count: int) -> Tensor:

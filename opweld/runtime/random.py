@@ -102,6 +102,11 @@ def fold(state: RandomState, index: int, rank: int | None) -> RandomState:
     )
 
 
+def at_position(state: RandomState, position: int) -> RandomState:
+    """The state of one position of a formula's lists. A kernel can add this to a seed it reads."""
+    return trusted_state((state.seed + increment(position, None)) % _WORD, state.offset)
+
+
 @cache
 def increment(index: int, rank: int | None) -> int:
     """A signed 64-bit number that looks random, and is another for each index and rank."""

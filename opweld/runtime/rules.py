@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import reduce
 from types import TracebackType
@@ -37,6 +37,8 @@ class Scope:
     def __init__(self, require: Require = _require) -> None:
         self.require = require
         self.symbols: dict[str, Any] = {}
+        self.positions: list[dict[str, Any]] = []
+        """The symbols at each position of a call's lists."""
 
     def __enter__(self) -> Scope:
         self._token = _SCOPE.set(self)
@@ -103,8 +105,34 @@ def _plain(a: Size, b: Size) -> bool:
     )
 
 
-def unless_like(gradient: Meta | None, other: Meta | None) -> Meta | None:
+def common_length(op: str, lists: Mapping[str, Any]) -> int:
+    """That of the lists that are present, or 0."""
+    first, length = "", 0
+    for name, items in lists.items():
+        if items is None:
+            continue
+        if not isinstance(items, list | tuple):
+            raise TypeError(f"{op}: `{name}` must be a list of tensors, got {type(items).__name__}")
+        if first and len(items) != length:
+            raise ValueError(
+                f"{op}: `{name}` must have {length} tensors, like `{first}`, got {len(items)}"
+            )
+        first, length = first or name, len(items)
+    return length
+
+
+def listed(metas: Sequence[Meta] | None) -> list[Meta] | None:
+    return None if metas is None else [*metas]
+
+
+def repeated(meta: Meta | None, like: Sequence[Meta]) -> list[Meta] | None:
+    return None if meta is None else [meta] * len(like)
+
+
+def unless_like(gradient: Any, other: Any) -> Any:
     """A gradient is left out if another with the same values has its dtype too."""
+    if isinstance(gradient, Sequence) and other:
+        return [*map(unless_like, gradient, other)]
     return None if gradient and other and gradient.dtype == other.dtype else gradient
 
 
@@ -210,16 +238,47 @@ class Checker:
             else:
                 self._scope.require(given == size, message)
 
-    def like(self, name: str, meta: Meta | None, output: str, expected: Meta | None) -> None:
+    def positions(
+        self,
+        at: Callable[..., dict[str, Any]],
+        lists: Collection[str],
+        optional: Collection[str],
+        /,
+        **args: Any,
+    ) -> list[dict[str, Any]]:
+        """Check each position of the lists by `at`, which also gives the outputs there."""
+        given = {name: args[name] for name in lists if args[name] is not None}
+        for name in (name for name in lists if name not in given and name not in optional):
+            raise TypeError(f"{self._op}: `{name}` must be a list of tensors, got None")
+        found, self._scope.positions = [], []
+        for i in range(common_length(self._op, given)):
+            entries = {name: items[i] for name, items in given.items()}
+            try:
+                for name, meta in entries.items():
+                    self._expect_meta(name, meta)
+                with Scope(self._scope.require) as scope:
+                    found.append(at(**args | entries))
+            except (TypeError, ValueError) as error:
+                named, count = re.subn(f"`({'|'.join(lists)})`", rf"`\1[{i}]`", str(error))
+                error.args = (named if count else f"{named}, at position {i} of the lists",)
+                raise
+            self._scope.positions.append(scope.symbols)
+        return found
+
+    def like(self, name: str, meta: Any, output: str, expected: Any) -> None:
         """Hold a saved output, or an output's gradient, to that output."""
+        if isinstance(expected, list):
+            common_length(self._op, {output: expected, name: [] if meta is None else meta})
+            for i, own in enumerate(expected):
+                self.like(f"{name}[{i}]", meta[i], f"{output}[{i}]", own)
+            return
         if expected is None:
             _require(
-                meta is None,
+                not meta,
                 lambda: f"{self._op}: `{name}` must be None, as the call has no `{output}`",
             )
             return
         self._expect_meta(name, meta)
-        assert meta is not None
         self.dtype(name, meta, expected.dtype, output)
         self.shape(name, meta, f"like `{output}`", expected.shape)
 
@@ -237,7 +296,8 @@ class Checker:
         names = outputs._fields
         metas = by_name(self._op, path, resolve(self._op, package, path)(**args), names)
         for name, meta in metas.items():
-            if not isinstance(meta, Meta | None):
+            items = meta if isinstance(meta, list) else [meta]
+            if not all(isinstance(item, Meta | None) for item in items):
                 raise TypeError(f"{self._op}: `{path}` must give a Meta for `{name}`, got {meta!r}")
         return outputs._make(map(metas.get, names))
 

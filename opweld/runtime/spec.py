@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from .abi import Struct
+from .bodies import by_name
 from .meta import Meta
 from .straight_line import define, listed
+from .unrolling import Unrolled, declared_name, grad_name
 
 _Op = TypeVar("_Op", bound="OpSpec", covariant=True)
 
@@ -50,6 +52,8 @@ class Gradient(Generic[_Op]):
     saves: tuple[str, ...]
     sources: Mapping[str, tuple[str, ...]]
     """Each differentiable input's gradient is the first of these tensors of `op` that exists."""
+    terms: Mapping[str, tuple[tuple[str, ...], ...]] = field(default_factory=dict)
+    """Or it is a sum, of the first that exists at each position of the lists that share it."""
 
 
 @dataclass(eq=False, kw_only=True, repr=False)
@@ -76,6 +80,15 @@ class OpSpec:
     conditional: tuple[str, ...] = ()
     """The tensors that have a `when`."""
     intermediate: tuple[str, ...] = ()
+    inplace: Mapping[str, str] = field(default_factory=dict)
+    """Each input that is written to, and its output."""
+    writer: OpSpec | None = None
+    """If there is one, this op gives that one's results as new arrays, and writes to no input."""
+    lists: tuple[str, ...] = ()
+    positionwise: bool = False
+    """Its body takes one position of the lists."""
+    unrolled: Unrolled | None = None
+    """If there is one, this op takes the tensors of the lists one by one."""
     layouts: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """The outputs that are not in C order. See `plan.memory_order`."""
     returns_all: bool = False
@@ -95,8 +108,13 @@ class OpSpec:
     gradient: Gradient[OpSpec] | None = None
 
     def __post_init__(self) -> None:
-        self.output_names: tuple[str, ...] = self.outputs._fields
-        names, saves = self.output_names, self.gradient.saves if self.gradient else ()
+        names = self.unrolled.names(self.outputs._fields) if self.unrolled else self.outputs._fields
+        self.output_names: tuple[str, ...] = names
+        saves = self.gradient.saves if self.gradient else ()
+        places = {name: i for tensors in (self.inputs, names) for i, name in enumerate(tensors)}
+        self.aliased = tuple((places[a], places[b]) for a, b in self.inplace.items())
+        """The positions of each pair in `inplace`."""
+        self.writes = bool(self.inplace) and self.writer is None
         self.everything: Mask = (True,) * len(names)
         self.public: Mask = tuple(name not in self.intermediate for name in names)
         self.kept: Mask = tuple(name in saves or name not in self.intermediate for name in names)
@@ -112,7 +130,12 @@ class OpSpec:
         self.wiring = Wiring(self, self.gradient) if self.gradient else None
 
     def __repr__(self) -> str:
-        return f"<op {self.name}>"
+        return f"<{'pure ' * bool(self.writer)}op {self.name}>"
+
+    @property
+    def declared(self) -> Any:
+        """The op with its lists whole."""
+        return self.unrolled.op if self.unrolled else self
 
     @property
     def generated_folder(self) -> Path:
@@ -123,7 +146,22 @@ class OpSpec:
         return [i for i, attribute in enumerate(self.attributes.items()) if test(*attribute)]
 
     def arguments(self, tensors: Sequence[Any], attributes: Attributes) -> dict[str, Any]:
-        return dict(zip((*self.inputs, *self.attributes), (*tensors, *attributes), strict=True))
+        """By their declared names."""
+        named = dict(zip(self.attributes, attributes, strict=True))
+        if self.unrolled:
+            return self.unrolled.nest(self.declared.inputs, tensors) | named
+        return dict(zip(self.inputs, tensors, strict=True)) | named
+
+    def named(self, outputs: Sequence[Any]) -> Any:
+        """The named tuple of every output."""
+        if self.unrolled:
+            return self.outputs(**self.unrolled.nest(self.outputs._fields, outputs))
+        return self.outputs(*outputs)
+
+    def returned(self, source: str, result: Any) -> Mapping[str, Any]:
+        """The outputs that the function at `source` has returned, by name."""
+        found = by_name(self.name, source, result, self.outputs._fields)
+        return self.unrolled.flat(found, source) if self.unrolled else found
 
     def with_integers(self, attributes: Attributes, integers: Sequence[int]) -> Attributes:
         changed = dict(zip(self.integers, integers, strict=True))
@@ -133,9 +171,11 @@ class OpSpec:
         """The outputs of a gradient op that give the gradients of the inputs in `needs`."""
         if needs is None:
             return self.everything
-        if isinstance(needs, str) or any(name not in self.inputs for name in needs):
+        names = {declared_name(name) if name in self.inputs else name for name in needs}
+        if isinstance(needs, str) or not names <= self.declared.inputs.keys():
             raise ValueError(f"{self.name}: `needs` must be a list of input names, got {needs!r}")
-        return tuple(any(name in needs for name in owners) for owners in self.gradient_of.values())
+        owners = self.gradient_of.values()
+        return tuple(not names.isdisjoint(map(declared_name, inputs)) for inputs in owners)
 
     def reads(self, name: str, tensors: Sequence[Any]) -> bool:
         """Whether this call reads an input's data."""
@@ -174,7 +214,7 @@ class Wiring:
 
     def __init__(self, op: OpSpec, gradient: Gradient[OpSpec]) -> None:
         self._op, self._gradient = op, gradient
-        self._cotangents = [f"{name}_grad" for name in op.output_names]
+        self._cotangents = [*map(grad_name, op.output_names)]
         self.routes = cache(self._routes)
 
     def saving(self, values: Sequence[Any]) -> Saving:
@@ -202,15 +242,14 @@ class Wiring:
         Also a function from those outputs and the cotangents to each input's gradient or None.
         Two of those may be one array.
         """
-        grad_op, sources = self._gradient.op, self._gradient.sources
+        grad_op, sources, terms = self._gradient.op, self._gradient.sources, self._gradient.terms
         needed = [name for name, is_needed in zip(self._op.inputs, needs, strict=True) if is_needed]
         code = {name: f"cotangents[{i}]" for i, name in enumerate(self._cotangents)}
         code |= {name: f"results[{i}]" for i, name in enumerate(grad_op.output_names)}
         gradients = []
         for name in self._op.inputs:
-            *rare, usual = [code[source] for source in sources.get(name, ()) if name in needed] or [
-                "None"
-            ]
+            own = sources.get(name, ()) if name in needed and name not in terms else ()
+            *rare, usual = [code[source] for source in own] or ["None"]
             gradients.append(
                 "".join(f"{source} if {source} is not None else " for source in rare) + usual
             )

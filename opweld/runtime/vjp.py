@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from .checking import check_arrays
 from .dtype_names import FLOAT_NAMES
 from .protocol import EagerPrimitives, Framework, Tensor, Tensors, section
 from .rules import Checker
+from .unrolling import declared_name, grad_name
+from .writing import Targets
 
 
 def vjp(
@@ -21,8 +23,9 @@ def vjp(
 
     `pullback(*output_grads, needs=None)` takes a gradient for each output in the result, or None
     for one that has none, and returns a dict from input name to gradient. `needs` lists the inputs
-    whose gradients are wanted; by default, all. It may be called many times. It keeps copies of the
-    inputs and outputs that it reads, and every gradient that it gives has memory of its own.
+    whose gradients are wanted; by default, all. A list's gradient is a list. It may be called
+    many times. It keeps copies of the inputs and outputs that it reads, and every gradient that it
+    gives has memory of its own.
     """
     return differentiate(op, args, kwargs, copies=True)
 
@@ -58,19 +61,28 @@ def differentiate(
         ]
         all_needs = tuple(name in differentiable for name in op.inputs)
         operands = op.operands(framework, tensors)
-        outputs, saved, call = op.forward(framework, operands, attributes, generator, all_needs)
+        targets = Targets(op, framework, operands) if op.writes and framework.is_mutable else None
+        if targets:
+            targets.check(operands)
+        outputs, saved, call = op.pure.forward(
+            framework, operands, attributes, generator, all_needs
+        )
         if copies:
             saved = [
                 _snapshot(framework, tensor) if exposed and tensor is not None else tensor
                 for tensor, exposed in zip(saved, call.exposed(), strict=True)
             ]
+        if targets:
+            outputs = targets.write_back(operands, outputs)
     shown = {
         name: (framework.meta(output), framework.place(output))
         for name, output, public in zip(op.output_names, outputs, op.public, strict=True)
         if public and output is not None
     }
-    returned = [name for name in op.output_names if name not in op.intermediate]
-    returned = returned if op.returns_all else [*shown]
+    whole = op.named(outputs)._asdict()
+    returned = [name for name in whole if name not in op.declared.intermediate]
+    returned = [name for name in returned if op.returns_all or whole[name] is not None]
+    offered = [*dict.fromkeys(map(declared_name, differentiable))]
 
     def pullback(*output_grads: Any, needs: Sequence[str] | None = None) -> dict[str, Any]:
         if len(output_grads) > len(returned) or all(grad is None for grad in output_grads):
@@ -79,36 +91,40 @@ def differentiate(
                 f"at least one not None; got {len(output_grads)} arguments"
             )
         if needs is None:
-            needs = differentiable
-        elif not isinstance(needs, list | tuple) or any(n not in differentiable for n in needs):
+            needs = offered
+        elif not isinstance(needs, list | tuple) or any(name not in offered for name in needs):
             raise ValueError(
                 f"{op.name}: `needs` must be a list of the inputs that have a gradient in "
-                f"this call, {differentiable}; got {needs!r}"
+                f"this call, {offered}; got {needs!r}"
             )
         # Arithmetic on a NumPy array with no axes, such as a loss, gives a scalar.
-        grads = (
-            np.asarray(grad) if isinstance(grad, np.generic) else grad for grad in output_grads
-        )
-        given = {k: v for k, v in zip(returned, grads, strict=False) if v is not None}
+        given = op.returned("the caller", dict(zip(returned, output_grads, strict=False)))
+        given = {
+            k: np.asarray(v) if isinstance(v, np.generic) else v
+            for k, v in given.items()
+            if v is not None
+        }
         for name in given.keys() - shown.keys():
             raise TypeError(f"{op.name}: `{name}` is absent from this call, so it has no gradient")
-        with framework.scope(op, [f"{name}_grad" for name in given], [*given.values()]) as views:
+        with framework.scope(op, [*map(grad_name, given)], [*given.values()]) as views:
             for name, grad in zip(given, views, strict=True):
                 _check_cotangent(op.name, framework, name, grad, *shown[name])
                 given[name] = framework.detach(grad)
-            wanted = tuple(name in needs for name in op.inputs)
+            entries = [name for name in differentiable if declared_name(name) in needs]
+            wanted = tuple(name in entries for name in op.inputs)
             carried = {k: v for k, v in given.items() if shown[k][0].dtype.name in FLOAT_NAMES}
             cotangents = [*map(carried.get, op.output_names)]
             found: Tensors = [None] * len(wanted)
             if carried:
                 found = call.backward(framework, [*saved], cotangents, wanted, exclusive=copies)
             gradients = dict(zip(op.inputs, found, strict=True))
-            for name in needs:
+            for name in entries:
                 if gradients[name] is None:  # No output that got a gradient depends on this input.
-                    arrays = cast(EagerPrimitives, framework.primitives)
+                    arrays = framework.primitives
                     zeros = arrays.zeros(inputs[name].shape, next(iter(given.values())))
                     gradients[name] = arrays.cast(zeros, inputs[name].dtype)
-        return {name: gradients[name] for name in needs}
+        nested = op.arguments([*gradients.values()], attributes)
+        return {name: nested[name] for name in needs}
 
     return op.result(outputs), pullback
 
@@ -116,7 +132,7 @@ def differentiate(
 def _check_cotangent(
     op: str, framework: Framework, output: str, grad: Tensor, meta: Any, place: str
 ) -> None:
-    name = f"{output}_grad"
+    name = grad_name(output)
     Checker(op).like(name, check_arrays(op, framework, [(name, grad)])[name], output, meta)
     if (here := framework.place(grad)) != place:
         raise ValueError(f"{op}: `{name}` must be on {place}, like `{output}`, got {here}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -30,6 +30,8 @@ class CaseSpec:
     """For an input that broadcasts, a bit for each axis of size 1. Odd drops those in front."""
     positive: bool = False
     seed: int = 0
+    further: tuple[Mapping[str, Any], ...] = ()
+    """For each position of its lists after the first, the `values` that differ there."""
 
     def with_value(self, name: str, value: Any) -> CaseSpec:
         return replace(self, values={**self.values, name: value})
@@ -42,8 +44,8 @@ class CaseSpec:
 
     @cached_property
     def metas(self) -> dict[str, Meta]:
-        """The inputs that are present."""
-        shapes = Shapes(self.subject.op, self.values, self.absent)
+        """The inputs that are present, with the first tensor of each list."""
+        shapes = Shapes(self.subject.op, self.subject.free_lets, self.values, self.absent)
         metas = shapes.metas()
         for declared in self.subject.op.inputs:
             if declared.name in metas and (bits := self.collapsed.get(declared.name)):
@@ -60,7 +62,7 @@ class CaseSpec:
     @cached_property
     def ranges(self) -> dict[str, list[Range]]:
         """What the inputs that declare their `values` may hold."""
-        shapes = Shapes(self.subject.op, self.values, self.absent)
+        shapes = Shapes(self.subject.op, self.subject.free_lets, self.values, self.absent)
         try:
             return {
                 declared.name: allowed_ranges(declared, self.metas[declared.name].dtype, shapes)
@@ -72,32 +74,68 @@ class CaseSpec:
 
     def elements(self) -> int:
         """The size of the largest tensor. Raises whatever InferMeta has against the call."""
-        op = vars(self.subject.function)["op"]
+        op, inputs = self.flat()
         attributes, _ = op.check_attributes(*self.attributes.values())
-        inputs = [self.metas.get(name) for name in op.inputs]
-        outputs = infer(op, inputs, attributes, op.everything).outputs
+        checked = infer(op, inputs, attributes, op.everything)
+        for spec in self._positions:
+            spec._check_values()
+            if any(
+                spec.ranges[name] != own for name, own in self.ranges.items() if name in op.inputs
+            ):
+                raise ValueError(f"{op.name}: the `values` of an input differ between positions")
+        return max(math.prod(meta.shape) for meta in (checked.inputs | checked.outputs).values())
+
+    def _check_values(self) -> None:
+        op = self.subject.op
         for name, ranges in self.ranges.items():
             if not ranges and math.prod(self.metas[name].shape):
                 raise ValueError(f"{op.name}: `values` allows nothing for `{name}` in this call")
-        return max(math.prod(value.shape) for value in (*self.metas.values(), *outputs.values()))
+        for name in (t.name for t in op.inputs if t.is_distinct and t.name in self.metas):
+            ranges = self.ranges.get(name) or [(0, self._distribution(name).get("below", 0) - 1)]
+            if sum(high - low + 1 for low, high in ranges) < math.prod(self.metas[name].shape):
+                raise ValueError(f"{op.name}: `{name}` has too few values to be `distinct`")
+
+    def flat(self) -> tuple[Any, Sequence[Meta | None]]:
+        """The op that takes the call's inputs one by one, and those."""
+        op = vars(self.subject.function)["op"]
+        given: dict[str, Any] = dict(self.metas)
+        for name in given.keys() & op.lists:
+            given[name] = [spec.metas[name] for spec in self._positions]
+        return op.flatten([*map(given.get, op.inputs)], [*self.attributes.values()])
+
+    @cached_property
+    def _positions(self) -> list[CaseSpec]:
+        others = (
+            replace(self, values={**self.values, **changed}, seed=self.seed + 31 * i, further=())
+            for i, changed in enumerate(self.further, 1)
+        )
+        return [self, *others]
+
+    def tensors(self, make: Callable[..., Any]) -> dict[str, Any]:
+        """Each input that is present, from its `Meta` and the keywords of `tensor`."""
+        lists = self.subject.op.lists
+        found = {name: make(meta, **options) for name, meta, options in self._tensors()}
+        found |= {name: [found[name]] for name in found.keys() & lists}
+        for spec in self._positions[1:]:
+            for name, meta, options in spec._tensors():
+                if name in lists:
+                    found[name].append(make(meta, **options))
+        return found
 
     def arguments(self, *, data: bool = True) -> dict[str, Any]:
         """The call's arguments, with NumPy arrays or else `Meta`s."""
-        tensors: dict[str, Any] = dict(self.metas)
         if data:
-            tensors = {
-                name: tensor(meta.shape, meta.dtype, **options)
-                for name, meta, options in self._tensors()
-            }
+            tensors = self.tensors(lambda meta, **more: tensor(meta.shape, meta.dtype, **more))
+        else:
+            tensors = self.tensors(lambda meta, **_: meta)
         return {**dict.fromkeys(self.absent), **tensors, **self.attributes}
 
     def code(self) -> str:
         """A program that checks this call."""
         op = self.subject.op
         texts = {name: _format(value) for name, value in self.attributes.items()}
-        for name, meta, options in self._tensors():
-            more = "".join(f", {key}={value!r}" for key, value in options.items())
-            texts[name] = f"opweld.testing.tensor({meta.shape}, {meta.dtype.name!r}{more})"
+        for name, code in self.tensors(_code).items():
+            texts[name] = f"[{', '.join(code)}]" if name in op.lists else code
         return "\n".join(
             [
                 "import opweld",
@@ -110,10 +148,11 @@ class CaseSpec:
             ]
         )
 
-    def content(self, name: str) -> dict[str, Any]:
+    def _content(self, name: str) -> dict[str, Any]:
         """The arguments of `tensor` that say what an input holds."""
-        is_sorted = any(t.name == name and t.is_sorted for t in self.subject.op.inputs)
-        return self._distribution(name) | ({"is_sorted": True} if is_sorted else {})
+        declared = next(tensor for tensor in self.subject.op.inputs if tensor.name == name)
+        flags = {"is_sorted": declared.is_sorted, "is_distinct": declared.is_distinct}
+        return self._distribution(name) | {key: True for key, holds in flags.items() if holds}
 
     def _distribution(self, name: str) -> dict[str, Any]:
         meta = self.metas[name]
@@ -131,7 +170,7 @@ class CaseSpec:
             options: dict[str, Any] = {"seed": self.seed + i}
             if (layout := self.layouts.get(name, "contiguous")) != "contiguous":
                 options["layout"] = layout
-            yield name, meta, options | self.content(name)
+            yield name, meta, options | self._content(name)
 
 
 def size_symbols(op: Op) -> dict[str, bool]:
@@ -187,6 +226,11 @@ def other_dtypes(attribute: Attribute, op: Op) -> list[str]:
     named = {word for rule in rules_on(attribute, op) for word in rule.words}
     named |= {"int8", *FLOAT8_NAMES} if op.formula else set()
     return [name for name in DTYPE_NAMES if name in named and name not in FLOAT_NAMES]
+
+
+def _code(meta: Meta, **options: Any) -> str:
+    more = "".join(f", {key}={value!r}" for key, value in options.items())
+    return f"opweld.testing.tensor({meta.shape}, {meta.dtype.name!r}{more})"
 
 
 def _format(value: Any) -> str:

@@ -11,11 +11,12 @@ import numpy as np
 from ..runtime.abi import AUTO, BACKEND
 from ..runtime.binding import bind
 from ..runtime.checking import check_inputs, infer
-from ..runtime.cpu import ReferenceRunner
+from ..runtime.cpu import reference_runner
 from ..runtime.frameworks.numpy.framework import FRAMEWORK as NUMPY
 from ..runtime.meta import DTypeLike, Meta
 from ..runtime.op import Op
 from ..runtime.random import RandomState
+from ..runtime.unrolling import declared_name, grad_name
 from .faults import blamed_on
 from .tensors import is_coarse, is_float, layout_of, tensor
 
@@ -47,7 +48,7 @@ class Case:
         if gradient := self.op.gradient:
             self.needs = [name for name in gradient.sources if is_float(self.inputs.get(name))]
             known = self.metas | {
-                f"{name}_grad": output for name, output in checked.outputs.items()
+                grad_name(name): output for name, output in checked.outputs.items()
             }
             metas = [known.get(name) for name in gradient.op.inputs]
             wanted = gradient.op.everything
@@ -96,8 +97,9 @@ class Case:
         if not outputs:  # Every gradient is passed through.
             return {}
         with blamed_on("reference", op):
-            runner = ReferenceRunner(op, NUMPY, checked._replace(inputs=inputs, outputs=outputs))
-            results = runner.run(self.operands(op, known), [], self.attributes, self.state)
+            run = reference_runner(op, NUMPY, checked._replace(inputs=inputs, outputs=outputs))
+            operands = self.operands(op, with_copies(op, known))
+            results = run(operands, [], self.attributes, self.state)
         return _present(op.output_names, results)
 
     def exact_gradients(self, inputs: Tensors, outputs: Tensors, grads: Tensors) -> Tensors:
@@ -106,15 +108,18 @@ class Case:
         assert gradient is not None
         known = {**inputs, **outputs, **grads}
         known |= self.reference(gradient.op, known, np.float64)
-        sources = {name: gradient.sources[name] for name in self.needs}
+        terms = {name: gradient.terms.get(name, [gradient.sources[name]]) for name in self.needs}
         return {
-            name: next((known[n] for n in names if n in known), np.zeros(inputs[name].shape))
-            for name, names in sources.items()
+            name: sum(
+                (next((known[n] for n in names if n in known), 0) for names in choices),
+                np.zeros(inputs[name].shape),
+            )
+            for name, choices in terms.items()
         }
 
     def takes_grad(self, output: str) -> bool:
         gradient = self.op.gradient
-        return gradient is not None and f"{output}_grad" in gradient.op.inputs
+        return gradient is not None and grad_name(output) in gradient.op.inputs
 
     def output_grads(self, outputs: Tensors) -> Iterator[Tensors]:
         """Random gradients, laid out like the first input: of every output, then of each alone."""
@@ -122,7 +127,7 @@ class Case:
             return
         layout = layout_of(next(iter(self.inputs.values())))
         grads = {
-            f"{name}_grad": tensor(
+            grad_name(name): tensor(
                 output.shape, output.dtype, seed=_GRADIENT_SEED + i, layout=layout
             )
             for i, (name, output) in enumerate(outputs.items())
@@ -130,12 +135,18 @@ class Case:
         }
         if grads:
             yield grads
-        if len(grads) > 1:
-            yield from ({name: grad} for name, grad in grads.items())
+        if len(wholes := dict.fromkeys(map(declared_name, grads))) > 1:
+            for whole in wholes:
+                yield {name: grad for name, grad in grads.items() if declared_name(name) == whole}
 
     def is_finite(self) -> bool:
         outputs = self.reference(self.op, self.inputs, np.float64)
         return all(np.isfinite(output).all() for output in outputs.values())
+
+
+def with_copies(op: Op, known: Tensors) -> Tensors:
+    """With a copy of each input that the op writes to."""
+    return {name: x.copy() if name in op.inplace else x for name, x in known.items()}
 
 
 def _present(names: Any, values: Any) -> Tensors:

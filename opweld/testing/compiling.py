@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from ..runtime.abi import BACKEND
-from ..runtime.cuda import cache, nvrtc
+from ..runtime.cuda import cache, nvrtc, tables
 from ..runtime.cuda.variant import unit_of
 from ..runtime.plan import Unit
 from ..runtime.planner import Planned
@@ -24,7 +24,7 @@ def has_compiler() -> bool:
 
 def distinct(plans: Iterable[Planned]) -> list[Planned]:
     """One plan for each variant that is launched."""
-    found = {}
+    found: dict[Unit, Planned] = {}
     for plan in plans:
         if plan.plan.launches:
             with blamed_on("plan", plan.op):
@@ -33,7 +33,7 @@ def distinct(plans: Iterable[Planned]) -> list[Planned]:
                         f"`{_plan_function(plan)}` names {shown(plan.plan.source)}: no such file"
                     )
                     raise Fault("plan", message, shrinks=False)
-                found[unit_of(plan)] = plan
+                found |= {unit_of(one): one for one in tables.launched(plan)}
     return list(found.values())
 
 

@@ -12,8 +12,9 @@ from ..runtime.composite import Composite
 from ..runtime.frameworks.numpy.framework import FRAMEWORK as NUMPY
 from ..runtime.meta import DTypeLike
 from ..runtime.op import Op
+from ..runtime.unrolling import declared_name, grad_name
 from ..runtime.vjp import vjp
-from .cases import Case, Tensors
+from .cases import Case, Tensors, with_copies
 from .faults import Fault, blamed_on
 from .planning import inner_calls
 from .tensors import is_float, tensor
@@ -24,7 +25,7 @@ _UNITS = 4
 
 
 def case_of(function: Callable[..., Any], arguments: Mapping[str, Any]) -> Case:
-    is_composite = isinstance(getattr(function, "op", None), Composite)
+    is_composite = getattr(getattr(function, "op", None), "body", "")
     return (CompositeCase if is_composite else Case)(function, arguments)
 
 
@@ -50,7 +51,7 @@ class CompositeCase(Case):
         inputs = _cast(known, precision and self._exact)
         with blamed_on("composite", op):
             tensors = [inputs.get(name) for name in op.inputs]
-            results = op.run(NUMPY, tensors, self.attributes, self.state, op.everything)
+            results = op.pure.run(NUMPY, tensors, self.attributes, self.state, op.everything)
         pairs = zip(op.output_names, results, strict=True)
         return {name: result for name, result in pairs if result is not None}
 
@@ -59,7 +60,7 @@ class CompositeCase(Case):
 
     def exact_gradients(self, inputs: Tensors, outputs: Tensors, grads: Tensors) -> Tensors:
         found = self._differentiate(inputs, outputs, grads)
-        return {name: found[f"{name}_grad"] for name in self.needs}
+        return {name: found[grad_name(name)] for name in self.needs}
 
     def hold_results(self, upload: Callable[[Any], Any], download: Callable[[Any], Any]) -> None:
         """Every step rounds, so the bound comes from the CPU's own error in the same dtypes."""
@@ -92,24 +93,22 @@ class CompositeCase(Case):
 
     def _differentiate(self, inputs: Tensors, outputs: Tensors, grads: Tensors) -> Tensors:
         """The public outputs, and with any `grads`, `<input>_grad` for each input in `needs`."""
-        arguments = {
-            **dict.fromkeys(self.op.inputs),
-            **inputs,
-            **dict(zip(self.op.attributes, self.attributes, strict=True)),
-            **({"generator": self.state} if self.state else {}),
-        }
-        names = self.op.output_names if self.op.returns_all else outputs
-        shown = [name for name in names if self.takes_grad(name)]
-        found = {}
-        with blamed_on("composite", self.op):
+        op, found = self.op, {}
+        arguments = op.arguments([*map(with_copies(op, inputs).get, op.inputs)], self.attributes)
+        arguments |= {"generator": self.state} if self.state else {}
+        names = dict.fromkeys(map(declared_name, op.output_names if op.returns_all else outputs))
+        shown = [name for name in names if name not in op.declared.intermediate]
+        with blamed_on("composite", op):
             if grads:
                 result, pullback = vjp(self.function, **arguments)
-                given = pullback(*(grads.get(f"{name}_grad") for name in shown), needs=self.needs)
-                found = {f"{name}_grad": grad for name, grad in given.items()}
+                cotangents = op.named([grads.get(grad_name(name)) for name in op.output_names])
+                given = pullback(*(getattr(cotangents, name) for name in shown))
+                given = op.unrolled.flat(given, "vjp") if op.unrolled else given
+                found = {grad_name(name): given[name] for name in self.needs}
             else:
                 result = self.function(**arguments)
-        results = zip(shown, result if len(shown) > 1 else [result], strict=True)
-        return found | {name: array for name, array in results if array is not None}
+        results = dict(zip(shown, result if len(shown) > 1 else [result], strict=True))
+        return found | {k: v for k, v in op.returned(op.body, results).items() if v is not None}
 
 
 def _cast(tensors: Tensors, precision: DTypeLike) -> Tensors:

@@ -59,27 +59,30 @@ def covering(pool: list[CaseSpec], count: int) -> list[CaseSpec]:
     return chosen
 
 
-def _is_empty(spec: CaseSpec) -> bool:
+def is_empty(spec: CaseSpec) -> bool:
     return any(0 in meta.shape for meta in spec.metas.values())
 
 
 def choices_of(spec: CaseSpec) -> Iterator[Hashable]:
     """What some call must have. An empty call runs no kernel, so it counts for nothing else."""
+    return iter(["empty"]) if is_empty(spec) else settings_of(spec)
+
+
+def settings_of(spec: CaseSpec) -> Iterator[Hashable]:
     op = spec.subject.op
-    if _is_empty(spec):
-        yield "empty"
-        return
     for name, _ in op.dtypes:
         yield name, spec.values[name]
     for attribute in op.attributes:
         yield _setting(attribute, spec.values[attribute.name])
     for tensor in op.inputs:
         yield tensor.name, tensor.name in spec.absent
+    if spec.further:
+        yield "positions", any(spec.further)
 
 
 def _traits(spec: CaseSpec) -> Iterator[Hashable]:
     """What it is good to vary."""
-    if _is_empty(spec):
+    if is_empty(spec):
         return
     name, first = next(iter(spec.metas.items()))
     *leading, width = first.shape or (1,)

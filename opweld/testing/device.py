@@ -48,12 +48,16 @@ class _Upload:
         offset = _MARGIN + low % VECTOR_BYTES + array.ctypes.data - low
         self._bytes = np.full(high - low + 2 * _MARGIN + VECTOR_BYTES, POISON, np.uint8)
         if array.size:
-            np.ndarray(array.shape, array.dtype, self._bytes, offset, array.strides)[...] = array
+            self._host = np.ndarray(array.shape, array.dtype, self._bytes, offset, array.strides)
+            self._host[...] = array
         self._buffer = cupy.asarray(self._bytes)
         strides = array.strides if array.size else None
         self.array = cupy.ndarray(array.shape, array.dtype, self._buffer.data + offset, strides)
 
-    def is_intact(self) -> bool:
+    def is_intact(self, written: Any = None) -> bool:
+        """With `written`, its elements must be those, and only the gaps as they were."""
+        if written is not None and written.size:
+            self._host[...] = written.get()
         return np.array_equal(self._buffer.get(), self._bytes)
 
 
@@ -88,6 +92,6 @@ def run_kernel(case: Case, op: Op, known: Tensors, wanted: tuple[bool, ...]) -> 
                 place = names.get(address, "its scratch memory")
                 raise Fault("kernel", f"`{op.name}` wrote outside {place}")
         for name, upload in uploads.items():
-            if not upload.is_intact():
+            if not upload.is_intact(outputs.get(op.inplace.get(name, ""))):
                 raise Fault("kernel", f"`{op.name}` wrote to its input `{name}`")
         return {name: output.get() for name, output in outputs.items()}

@@ -15,9 +15,8 @@ from types import ModuleType
 
 from ..codegen.emit import render
 from ..codegen.ir.ops import Library, Op
-from ..codegen.source import project
 from ..codegen.source.project import UsageError
-from ..runtime.composite import Composite
+from ..runtime.spec import OpSpec
 from ..runtime.tracing.tracer import ResultError, Tracer, trace
 from . import libraries
 from .case_specs import CaseSpec
@@ -42,9 +41,8 @@ class _FreshCode:
         if not (path and name.endswith(".generated")):
             return None
         folder = Path(next(iter(path))).resolve()
-        if folder not in (*self._declared, project.BUILT_IN.resolve()):
+        if not (library := self._declared.get(folder)):
             return None
-        library = self._declared.get(folder) or libraries.declarations(folder)
         for file, text in render.render(library, folder).items():
             (self._scratch / name / file).parent.mkdir(parents=True, exist_ok=True)
             (self._scratch / name / file).write_text(text, "utf-8")
@@ -91,7 +89,7 @@ def _import_api(folder: Path, spare_name: str) -> ModuleType:
 
 def dry_run_body(folder: Path, subject: libraries.Subject) -> Iterator[Finding]:
     """One finding for each place at fault, on the plainest call that shows it."""
-    op: Composite = vars(subject.function)["op"]
+    op: OpSpec = vars(subject.function)["op"]
     try:
         specs = valid_calls(subject, _CALLS, seed=0)
     except Fault as fault:
@@ -103,7 +101,8 @@ def dry_run_body(folder: Path, subject: libraries.Subject) -> Iterator[Finding]:
         groups = [[*op.attributes][position] for position in op.groups] if i % 2 else []
         attributes = spec.attributes | dict.fromkeys(groups, _ANY_GROUP)
         try:
-            trace(op, [*map(spec.metas.get, op.inputs)], [*attributes.values()])
+            flat, metas = spec.flat()
+            trace(flat, metas, [*attributes.values()])
         except Exception as error:
             hint = f"in {_format(subject.op, spec, attributes)}"
             line = _line(error, folder)

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..kernels.tape import Tape
+from ..runtime.unrolling import grad_name
 from .cases import Case, Tensors
 from .faults import Fault
 from .tensors import is_float
@@ -49,11 +50,11 @@ class _Point:
         self._finite = {
             name: np.isfinite(output)
             for name, output in self._outputs.items()
-            if f"{name}_grad" in grads
+            if grad_name(name) in grads
         }
         self.all_finite = all(mask.all() for mask in self._finite.values())
         self._grads = {
-            f"{name}_grad": np.where(finite, grads[f"{name}_grad"].astype(np.float64), 0)
+            grad_name(name): np.where(finite, grads[grad_name(name)].astype(np.float64), 0)
             for name, finite in self._finite.items()
         }
         self.gradients = case.exact_gradients(self._inputs, self._outputs, self._grads)
@@ -61,7 +62,7 @@ class _Point:
     def slope(self, name: str, direction: NDArray[Any]) -> _Slope:
         ahead, behind = (self._rise(name, sign * _STEP * direction) / _STEP for sign in (1, -1))
         size = sum(
-            np.linalg.norm(self._grads[f"{output}_grad"])
+            np.linalg.norm(self._grads[grad_name(output)])
             * np.abs(self._outputs[output][finite]).max(initial=1)
             for output, finite in self._finite.items()
         )
@@ -76,7 +77,7 @@ class _Point:
         outputs = self._forward(moved)
         return sum(
             float(
-                ((outputs[output] - self._outputs[output]) * self._grads[f"{output}_grad"])[
+                ((outputs[output] - self._outputs[output]) * self._grads[grad_name(output)])[
                     finite
                 ].sum()
             )

@@ -13,6 +13,7 @@ from ..runtime.op import Op
 from ..runtime.plan import Device, Unit
 from ..runtime.planner import NoKernelError, Planned, UnsupportedError
 from ..runtime.spec import OpSpec
+from ..runtime.unrolling import grad_name
 from . import compiling, emulation, planning
 from .cases import Case, Tensors
 from .composites import CompositeCase
@@ -147,7 +148,7 @@ def _plans(case: Case, kernels: Kernels) -> list[Planned]:
         try:
             found = list(planning.plans(case.function, case.arguments, device, differentiate=False))
             for grads, needs in _backward_calls(case, outputs):
-                given = {**dict.fromkeys(f"{name}_grad" for name in outputs), **grads}
+                given = {**dict.fromkeys(grad_name(name) for name in outputs), **grads}
                 found += planning.plans(case.function, case.arguments | given, device, needs=needs)
         except NoKernelError as error:
             raise NotRunError(f"`{error.op}` has no kernel") from None

@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -15,11 +16,13 @@ from typing import Any
 
 from ..codegen import workspace
 from ..codegen.emit import render, writer
+from ..codegen.ir.lists import by_position
 from ..codegen.ir.ops import Library, Op
 from ..codegen.source import project
 from ..codegen.source.diagnostics import Report
 from ..codegen.source.names import usable_name
 from ..codegen.source.project import UsageError
+from .shapes import free_lets
 
 Location = str | os.PathLike[str] | ModuleType
 """A library's folder, or its imported package."""
@@ -31,6 +34,14 @@ class Subject:
 
     op: Op
     function: Callable[..., Any]
+
+    @cached_property
+    def by_position(self) -> set[str]:
+        return by_position(self.op)
+
+    @cached_property
+    def free_lets(self) -> dict[str, set[str]]:
+        return free_lets(self.op)
 
 
 def folder_of(library: Location) -> Path:

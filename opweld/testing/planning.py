@@ -8,7 +8,6 @@ from typing import Any
 from ..runtime import planner
 from ..runtime.binding import bind
 from ..runtime.checking import infer
-from ..runtime.composite import Composite
 from ..runtime.cuda import driver
 from ..runtime.meta import Meta
 from ..runtime.op import Op
@@ -16,6 +15,7 @@ from ..runtime.plan import VECTOR_BYTES, Device, Operand, dense
 from ..runtime.planner import Planned
 from ..runtime.tracing.layouts import InnerCall, inner_work
 from ..runtime.tracing.tracer import trace
+from ..runtime.unrolling import declared_name, grad_name
 
 ARCHITECTURES = {
     "sm_80": Device("A100", 80, 108, 166912, 2048),
@@ -54,13 +54,14 @@ def plans(
     `<output>_grad` in `arguments`. A composite's plans are those of the ops that it calls, with
     every gradient.
     """
-    op: Op = vars(function)["op"]
-    differentiable = op.gradient or isinstance(op, Composite)
-    grad_names = [f"{name}_grad" for name in op.output_names] if differentiable else []
-    own = {name: argument for name, argument in arguments.items() if name not in grad_names}
-    _, tensors, attributes, _, _ = bind(function, (), own)
-    if not isinstance(op, Composite):
-        grads = {name: arguments[name] for name in grad_names if name in arguments}
+    declared: Op = vars(function)["op"]
+    grad_names = (
+        [*map(grad_name, declared.output_names)] if declared.gradient or declared.body else []
+    )
+    grads = {name: x for name, x in arguments.items() if declared_name(name) in grad_names}
+    own = {name: argument for name, argument in arguments.items() if name not in grads}
+    op, tensors, attributes, _, _ = bind(function, (), own)
+    if not op.body:
         yield from _plans_of(op, tensors, attributes, grads, device, differentiate, needs)
         return
     for call in inner_calls(op, tensors, attributes):
@@ -100,7 +101,7 @@ def _plans_of(
         }
         found = planner.plan_for(entry, operands, attributes, draws, checked, device)
         for name in checked.outputs.keys() - found.plan.omit:
-            known[name] = known[f"{name}_grad"] = found.call.outputs[name]
+            known[name] = known[grad_name(name)] = found.call.outputs[name]
         yield found
 
     yield from planned(op, op.kept if gradient else op.public)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ast
 import random
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 from ..codegen.formula.scores import ATTENDED
 from ..codegen.ir.ops import Expr, Op
 from .case_specs import CaseSpec, attribute_values, other_dtypes, size_symbols, width_symbols
-from .coverage import choices_of, covering, untried
+from .coverage import choices_of, covering, is_empty, settings_of, untried
 from .faults import Fault, blamed_on
 from .libraries import Subject
 from .tensors import LAYOUTS
@@ -34,6 +35,8 @@ _NARROW = 1026
 _POOL = 12
 """How many valid calls are made for each one that is kept."""
 _ATTEMPTS = 20_000
+_FRESH_ATTEMPTS = 2_000
+"""After these, calls are made from those that were accepted."""
 _LARGEST_LIMIT = 1e300
 """Twice this is still finite."""
 
@@ -90,8 +93,14 @@ def _pool(
     pool: list[CaseSpec] = []
     large: list[tuple[int, CaseSpec]] = []
     last_error = ""
+    missing = untried(subject.op, ())
+    empty: list[tuple[CaseSpec, set[Hashable]]] = []
     for attempt in range(_ATTEMPTS):
         spec = _random_spec(subject, rng, named if attempt % 2 else [], more_values)
+        if pool and attempt >= _FRESH_ATTEMPTS:
+            # An empty call that makes a missing choice is a short step from one that counts.
+            leads = [lead for lead, settings in empty if not settings.isdisjoint(missing)]
+            spec = _crossed(rng.choice(leads if leads and attempt % 3 else pool), spec, rng)
         with blamed_on("InferMeta", vars(subject.function)["op"]):
             try:
                 elements = spec.elements()
@@ -100,9 +109,14 @@ def _pool(
                 continue
         if elements > largest:
             large.append((elements, spec))
-        else:
+        elif attempt < _FRESH_ATTEMPTS or not (pool and is_empty(spec)):
             pool.append(spec)
-        if len(pool) >= _POOL * max(count, 24):
+            empty += [(spec, set(settings_of(spec)))] if is_empty(spec) else []
+            for choice in choices_of(spec):
+                missing.pop(choice, None)
+        # Where valid calls are rare, a choice that is still missing may only be rarer.
+        is_searching = missing and _FRESH_ATTEMPTS <= attempt < 3 * _FRESH_ATTEMPTS
+        if len(pool) >= _POOL * max(count, 24) and not is_searching:
             break
     if not pool:  # The declaration itself asks for large tensors.
         large.sort(key=lambda pair: pair[0])
@@ -143,12 +157,10 @@ def _values_near_limits(op: Op) -> dict[str, list[Any]]:
     }
 
 
-def _random_spec(
-    subject: Subject, rng: random.Random, named: list[int], more_values: Mapping[str, list[Any]]
-) -> CaseSpec:
-    op = subject.op
+def _random_values(op: Op, rng: random.Random, named: list[int], dtypes: bool) -> dict[str, Any]:
+    """The sizes, and if asked the dtypes."""
     widths = width_symbols(op)
-    values: dict[str, Any] = {name: rng.choice(choices) for name, choices in op.dtypes}
+    values: dict[str, Any] = {name: rng.choice(choices) for name, choices in op.dtypes if dtypes}
 
     def size(wide: bool) -> int:
         if named and rng.random() < 0.3:
@@ -171,6 +183,14 @@ def _random_spec(
         if tensor.name in ATTENDED:
             axes = zip(tensor.dims, _ATTENTION_AXES, strict=True)
             values |= {dim.size.text: rng.choice(sizes) for dim, sizes in axes if dim.binds}
+    return values
+
+
+def _random_spec(
+    subject: Subject, rng: random.Random, named: list[int], more_values: Mapping[str, list[Any]]
+) -> CaseSpec:
+    op = subject.op
+    values = _random_values(op, rng, named, dtypes=True)
     for attribute in op.attributes:
         options = (
             attribute_values(attribute)
@@ -181,6 +201,12 @@ def _random_spec(
         if op.composite and attribute.kind == "float" and not attribute.is_list:
             options.append(0.0)  # A body is apt to branch on it.
         values[attribute.name] = options[0] if rng.random() < 0.3 else rng.choice(options)
+    further = []
+    for _ in range(rng.choice((0, 1, 2, 2)) if any(t.is_list for t in op.inputs) else 0):
+        # Only a formula's kernel takes a list of several dtypes.
+        other = _random_values(op, rng, named, dtypes=bool(op.formula))
+        varying = subject.by_position if rng.random() < 0.6 else set()
+        further.append({name: value for name, value in other.items() if name in varying})
     plain = rng.random() < 0.4  # Fast paths want every input contiguous at once.
     return CaseSpec(
         subject,
@@ -193,6 +219,18 @@ def _random_spec(
             if any(dim.broadcast for dim in tensor.dims) and rng.random() < 0.6
         },
         seed=100 * rng.randrange(1000),
+        further=tuple(further),
+    )
+
+
+def _crossed(valid: CaseSpec, other: CaseSpec, rng: random.Random) -> CaseSpec:
+    """A call with some choices of another. It meets strict rules far more often than a new one."""
+    names = [*other.values, *sorted(valid.absent ^ other.absent)]
+    taken = set(rng.sample(names, rng.randint(1, max(len(names) // 2, 1)))) if names else set()
+    return replace(
+        other,
+        values={name: (other if name in taken else valid).values[name] for name in valid.values},
+        absent=valid.absent ^ (taken - other.values.keys()),
     )
 
 

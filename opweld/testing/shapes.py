@@ -73,12 +73,21 @@ class _CircularError(Exception):
 
 
 class Shapes:
-    """`values` holds the attributes, the sizes, and each dtype symbol's choice."""
+    """`values` holds the attributes, the sizes, and each dtype symbol's choice.
 
-    def __init__(self, op: Op, values: Mapping[str, Any], absent: Collection[str]) -> None:
+    `free` is the op's `free_lets`.
+    """
+
+    def __init__(
+        self,
+        op: Op,
+        free: Mapping[str, set[str]],
+        values: Mapping[str, Any],
+        absent: Collection[str],
+    ) -> None:
         self._op = op
         self._lets = dict(op.lets)
-        self._free = free_lets(op)
+        self._free = free
         self._chosen = values
         self._waiting: Collection[str] = ()
         given = {name: value for name, value in values.items() if name not in self._lets}

@@ -38,6 +38,10 @@ def shrink(
 def _simpler(spec: CaseSpec) -> Iterator[CaseSpec]:
     op = spec.subject.op
     yield replace(spec, layouts={}, collapsed={})
+    if spec.further:
+        yield replace(spec, further=())
+        yield replace(spec, values={**spec.values, **spec.further[0]}, further=spec.further[1:])
+        yield replace(spec, further=spec.further[:-1])
     for name, variadic in size_symbols(op).items():
         value = spec.values[name]
         if not variadic:

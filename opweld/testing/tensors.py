@@ -40,17 +40,21 @@ def tensor(
     below: int = 2,
     within: Sequence[tuple[float, float]] = (),
     is_sorted: bool = False,
+    is_distinct: bool = False,
 ) -> NDArray[Any]:
     """A random NumPy array. Its values do not depend on its layout.
 
     Floats are standard normal, or between 0.1 and 0.9 if `positive`. Integers are from 0 to
     `below` - 1. Bools are mostly true. With `within`, each element comes from one of those
-    ranges, which include their ends. With `is_sorted`, they never fall along the last axis.
+    ranges, which include their ends. With `is_sorted`, they never fall along the last axis. With
+    `is_distinct`, no two integers are equal.
     """
     rng, shape, dtype = np.random.default_rng(seed), tuple(shape), as_dtype(dtype)
     is_whole = dtype.name not in (*FLOAT_NAMES, *FLOAT8_NAMES)
     values: Any
-    if within:
+    if is_distinct:
+        values = rng.choice(whole_numbers(within or [(0, below - 1)], shape), shape, replace=False)
+    elif within:
         low, high = np.moveaxis(np.array(within)[rng.integers(len(within), size=shape)], -1, 0)
         values = rng.integers(low, high, endpoint=True) if is_whole else rng.uniform(low, high)
     elif not is_whole:
@@ -62,6 +66,12 @@ def tensor(
     array = _room(shape, dtype, layout)
     array[...] = np.sort(values) if is_sorted and shape else values
     return array
+
+
+def whole_numbers(ranges: Sequence[tuple[float, float]], shape: Sequence[int]) -> list[int]:
+    """Enough of those in the ranges to draw a tensor of this shape from, if they have as many."""
+    most = 16 * math.prod(shape) + 1
+    return sorted({n for low, high in ranges for n in range(int(low), int(high) + 1)[:most]})
 
 
 def layout_of(array: NDArray[Any]) -> Layout:

@@ -128,9 +128,11 @@ def entry(name, compute):
     }
 
 
-def build(folder, entries):
+def build(folder, entries, files=()):
     """Generate a library in `folder`, and import it."""
     folder.mkdir()
+    for name, text in dict(files).items():
+        (folder / name).write_text(text)
     document = {"format": 1, "library": folder.name, "ops": entries}
     (folder / "ops.yaml").write_text(yaml.safe_dump(document, sort_keys=False))
     assert cli.run(["gen", str(folder)]) == 0

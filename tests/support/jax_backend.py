@@ -11,6 +11,7 @@ from . import backends
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Other tests share the card.
 jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_disable_most_optimizations", True)  # The programs are tiny, and run once.
 
 PLATFORMS = ["cpu", pytest.param("cuda", marks=backends.GPU_MARKS)]
 

@@ -3,6 +3,7 @@
 import pytest
 
 import opweld
+from support import decoding
 from support.backends import needs_nvrtc
 from support.libraries import on_gpu, without_gpu
 from support.model_ops import WITHOUT_GRADIENT
@@ -13,7 +14,7 @@ each_op = pytest.mark.parametrize("op", opweld.testing.op_names(opweld))
 @each_op
 def test_references(op):
     result = opweld.testing.check_op(opweld, op, kernels=False)
-    assert bool(result.gradients) == (op not in WITHOUT_GRADIENT)
+    assert bool(result.gradients) == (op not in (*WITHOUT_GRADIENT, *decoding.OPS))
 
 
 @on_gpu

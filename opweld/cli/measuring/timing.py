@@ -15,6 +15,7 @@ from ...runtime.plan import VECTOR_BYTES, Device
 from ...runtime.vjp import differentiate
 from ...testing.case_specs import CaseSpec
 from ...testing.faults import blamed_on
+from ...testing.planning import inner_calls
 from ...testing.tensors import is_float, tensor
 from ...testing.timing import microseconds
 from .traffic import bytes_moved
@@ -52,19 +53,22 @@ def measure(spec: CaseSpec, device: Device) -> Iterator[Timing]:
     op = vars(function)["op"]
     with blamed_on("kernel", op):
         moved = bytes_moved(spec, device, differentiate=False)
-        arguments = spec.arguments(data=False)
-        for seed, (name, meta) in enumerate(spec.metas.items()):
-            arguments[name] = _random(meta, seed, **spec.content(name))
+        arguments = spec.arguments(data=False) | spec.tensors(_random)
         yield Timing("forward", microseconds(lambda: function(**arguments)), moved)
-        if op.gradient or spec.subject.op.composite:
+        flat, metas = spec.flat()
+        inner = inner_calls(flat, metas, [*spec.attributes.values()]) if op.body else []
+        if op.gradient or (op.body and all(call.op.gradient for call in inner)):
             result = function(**arguments)
-            grads = [
-                _random(Meta(output.shape, output.dtype), 100 + i) if is_float(output) else None
-                for i, output in enumerate(result if isinstance(result, tuple) else [result])
-            ]
+            grads = [*map(_cotangent, result if isinstance(result, tuple) else [result])]
             del result
             both = microseconds(lambda: differentiate(function, (), arguments, False)[1](*grads))
             yield Timing("forward + backward", both, bytes_moved(spec, device, differentiate=True))
+
+
+def _cotangent(output: Any) -> Any:
+    if isinstance(output, list):
+        return [*map(_cotangent, output)]
+    return _random(Meta(output.shape, output.dtype), 100) if is_float(output) else None
 
 
 def _random(meta: Meta, seed: int, **content: Any) -> Any:

@@ -12,6 +12,7 @@ from .dtypes import compare_dtypes
 from .gradients import compare_derivatives
 from .rules import compare_rules, never_returned
 from .signatures import compare_signatures, kept_arguments
+from .state import compare_state
 
 
 def compare_libraries(old: Library, new: Library) -> Iterator[tuple[str, Change]]:
@@ -54,6 +55,7 @@ def _compare_ops(old: Op, new: Op) -> list[Change]:
         *_compare_names(old, new),
         *compare_signatures(old, new, renamed),
         *_compare_outputs(old, new, renamed),
+        *compare_state(old, new, renamed),
         *compare_dtypes(old, new, renamed),
         *compare_rules(old, new, renamed),
         *compare_derivatives(old, new, renamed),

@@ -77,6 +77,8 @@ def _schema(op: Op) -> tuple[list[Slot], dict[str, str]]:
     for arg in sorted(op.args, key=lambda arg: arg.keyword_only):
         if isinstance(arg, Attribute):
             has_default[arg.name] = arg.has_default
+        elif arg.is_list:
+            has_default[arg.name] = False
         elif not arg.shape_only:
             has_default[arg.name] = arg.optional
         else:
@@ -121,7 +123,7 @@ def _compare_arguments(old: Tensor | Attribute, new: Tensor | Attribute) -> Iter
     name = f"`{old.name}`"
     if isinstance(old, Attribute) and isinstance(new, Attribute):
         yield from _compare_attributes(old, new)
-    elif isinstance(old, Attribute) or isinstance(new, Attribute):
+    elif isinstance(old, Attribute) or isinstance(new, Attribute) or old.is_list != new.is_list:
         yield breaking(f"{name} was {old.type_text} and is {new.type_text}")
     elif old.optional != new.optional:
         yield Change(old.optional, f"{name} is {'no longer' if old.optional else 'now'} optional")

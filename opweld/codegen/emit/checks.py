@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 from ..ir.graph import names_read
+from ..ir.lists import at_position, by_position, shared_part
 from ..ir.ops import Attribute, Expr, Op, Requirement, Tensor
 from . import python_code
 from .python_code import Code, Group, call, expression, keyword, literal, tuple_of
@@ -69,13 +70,13 @@ def cast_attributes(op: Op) -> list[Block]:
     return [Block("", (*steps, *rebound))]
 
 
-def open_checker(op: Op) -> Code:
+def open_checker(op: Op, name: str = "") -> Code:
     inputs = (
         f"{tensor.name}={tensor.name}"
         for tensor in op.inputs
-        if not (tensor.optional or tensor.when)
+        if not (tensor.optional or tensor.when or tensor.is_list)
     )
-    return call("with _rules.Checker", literal(op.name), *inputs, tail=" as _check:")
+    return call("with _rules.Checker", literal(name or op.name), *inputs, tail=" as _check:")
 
 
 def callee(op: Op) -> str:
@@ -86,9 +87,33 @@ def callee(op: Op) -> str:
 
 def infer_meta(op: Op) -> list[Block]:
     """The body of a forward op's InferMeta, after its attributes are cast."""
-    inputs = sorted(op.inputs, key=lambda tensor: tensor.optional)
-    steps = [
-        *_dtype_steps(op, inputs),
+    if not any(tensor.is_list for tensor in op.inputs):
+        return _blocks([*_input_steps(op, op), ("", _result(op))])
+    lists = literal(tuple(tensor.name for tensor in op.inputs if tensor.is_list))
+    optional = tuple(tensor.name for tensor in op.inputs if tensor.is_list and tensor.optional)
+    passed = (f"{arg.name}={arg.name}" for arg in op.args)
+    positions = call(
+        "_positions = _check.positions", f"_{op.name}_at", lists, literal(optional), *passed
+    )
+    return _blocks([*_input_steps(shared_part(op), op), ("", positions), ("", _result(op))])
+
+
+def position_infer_meta(op: Op) -> tuple[Op, list[Block]]:
+    """The function that checks one position of the lists, and gives the outputs that lie there."""
+    one = at_position(op)
+    listed = [] if op.infer_meta else [output for output in op.outputs if output.is_list]
+    items = (f"{literal(output.name)}: {_output(output)}" for output in listed)
+    steps = [*_input_steps(one, op), ("", Group("return {", items, "}"))]
+    args = tuple(replace(arg, keyword_only=True) for arg in one.args)
+    return replace(one, name=f"_{op.name}_at", args=args, random=None), _blocks(steps)
+
+
+def _input_steps(op: Op, declared: Op) -> list[_Guarded]:
+    """Bind the symbols of `op`, which is a view of `declared`, and check its inputs."""
+    inputs = sorted(op.inputs, key=lambda tensor: (tensor.optional, tensor.name in declared.lists))
+    unbound = by_position(declared) - {symbol for symbol, _ in op.dtypes}
+    return [
+        *_dtype_steps(op, [tensor for tensor in inputs if tensor.dtype.name not in unbound]),
         *((_if_present(tensor), step) for tensor in inputs for step in _bindings(tensor)),
         *_lets_and_requirements(op),
         *(
@@ -96,9 +121,7 @@ def infer_meta(op: Op) -> list[Block]:
             for tensor in inputs
             if not _only_binds(tensor)
         ),
-        ("", _result(op)),
     ]
-    return _blocks(steps)
 
 
 def gradient_infer_meta(forward: Op, op: Op) -> list[Block]:
@@ -112,7 +135,7 @@ def gradient_infer_meta(forward: Op, op: Op) -> list[Block]:
         steps.append(
             (guard, call("_check.like", *_named(tensor), literal(output), f"_forward.{output}"))
         )
-    metas = {output.name: " or ".join(output.gradient_of) for output in op.outputs}
+    metas = {output.name: _gradient_meta(forward, output) for output in op.outputs}
     results = [
         f"{output.name}=_rules.unless_like({metas[output.name]}, {metas.get(other, other)})"
         if (other := output.unless_like)
@@ -121,6 +144,16 @@ def gradient_infer_meta(forward: Op, op: Op) -> list[Block]:
     ]
     steps.append(("", call(f"return _outputs.{outputs_class(op)}", *results)))
     return _blocks(steps)
+
+
+def _gradient_meta(forward: Op, output: Tensor) -> str:
+    like = " or ".join(output.gradient_of)
+    if not output.is_list:
+        return like
+    if output.gradient_of[0] in forward.lists:
+        return f"_rules.listed({like})"
+    each = next(tensor.name for tensor in forward.inputs if tensor.is_list and not tensor.optional)
+    return f"_rules.repeated({like}, {each})"
 
 
 def _read_by_infer_meta(op: Op) -> set[str]:
@@ -327,16 +360,22 @@ def _result(op: Op) -> Code:
         return call(
             "return _check.delegate", "__package__", literal(op.infer_meta), outputs, *passed
         )
-    metas = []
-    for output in op.outputs:
-        args = (
-            literal(output.name),
-            python_code.shape(output.dims),
-            python_code.dtype(output.dtype),
-        )
-        tail = f" if {_bracketed(output.when)} else None" if output.when else ""
-        metas.append(keyword(output.name, call("_check.output", *args, tail=tail)))
-    return call(f"return {outputs}", *metas)
+    return call(f"return {outputs}", *(keyword(out.name, _whole(out)) for out in op.outputs))
+
+
+def _whole(output: Tensor) -> Code:
+    if not output.is_list:
+        return _output(output)
+    return f"[_at[{literal(output.name)}] for _at in _positions]{_unless_absent(output)}"
+
+
+def _output(output: Tensor) -> Code:
+    args = literal(output.name), python_code.shape(output.dims), python_code.dtype(output.dtype)
+    return call("_check.output", *args, tail=_unless_absent(output))
+
+
+def _unless_absent(output: Tensor) -> str:
+    return f" if {_bracketed(output.when)} else None" if output.when else ""
 
 
 def _bracketed(condition: Expr) -> str:

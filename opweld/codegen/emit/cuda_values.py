@@ -33,6 +33,8 @@ def definitions(bodies: Iterable[Body]) -> Iterator[str]:
 def expression(body: Body, node: Node, args: Sequence[str]) -> str | None:
     """None for an operator."""
     match node.op:
+        case _ if node in body.differences:
+            return f"Acc({of_attributes(node)})"
         case operator if operator in OPERATORS:
             return None
         case "number":

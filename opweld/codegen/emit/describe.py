@@ -39,6 +39,7 @@ def _forward_entry(op: Op) -> dict[str, Any]:
             tensor.name for tensor in tensors if tensor.optional and not tensor.when
         ),
         "intermediate": Inline(output.name for output in op.outputs if output.intermediate),
+        "inplace": dict(op.inplace),
         "keyword_only": Inline(arg.name for arg in op.args if arg.keyword_only),
         "when": {output.name: output.when.text for output in op.outputs if output.when},
         "let": {name: value.text for name, value in op.lets},
@@ -50,6 +51,7 @@ def _forward_entry(op: Op) -> dict[str, Any]:
         ],
         "values": {tensor.name: tensor.values.text for tensor in op.inputs if tensor.values},
         "sorted": Inline(tensor.name for tensor in op.inputs if tensor.is_sorted),
+        "distinct": Inline(tensor.name for tensor in op.inputs if tensor.is_distinct),
         "independent": Inline(map(" = ".join, op.independent)),
         "random": op.random and op.random.text,
         "aliases": {

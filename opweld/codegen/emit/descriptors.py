@@ -35,6 +35,9 @@ def op_descriptor(op: Op, forward: Op, library: str) -> Code:
         "structural": literal(structural_attributes(forward) or None),
         "outputs": f"_outputs.{outputs_class(op)}",
         "intermediate": _names(output for output in op.outputs if output.intermediate),
+        "inplace": _mapping(op.inplace),
+        "lists": literal(op.lists or None),
+        "positionwise": "True" if op.lists and op.formula else None,
         "dtypes": _table((name, tuple_of(map(_dtype, choices))) for name, choices in op.dtypes),
         "shapes": None if op.composite else _shapes(op, forward),
         "independent": _independent(op, forward),
@@ -58,7 +61,8 @@ def op_descriptor(op: Op, forward: Op, library: str) -> Code:
         ),
     }
     given = [keyword(name, value) for name, value in fields.items() if value and value != "None"]
-    return call(f"{op.name} = {'Composite' if op.composite else 'Op'}", *given)
+    kind = "ListOp" if op.lists else "Composite" if op.composite else "Op"
+    return call(f"{op.name} = {kind}", *given)
 
 
 def _shapes(op: Op, forward: Op) -> Code | None:

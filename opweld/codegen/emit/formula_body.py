@@ -6,8 +6,9 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
+from ..formula import rates
 from ..formula.lower import lower
-from ..ir.graph import PER_ROW, Formula, Kernel, Store
+from ..ir.graph import PER_ROW, Formula, Kernel, Kind, Node, Store
 from ..ir.ops import DType, Op
 from ..ir.sizes import Size
 from ..source.names import cpp_name
@@ -44,6 +45,17 @@ class Body:
     def broadcast_sums(self) -> list[Store]:
         """The gradients of the inputs that only some rows share."""
         return [store for store in self.kernel.stores if self.role(store).startswith("broadcast")]
+
+    @cached_property
+    def differences(self) -> set[Node]:
+        """The sums of attributes, which are taken in float64: `1 - beta` may cancel."""
+        attributes = [attribute.name for attribute in self.op.attributes if not attribute.optional]
+        return {
+            node
+            for node in (*self.formula.nodes, *self.kernel.nodes)
+            if node.op in ("+", "-") and node.kind == Kind.FLOAT and not node.varies
+            if rates.is_rate(node, attributes)
+        }
 
     def role(self, store: Store) -> str:
         return self.formula.roles[store.output]

@@ -39,8 +39,9 @@ class _Reference:
         for i in draws:
             rate = ast.unparse(rates.as_tree(formula.rates[i]))
             statements.append(call(f"_dropout_{i + 1} = _rows.dropout", "rng", rate, f"stream={i}"))
-        # What tests an input's presence comes before what replaces an absent one.
-        for node in sorted(nodes, key=lambda node: node.op != "present"):
+        # These read the arguments as they were given, before any is replaced or rounded.
+        first = {node for node in nodes if node.op == "present"} | self._body.differences
+        for node in sorted(nodes, key=lambda node: node not in first):
             statements += self._leaf(node)
         assignments = self._block.write([*formula.results.values()])
         statements += [f"{target} = {code}" for target, code in assignments]
@@ -70,7 +71,10 @@ class _Reference:
         """A tensor's own name keeps its value, since a size may read its shape."""
         name, block = node.value, self._block
         optional = any(arg.name == name and arg.optional for arg in self._body.op.args)
-        if node.op == "present":
+        if node in self._body.differences:
+            value = f"_rows.number({ast.unparse(rates.as_tree(node))})"
+            yield "{} = {}".format(*block.bind(node, value, "difference"))
+        elif node.op == "present":
             yield "{} = {}".format(*block.bind(node, f"{name} is not None", f"has_{name}"))
         elif node.op == "attribute" and node.kind != Kind.BOOL:
             value = f"0 if {name} is None else {name}" if optional else name

@@ -68,11 +68,31 @@ def plan(body: Body) -> list[Code]:
         "broadcast_sums": _stores(body, body.broadcast_sums, symbols) if summed else None,
         "arguments": _table({name: symbols.size(size) for size, name in body.sizes.items()}),
         "casts": tuple_of(map(symbols.dtype, body.casts)) if body.casts else None,
+        "elementwise": "True" if op.lists and _is_elementwise(body) else None,
+        "apart": literal(tuple(_read_across_threads(body)) or None) if op.inplace else None,
         "nullable": _table({cpp_name(name): literal(name) for name in body.nullable}),
     }
-    given = (keyword(key, value) for key, value in fields.items() if value)
+    given = (keyword(key, value) for key, value in fields.items() if value and value != "None")
     result = call("return _formula.plan", "_call", "_SOURCE", *given)
     return [*symbols.bindings("_call.attributes", "_call.metas", "_call.symbols"), result]
+
+
+def _is_elementwise(body: Body) -> bool:
+    kernel, roles = body.kernel, body.formula.roles
+    placed = (*REDUCTIONS, "size", "columns", "before", "lanes", "lane_of", "element")
+    return (
+        not (kernel.in_parts or any(node.op in placed for node in kernel.nodes))
+        and all(roles[output.name] == "full" for output in body.op.outputs)
+        and all(roles[tensor.name] == "full" or not tensor.dims for tensor in body.op.inputs)
+    )
+
+
+def _read_across_threads(body: Body) -> Iterator[str]:
+    """The inputs in place of which a thread may read what another writes."""
+    gathered = {node.value for node in body.kernel.nodes if node.op == "element"}
+    for name, _ in body.op.inplace:
+        if body.kernel.in_parts or name in gathered or body.formula.roles[name] != "full":
+            yield name
 
 
 def _is_heavy(body: Body) -> bool:

@@ -202,7 +202,7 @@ def annotation(arg: Tensor | Attribute, tensor_type: str) -> Code:
         either = (
             f"{tensor_type} | Meta" if arg.shape_only and tensor_type != "Meta" else tensor_type
         )
-        return either + optional
+        return (f"Sequence[{either}]" if arg.is_list else either) + optional
     if arg.kind == "group":
         return "Any"
     head, tail = ("Sequence[", f"]{optional}") if arg.is_list else ("", optional)

@@ -70,6 +70,7 @@ _IMPORTS: tuple[dict[str, tuple[str, str]], ...] = (
         "_binds": ("opweld.runtime.binding", "binds as _binds"),
         "_renames": ("opweld.runtime.binding", "renames as _renames"),
         "Composite": ("opweld.runtime.composite", "Composite"),
+        "ListOp": ("opweld.runtime.lists", "ListOp"),
         "Array": ("opweld.runtime.meta", "Array"),
         "DTypeLike": ("opweld.runtime.meta", "DTypeLike"),
         "Meta": ("opweld.runtime.meta", "Meta"),

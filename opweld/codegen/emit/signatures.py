@@ -58,16 +58,20 @@ def synopsis(op: Op) -> Group:
 
 def public_result(op: Op) -> str:
     """The public function's return type."""
-    if (most := len(op.public_outputs)) > 1 and op.returns == "all":
-        types = ("Array | None" if output.optional else "Array" for output in op.public_outputs)
-        return f"tuple[{', '.join(types)}]"
-    fewest = sum(not output.optional for output in op.public_outputs)
+    outputs = op.public_outputs
+    types = ["list[Array]" if output.is_list else "Array" for output in outputs]
+    if len(outputs) > 1 and op.returns == "all":
+        nullable = (f"{a}{' | None' * b.optional}" for a, b in zip(types, outputs, strict=True))
+        return f"tuple[{', '.join(nullable)}]"
+    fewest = sum(not output.optional for output in outputs)
     flags = {attribute.name for attribute in op.attributes if attribute.default is False}
-    asked = [output.when and output.when.text in flags for output in op.public_outputs]
+    asked = [output.when and output.when.text in flags for output in outputs]
     if fewest == 1 and any(asked) and all(asked[1:]):
-        return "Array | Any"  # A caller who sets no flag then need not rule out a tuple.
-    counts = range(fewest, most + 1)
-    return " | ".join("Array" if n == 1 else f"tuple[{', '.join(['Array'] * n)}]" for n in counts)
+        return f"{types[0]} | Any"  # A caller who sets no flag then need not rule out a tuple.
+    if fewest == 0 or (fewest < len(outputs) and len({*types}) > 1):
+        return "Any"
+    counts = range(fewest, len(outputs) + 1)
+    return " | ".join(types[0] if n == 1 else f"tuple[{', '.join(types[:n])}]" for n in counts)
 
 
 def documentation(op: Op, outputs: tuple[Tensor, ...]) -> str:
@@ -92,6 +96,7 @@ def documentation(op: Op, outputs: tuple[Tensor, ...]) -> str:
 def rules(op: Op) -> list[tuple[str, str]]:
     """What the symbols stand for and the arguments must satisfy, each with any words to follow."""
     return [
+        *((f"{output} is {target}", ", written in place") for target, output in op.inplace),
         *((f"{symbol} in ({', '.join(map(str, choices))})", "") for symbol, choices in op.dtypes),
         *((f"{name} = {value}", "") for name, value in op.lets),
         *(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ...runtime.abi import SLOT_BYTES, Slot
+from ..ir.lists import at_position, shared_part
 from ..ir.ops import Attribute, Op, Tensor
 from ..source.names import camel_case, cpp_name
 
@@ -34,19 +35,23 @@ class CppStruct:
     random: bool
 
     @property
-    def bytes(self) -> int:
+    def bytes(self) -> str:
+        """Its size, in C++. That of a list depends on the variant."""
         slots: list[Slot] = [member.slot for member in (*self.members, *self.sizes)]
         slots += ["rng", "frame"] if self.random else ["frame"]
-        return sum(SLOT_BYTES[slot] for slot in slots)
+        lists = (f"sizeof({m.cpp_type})" for m in self.members if m.slot not in SLOT_BYTES)
+        return " + ".join([str(sum(SLOT_BYTES.get(slot, 0) for slot in slots)), *lists])
 
 
 def struct_of(op: Op, forward: Op) -> CppStruct:
+    if op.formula:  # Its kernel sees one position of the lists.
+        op, forward = at_position(op), at_position(forward)
     members = [
-        _tensor(tensor, "input")
+        _tensor(tensor, "input_list" if tensor.is_list else "input")
         for tensor in op.inputs
         if not tensor.shape_only or tensor.read_without
     ]
-    members += [_tensor(output, "output") for output in op.outputs]
+    members += [_tensor(out, "output_list" if out.is_list else "output") for out in op.outputs]
     scalars = [attribute for attribute in op.attributes if not attribute.is_list]
     for scalar in scalars:
         if scalar.kind in _NUMBER_TYPES:
@@ -56,9 +61,10 @@ def struct_of(op: Op, forward: Op) -> CppStruct:
                 slot = "optional_float" if slot == "float" else "optional_int"
                 cpp_type = f"opweld::Optional<{cpp_type}>"
             members.append(CppMember(scalar.name, slot, cpp_type, scalar.type_text))
-    bound = [dim for tensor in forward.inputs for dim in tensor.dims if dim.binds]
+    shared = shared_part(forward)
+    bound = [dim for tensor in shared.inputs for dim in tensor.dims if dim.binds]
     sizes = {dim.size.text: "the product of its axes" if dim.variadic else "" for dim in bound}
-    sizes |= {name: value.text for name, value in op.lets}
+    sizes |= {name: value.text for name, value in shared.lets}
     return CppStruct(
         f"{camel_case(op.name)}Params",
         tuple(members),

@@ -112,6 +112,7 @@ def lower(
         arg_aliases=(),
         formula=None,
         flops=None,
+        inplace=(),
         forward=op.name,
     )
 

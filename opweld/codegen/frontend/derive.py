@@ -47,6 +47,8 @@ def derive(op: Op, span: Span, names: Namespace, report: Report) -> Op | None:
     labels = {changed[node]: name for node, name in labels.items() if node in changed}
 
     outputs, results, sources = _outputs(inputs, incoming, gradients)
+    # An input that the positions of a list share gets a term of its gradient from each.
+    outputs = tuple(replace(output, is_list=bool(op.lists)) for output in outputs)
     for tensor in (*incoming, *outputs):
         names.claim(tensor.name, "a gradient", span)
     read = {node.value for node in reachable(results.values()) if node.op in ("tensor", "present")}
@@ -123,7 +125,10 @@ def _with_saved(
         saved[name] = node
     leading = tuple(replace(dim, binds=False) for dim in dims[:-1])
     doc = "`backward: auto` saves it for the gradient."
-    outputs = (Tensor(name, dtype, leading, span, doc, intermediate=True) for name in saved)
+    outputs = (
+        Tensor(name, dtype, leading, span, doc, intermediate=True, is_list=bool(op.lists))
+        for name in saved
+    )
     formula = replace(
         formula,
         roles={**formula.roles, **dict.fromkeys(saved, "per_row")},
@@ -145,7 +150,8 @@ def _outputs(
 
     def shape(tensor: Tensor) -> str:
         """Two inputs that broadcast may differ in a call, however alike they are declared."""
-        return tensor.name if any(dim.broadcast for dim in tensor.dims) else tensor.shape_text
+        is_own = any(dim.broadcast for dim in tensor.dims)
+        return tensor.name if is_own else f"{'list' * tensor.is_list}{tensor.shape_text}"
 
     required = {grad.name: grad for grad in incoming if not grad.optional}
     passed = {

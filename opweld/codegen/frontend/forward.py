@@ -19,10 +19,12 @@ from .aliases import read_aliases
 from .attributes import is_attribute, read_attribute
 from .expressions import Kind, Symbol
 from .independence import read_independent
+from .inplace import read_inplace
 from .kernels import function_path, read_kernel, read_layouts
+from .lists import check_lists
 from .requirements import read_requirements
 from .tensors import TensorSyntax, parse_tensor, read_dtype
-from .values import with_values
+from .values import read_typical, with_values
 
 
 @dataclass(frozen=True)
@@ -110,6 +112,9 @@ class _Reader:
         declared: dict[str, Tensor | Attribute | None] = dict(attributes)
         for name in inputs:
             declared[name] = self._tensor(args[name][0], syntax[name], name in optional, None)
+        for source, result in fields.scalar_mapping("inplace"):
+            if source.text in optional and source.text in inputs:
+                whens.setdefault(result.text, Scalar(result.span, f"present({source.text})"))
         for name, (key, text) in outputs.items():
             when = self._condition(whens[name]) if name in whens else None
             declared[name] = self._tensor(
@@ -158,6 +163,9 @@ class _Reader:
             self._check_signature(op)
             op = with_values(read_aliases(op, fields, self.names), fields, self.scope)
             op = replace(op, independent=read_independent(op, fields, self.scope))
+            op = replace(op, inplace=read_inplace(op, fields))
+            op = replace(op, typical=tuple(read_typical(fields, self.scope)))
+            check_lists(op, fields)
         clean = self.report.errors == self.errors_before
         # An argument whose type cannot be read may have been meant as a tensor.
         tensors = tuple(name for name in args if not attributes.get(name))
@@ -260,9 +268,13 @@ class _Reader:
     def _bind_dimensions(
         self, inputs: Mapping[str, TensorSyntax | None], optional: Collection[str]
     ) -> None:
-        """The first bare use of a symbol binds it. Required inputs go before optional ones."""
+        """The first bare use of a symbol binds it.
+
+        Required inputs go before optional ones, and single tensors before lists.
+        """
+        lists = [name for name, syntax in inputs.items() if syntax and syntax.is_list]
         taken = {*self.scope, *(name.text for name, _ in self.fields.mapping("let"))}
-        for tensor in sorted(inputs, key=lambda name: name in optional):
+        for tensor in sorted(inputs, key=lambda name: (name in optional, name in lists)):
             if not (syntax := inputs[tensor]):
                 # Its dimensions are anyone's guess: do not report their later uses as well.
                 text = next(
@@ -312,7 +324,8 @@ class _Reader:
             return None
         if is_input or dtype.name not in self.defaulted:
             self._check_dtype_is_bound(dtype, name, present)
-        return Tensor(name.text, dtype, dims, name.span, optional=optional or bool(when), when=when)
+        tensor = Tensor(name.text, dtype, dims, name.span, is_list=syntax.is_list)
+        return replace(tensor, optional=optional or bool(when), when=when)
 
     def _expression(self, text: Scalar, kinds: tuple[Kind, ...]) -> tuple[Expr, Kind] | None:
         return expressions.read(text, self.scope, kinds, self.report)
@@ -334,7 +347,8 @@ class _Reader:
         if all(tensor.optional for tensor in op.inputs):
             message = f"`{op.name}` needs a required tensor input, to tell its framework and device"
             self.report.error(op.span, "signature", message)
-        if all(output.optional for output in op.public_outputs):
+        written = {result.text for _, result in self.fields.scalar_mapping("inplace")}
+        if all(output.optional and output.name not in written for output in op.public_outputs):
             message = f"`{op.name}` needs an output that is neither optional nor intermediate"
             self.report.error(op.span, "signature", message)
         defaulted = None

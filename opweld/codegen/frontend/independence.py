@@ -39,6 +39,8 @@ def read_independent(op: Op, fields: Fields, scope: Mapping[str, Symbol]) -> tup
 
 
 def independent_groups(op: Op) -> tuple[Group, ...]:
+    if op.lists:
+        return ()
     if op.formula:
         found = _of_formula(op, op.formula)
     else:

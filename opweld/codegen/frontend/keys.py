@@ -49,14 +49,16 @@ FORWARD = {
     "dtypes": Key("dtypes", "Each dtype symbol's choices, as in `W: [T, acc(T)]`."),
     "args": Key(
         "mapping",
-        "The arguments in call order: tensors such as `x: T[*B, H]`, and attributes such as "
-        "`eps: float = 1e-5`, `axes: int[] = [0]` or `mode: enum(a, b) = a`.",
+        "The arguments in call order: tensors such as `x: T[*B, H]`, lists of them such as "
+        "`xs: list(T[*S])`, and attributes such as `eps: float = 1e-5`, `axes: int[] = [0]` or "
+        "`mode: enum(a, b) = a`.",
         required=True,
     ),
     "output": Key("mapping", "The outputs in order, as in `y: T[*B, H]`.", required=True),
     "describe": Key("mapping", "A line of documentation for an argument or output."),
     "optional": Key("list", "The tensor inputs and outputs that may be absent."),
     "intermediate": Key("list", "Outputs for the gradient, hidden from the public function."),
+    "inplace": Key("mapping", "An input, and the output that is written into it."),
     "keyword_only": Key("list", "The arguments that can be given only by keyword."),
     "when": Key("mapping", "An output, and the condition under which it exists."),
     "returns": Key(
@@ -76,6 +78,10 @@ FORWARD = {
     ),
     "sorted": Key(
         "list", "The inputs whose elements never fall along their last axis. Tests draw them so."
+    ),
+    "distinct": Key("list", "The integer inputs of which tests draw no element twice."),
+    "typical": Key(
+        "mapping", "A size or an `int` attribute, and its value by default in `build` and `bench`."
     ),
     "random": Key(
         "text", "The condition on attributes under which the op draws. It adds `generator`."

@@ -24,6 +24,7 @@ class TensorSyntax:
     dims: list[tuple[ast.expr, bool, bool]]  # size, variadic, broadcast
     binds: set[int] = field(default_factory=set)
     """The positions of the dimensions that bind a symbol."""
+    is_list: bool = False
 
     def bare_symbols(self) -> Iterator[tuple[int, ast.Name, bool]]:
         """The dimensions that could bind a symbol: (position, name, variadic)."""
@@ -54,9 +55,14 @@ def parse_tensor(declaration: Scalar, report: Report) -> TensorSyntax | None:
     expected = "a tensor type such as `T[*B, H]`"
     if not (parsed := parse(declaration, expected, report)):
         return None
-    match parsed.tree:
+    tree, is_list = parsed.tree, False
+    match tree:
+        case ast.Call(ast.Name("list"), [item], []):
+            tree, is_list = item, True
+    match tree:
         case ast.Subscript(dtype, shape):
-            return TensorSyntax(parsed, dtype, [_dim(item) for item in _items(shape)])
+            dims = [_dim(item) for item in _items(shape)]
+            return TensorSyntax(parsed, dtype, dims, is_list=is_list)
         case ast.IfExp(test, ast.Subscript(dtype, first), ast.Subscript(other, second)) if ast.dump(
             dtype
         ) == ast.dump(other):
@@ -65,9 +71,8 @@ def parse_tensor(declaration: Scalar, report: Report) -> TensorSyntax | None:
                 test,
                 *(ast.copy_location(ast.Tuple(_items(shape)), shape) for shape in (first, second)),
             )
-            return TensorSyntax(
-                parsed, dtype, [(ast.copy_location(choice, parsed.tree), True, False)]
-            )
+            dims = [(ast.copy_location(choice, tree), True, False)]
+            return TensorSyntax(parsed, dtype, dims, is_list=is_list)
     message = f"cannot read `{brief(declaration.text)}`; expected {expected}"
     report.error(declaration.span, "syntax", message)
     return None

@@ -18,7 +18,7 @@ def check_truth_tests(entries: Iterable[Declared], folder: Path, report: Report)
     for _, op in entries:
         with suppress(NotFoundError):
             if op and op.composite and (function := sources.find(op.composite)):
-                arrays = {tensor.name for tensor in op.inputs}
+                arrays = {tensor.name for tensor in op.inputs if not tensor.is_list}
                 for name in _tested(function.node, arrays):
                     message = f"the body of `{op.name}` takes the array `{name.id}` as a condition"
                     hint = f"test for an absent one with `{name.id} is None`"

@@ -1,8 +1,9 @@
-"""Read `values` and `sorted`, which say what an input may hold."""
+"""Read `values`, `sorted` and `distinct`, which say what an input may hold."""
 
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -36,8 +37,15 @@ def with_values(op: Op, fields: Fields, scope: Mapping[str, Symbol]) -> Op:
             elif checked:
                 rules[name.text] = checked[0]
     rising = fields.names("sorted", inputs, f"an input of `{op.name}`")
+    integers = [n for n, t in inputs.items() if all("int" in d for d in _dtype_names(t.dtype, op))]
+    distinct = fields.names("distinct", integers, f"an integer input of `{op.name}`")
     args = (
-        replace(arg, values=rules.get(arg.name), is_sorted=arg.name in rising)
+        replace(
+            arg,
+            values=rules.get(arg.name),
+            is_sorted=arg.name in rising,
+            is_distinct=arg.name in distinct,
+        )
         if isinstance(arg, Tensor)
         else arg
         for arg in op.args
@@ -79,3 +87,15 @@ def _dtype_names(dtype: DType, op: Op) -> Iterator[str]:
         yield from FLOAT_NAMES
     else:
         yield from (name for choice in choices for name in _dtype_names(choice, op))
+
+
+def read_typical(fields: Fields, scope: Mapping[str, Symbol]) -> Iterator[tuple[str, int]]:
+    sizes = [name for name, symbol in scope.items() if symbol.kind in ("int", "shape")]
+    for name, value in fields.scalar_mapping("typical"):
+        if not fields.knows(name, "typical", sizes, "a size or an `int` attribute"):
+            continue
+        if re.fullmatch(r"[0-9]{1,18}", value.text):
+            yield name.text, int(value.text)
+        else:
+            message = f"`typical` must give `{name.text}` a whole number, from 0"
+            fields.report.error(value.span, "wrong-type", message)

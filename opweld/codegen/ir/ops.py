@@ -99,6 +99,10 @@ class Tensor:
     """The condition that each element of an input meets. In it, the input's name is one element."""
     is_sorted: bool = False
     """An input whose elements never fall along its last axis."""
+    is_distinct: bool = False
+    """An input of which no two elements are equal."""
+    is_list: bool = False
+    """It is a list of such tensors. The lists of one call have one length."""
 
     @property
     def shape_text(self) -> str:
@@ -106,7 +110,8 @@ class Tensor:
 
     @property
     def type_text(self) -> str:
-        return self._format(str(self.dtype))
+        text = self._format(str(self.dtype))
+        return f"list({text})" if self.is_list else text
 
     def _format(self, dtype: str) -> str:
         if not self.dims and self.dtype.name in get_args(AttributeKind):
@@ -192,6 +197,10 @@ class Op:
     """The function that is the body of a composite op, which has no `kernel` or `reference`."""
     independent: tuple[tuple[str, ...], ...] = ()
     """What its `independent` lists."""
+    inplace: tuple[tuple[str, str], ...] = ()
+    """(input, the output that is written into it)."""
+    typical: tuple[tuple[str, int], ...] = ()
+    """The sizes and integers that `build` and `bench` take by default."""
     flops: Expr | None = None
     autocast: str = "lower"
     """`keep` if autocast must not lower the precision of any input."""
@@ -208,6 +217,11 @@ class Op:
     @property
     def attributes(self) -> tuple[Attribute, ...]:
         return tuple(arg for arg in self.args if isinstance(arg, Attribute))
+
+    @property
+    def lists(self) -> tuple[str, ...]:
+        """The names of the inputs and the outputs that are lists."""
+        return tuple(tensor.name for tensor in (*self.inputs, *self.outputs) if tensor.is_list)
 
     @property
     def rules(self) -> tuple[Expr, ...]:

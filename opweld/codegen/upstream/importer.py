@@ -23,7 +23,6 @@ from .model import Catalog, Entry, Output, Parameter, Signature
 
 _TENSOR = f"{PLACEHOLDER}[{PLACEHOLDER}]"
 _DROPPED_KEYS = {
-    "inplace": "the in-place form",
     "view": "sharing an input's storage",
     "invoke": "delegating to another op",
     "composite": "the decomposition",
@@ -116,6 +115,10 @@ def _native_name(name: str) -> str:
     return f"{name}_" if keyword.iskeyword(name) else name
 
 
+def _is_list(result: Output) -> bool:
+    return result.type_name == "Tensor[]"
+
+
 class _Importer:
     def __init__(self, entry: Entry, signature: Signature, catalog: Catalog, filled: bool) -> None:
         self.entry = entry
@@ -130,8 +133,6 @@ class _Importer:
 
     def run(self) -> Imported:
         entry, signature = self.entry, self.signature
-        if entry.name.endswith("_"):
-            self.unsupported.append("its trailing `_` marks an op that works in place")
         if not signature.inputs:
             self.unsupported.append("it has no tensor input")
         parameters = [
@@ -143,20 +144,28 @@ class _Importer:
         for generator in generators:
             if generator.name != "generator" or not generator.keyword_only:
                 self.notes.append(f"`{generator.name}` becomes the keyword-only `generator`")
-        tensors: list[Parameter | Output] = [*signature.inputs, *signature.results]
+        outputs = self._outputs()
+        inplace = self._inplace(outputs)
+        written = inplace.values() if isinstance(inplace, dict) else ()
+        results = [r for r in signature.results if _native_name(r.name) not in written]
+        tensors: list[Parameter | Output] = [*signature.inputs, *results]
         forward = {
-            "op": entry.name,
+            "op": self._op_name(),
             "args": {self._name(parameter.name): self._type(parameter) for parameter in parameters},
-            "output": self._outputs(),
+            "output": outputs,
             "optional": Inline(_native_name(tensor.name) for tensor in tensors if tensor.optional),
-            "intermediate": Inline(
-                _native_name(r.name) for r in signature.results if r.intermediate
-            ),
+            "intermediate": Inline(_native_name(r.name) for r in results if r.intermediate),
+            "inplace": inplace,
             "keyword_only": Inline(_native_name(p.name) for p in parameters if p.keyword_only),
             "aliases": {},
             "random": generators and self._placeholder("true"),
             **self._bodies(),
+            "infer_meta": self._placeholder("module.function"),
         }
+        if not self._needs_infer_meta(results):
+            del forward["infer_meta"]
+        if sum(tensor.type.is_list for tensor in signature.inputs) > 1:
+            self.notes.append("its lists must now have one length")
         if self.unsupported:
             raise NoEquivalentError(*self.unsupported)
         self._note_dropped_keys(entry)
@@ -168,6 +177,47 @@ class _Importer:
             if f"{entry.name}_grad" in self.catalog.named:
                 self.notes.append(f"the file has `{entry.name}_grad`, but links no gradients")
         return Imported(forward, backward, self.notes)
+
+    def _op_name(self) -> str:
+        """Names in one library must differ by more than an underscore."""
+        name = self.entry.name
+        if name.endswith("_") and name[:-1] in self.catalog.named:
+            return f"{name}inplace"
+        return name
+
+    def _inplace(self, outputs: Any) -> Any:
+        """Both dialects end the name of an op that works in place with `_`."""
+        entry, inputs = self.entry, {tensor.name: tensor for tensor in self.signature.inputs}
+        if not (self.signature.results or self.unsupported):
+            self.notes.append("it returns nothing, and the file does not say what it writes to")
+            return self._placeholder(None)
+        if not (entry.name.endswith("_") and inputs and outputs):
+            if entry.inplace:
+                self.notes.append(f"its form that works in place is `--op {entry.name}_`")
+            return None
+        if self._op_name() != entry.name:
+            self.notes.append(f"`{entry.name}` is written `{self._op_name()}`")
+        if self.catalog.dialect == "OneFlow":
+            return {_native_name(next(iter(inputs))): next(iter(outputs))}
+        results = {result.name: result for result in self.signature.results}
+        pairs = {}
+        for source, result in entry.inplace:
+            is_alike = inputs[source].type.is_list == _is_list(results[result])
+            if is_alike and not results[result].intermediate:
+                pairs[_native_name(source)] = _native_name(result)
+            else:
+                self.notes.append(f"`{result}` is a new tensor, and is not written into `{source}`")
+        return pairs
+
+    def _needs_infer_meta(self, results: list[Output]) -> bool:
+        """Whether a list is returned whose length no input gives."""
+        inputs = self.signature.inputs
+        has_length = any(tensor.type.is_list and not tensor.optional for tensor in inputs)
+        return any(map(_is_list, results)) and not has_length
+
+    def _tensor(self, is_list: bool) -> str:
+        tensor = self._placeholder("float32[1]", _TENSOR)
+        return f"list({tensor})" if is_list else str(tensor)
 
     def _bodies(self) -> dict[str, str]:
         return dict.fromkeys(("kernel", "reference"), self._placeholder("module.function"))
@@ -186,11 +236,11 @@ class _Importer:
 
     def _type(self, parameter: Parameter) -> str:
         name, (kind, is_list, or_tensor) = parameter.name, parameter.type
-        if kind == "other" or (kind == "tensor" and is_list):
+        if kind == "other":
             self.unsupported.append(f"the argument `{name}` is a {parameter.type_name}")
             return ""
         if kind == "tensor":
-            return self._placeholder("float32[1]", _TENSOR)
+            return self._tensor(is_list)
         if or_tensor:
             self.notes.append(f"`{name}` ({parameter.type_name}) can no longer be a tensor")
         if parameter.repeat:
@@ -218,29 +268,33 @@ class _Importer:
 
     def _outputs(self) -> Any:
         results = self.signature.results
-        tensor = self._placeholder("float32[1]", _TENSOR)
         taken = [parameter.name for parameter in self.signature.parameters]
         unnamed = "result" if "out" in taken else "out"
         if [result.type_name for result in results] == ["TensorTuple"]:
             self.notes.append("it returns a TensorTuple, whose length the file does not give")
-            return self._placeholder({unnamed: tensor})
+            return self._placeholder({unnamed: self._tensor(False)})
+        if not results and any(tensor.type.is_list for tensor in self.signature.inputs):
+            return self._placeholder({unnamed: self._tensor(False)})
         if not results:
             self.unsupported.append("it returns nothing")
         for result in results:
-            if result.type_name != "Tensor":
+            if result.type_name not in ("Tensor", "Tensor[]"):
                 self.unsupported.append(
                     f"the output `{result.name or unnamed}` is a {result.type_name}"
                 )
-        return {self._name(result.name or unnamed): tensor for result in results}
+        return {self._name(r.name or unnamed): self._tensor(_is_list(r)) for r in results}
 
     def _gradient(self) -> dict[str, Any] | None:
         if not (link := self.entry.backward):
             return None
-        head = {"backward_op": link.text, "forward": self.entry.name}
-        found = self.catalog.named.get(link.text, [])
-        entry = next(
-            (e for e in found[::-1] if e.forward and e.forward.name.text == head["forward"]), None
+        name = self._op_name()
+        own = link.text if name == self.entry.name else f"{name}_grad"
+        head, names = (
+            {"backward_op": own, "forward": name},
+            (self.entry.name, self.entry.name.rstrip("_")),
         )
+        found = self.catalog.named.get(link.text, [])
+        entry = next((e for e in found[::-1] if e.forward and e.forward.name.text in names), None)
         if entry and (stated := self._stated_gradient(entry)):
             return {**head, **stated, **self._bodies()}
         if entry is None:

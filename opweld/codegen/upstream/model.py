@@ -93,6 +93,8 @@ class Entry:
     forward: Restated | None = None
     unread: frozenset[str] = frozenset()
     """Paddle's `no_need_buffer`."""
+    inplace: tuple[tuple[str, str], ...] = ()
+    """Paddle's pairs of an input and an output."""
 
 
 @dataclass

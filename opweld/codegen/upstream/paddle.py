@@ -53,6 +53,7 @@ class _PaddleReader:
         self.report = fields.report
         self.name = name
         self.owner = f"`{brief(name.text)}`"
+        self._pairs: dict[str, list[tuple[str, str]]] = {"inplace": [], "view": []}
         self.sections = {key: self._section(key) for key in _SUBKEYS}
 
     def read(self, is_backward: bool) -> Entry:
@@ -83,7 +84,8 @@ class _PaddleReader:
         self._check_kernel(signature)
         inputs = [tensor.name for tensor in signature.inputs]
         unread = self._names(fields, "no_need_buffer", inputs, "an input")
-        return replace(entry, signatures=(signature,), unread=frozenset(unread))
+        pairs = tuple(self._pairs["inplace"])
+        return replace(entry, signatures=(signature,), unread=frozenset(unread), inplace=pairs)
 
     def _section(self, key: str) -> Fields | None:
         node = self.fields.get(key)
@@ -146,9 +148,10 @@ class _PaddleReader:
         if target is None:
             message = f"expected `(input -> output)` in `{key}`, found `{brief(pair.text)}`"
             self.report.error(pair.span, "syntax", message)
-        else:
-            self._knows(source, key, inputs, "an input")
-            self._knows(target, key, outputs, "an output")
+        elif self._knows(source, key, inputs, "an input") & self._knows(
+            target, key, outputs, "an output"
+        ):
+            self._pairs[key].append((source.text, target.text))
 
     def _check_calls(self) -> None:
         try:

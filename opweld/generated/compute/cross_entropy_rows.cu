@@ -72,7 +72,7 @@ void cross_entropy_rows_kernel(const CrossEntropyRowsParams<V>& p) {
     row.combine(exponentials);
     row.combine(row_sums);
     const auto test = target == Index(p.ignore_index);
-    const auto difference = Acc(1) - label_smoothing;
+    const auto difference = Acc(1.0 - p.label_smoothing);
     const auto test_2 = target < Index(p.frame.width);
     const auto test_3 = F::logical_and(target >= Index(0), test_2);
     const auto element = row.element(p.logits, target, p.frame.width);
@@ -119,7 +119,7 @@ void cross_entropy_rows_grad_kernel(const CrossEntropyRowsGradParams<V>& p) {
     const auto test_8 = F::logical_or(test_5, test_7);
     const auto test_9 = F::logical_and(test_4, test_8);
     const auto test_10 = F::logical_and(V::_present::softcap, test_8);
-    const auto d_hard = loss_grad * (Acc(1) - label_smoothing);
+    const auto d_hard = loss_grad * Acc(1.0 - p.label_smoothing);
     const auto product = d_hard * Acc(-1);
     const auto quotient = Acc(1) / softcap;
     const auto tanh = F::tanh(row.element(p.logits, target, p.frame.width) * quotient);

@@ -42,6 +42,7 @@ def reference(
     V: Any = _checked.symbols.get("V")
     _rows = _formula.Rows(_checked, "logits")
     has_softcap = softcap is not None
+    difference = _rows.number(1 - label_smoothing)
     target_value = _rows.integer(target[..., None])
     label_smoothing = _rows.number(label_smoothing)
     softcap = _rows.number(0 if softcap is None else softcap)
@@ -53,17 +54,16 @@ def reference(
     log = _np.log(exp_sum)
     z = row_max + log
     test = target_value < _rows.integer(V)
-    difference = scores - row_max - log
-    gather = _rows.gather(_rows.spread(difference, V), target_value)
+    difference_2 = scores - row_max - log
+    gather = _rows.gather(_rows.spread(difference_2, V), target_value)
     test_2 = _np.logical_and(target_value >= 0, test)
     hard = -_rows.where(test_2, gather, _math.nan)
-    difference_2 = z - _formula.row_sum(_rows.spread(scores, V)) / _rows.number(V)
-    product_2 = label_smoothing * difference_2
+    difference_3 = z - _formula.row_sum(_rows.spread(scores, V)) / _rows.number(V)
+    product_2 = label_smoothing * difference_3
     soft = _rows.where(label_smoothing > 0.0, product_2, 0.0)
     penalty = _rows.where(z_loss != 0.0, z_loss * z * z, 0.0)
-    total = (1.0 - label_smoothing) * hard + soft + penalty
     test_3 = target_value == _rows.integer(ignore_index)
-    loss = _rows.where(test_3, 0.0, total)
+    loss = _rows.where(test_3, 0.0, difference * hard + soft + penalty)
     return _rows.outputs({
         "loss": loss,
         "row_max": row_max,
@@ -98,6 +98,7 @@ def reference_grad(
     V: Any = _checked.symbols.get("V")
     _rows = _formula.Rows(_checked, "logits")
     has_softcap = softcap is not None
+    difference = _rows.number(1 - label_smoothing)
     target_value = _rows.integer(target[..., None])
     label_smoothing = _rows.number(label_smoothing)
     softcap = _rows.number(0 if softcap is None else softcap)
@@ -112,12 +113,12 @@ def reference_grad(
     test_2 = _np.logical_and(target_value >= 0, test)
     test_3 = label_smoothing > 0.0
     test_4 = z_loss != 0.0
-    difference = 1.0 - tanh * tanh
+    difference_2 = 1.0 - tanh * tanh
     test_5 = _np.logical_not(has_softcap)
-    d_hard = loss_grad_value * (1.0 - label_smoothing)
+    d_hard = loss_grad_value * difference
     product = loss_grad_value * label_smoothing
     product_2 = d_hard * -1.0
-    gather = _rows.gather(_rows.spread(difference, V), target_value)
+    gather = _rows.gather(_rows.spread(difference_2, V), target_value)
     product_3 = product_2 * softcap * gather * quotient
     chosen = _rows.where(has_softcap, product_3, 0.0)
     test_6 = _np.logical_or(_np.logical_or(test_4, test_3), test_2)
@@ -137,7 +138,7 @@ def reference_grad(
     chosen_4 = _rows.where(test_3, product * -1.0 / _rows.number(V), 0.0)
     d_scores = chosen_4 + _rows.where(test_6, product_4, 0.0)
     chosen_5 = _rows.where(test_9, d_scores, 0.0)
-    product_5 = d_scores * softcap * difference * quotient
+    product_5 = d_scores * softcap * difference_2 * quotient
     total_3 = _rows.where(test_8, total, 0.0) + chosen_5
     total_4 = total_3 + _rows.where(test_10, product_5, 0.0)
     return _rows.outputs({

@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct AdaptiveLayerNormParams {
-  static constexpr int kBytes = 528;
+  static constexpr int kBytes = 536;
 
   typename Variant::x x;  // T[*B, H]
   typename Variant::scale scale;  // W[~*B, H]

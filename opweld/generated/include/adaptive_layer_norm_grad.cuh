@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct AdaptiveLayerNormGradParams {
-  static constexpr int kBytes = 800;
+  static constexpr int kBytes = 808;
 
   typename Variant::x x;  // T[*B, H]
   typename Variant::scale scale;  // W[~*B, H]

@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct CrossEntropyRowsParams {
-  static constexpr int kBytes = 424;
+  static constexpr int kBytes = 432;
 
   typename Variant::logits logits;  // T[*B, V]
   typename Variant::target target;  // I[*B]

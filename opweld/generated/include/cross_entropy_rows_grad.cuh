@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct CrossEntropyRowsGradParams {
-  static constexpr int kBytes = 816;
+  static constexpr int kBytes = 824;
 
   typename Variant::logits logits;  // T[*B, V]
   typename Variant::target target;  // I[*B]

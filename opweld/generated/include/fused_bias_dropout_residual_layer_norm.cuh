@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct FusedBiasDropoutResidualLayerNormParams {
-  static constexpr int kBytes = 832;
+  static constexpr int kBytes = 840;
   static constexpr bool kRandom = Variant::kRandom;  // training and dropout_rate > 0
 
   struct Choices {

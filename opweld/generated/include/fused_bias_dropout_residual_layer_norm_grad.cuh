@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct FusedBiasDropoutResidualLayerNormGradParams {
-  static constexpr int kBytes = 712;
+  static constexpr int kBytes = 720;
   static constexpr bool kRandom = Variant::kRandom;  // training and dropout_rate > 0
 
   struct Choices {

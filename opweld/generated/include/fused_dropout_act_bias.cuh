@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct FusedDropoutActBiasParams {
-  static constexpr int kBytes = 400;
+  static constexpr int kBytes = 408;
   static constexpr bool kRandom = Variant::kRandom;  // training and dropout_rate > 0
 
   struct Choices {

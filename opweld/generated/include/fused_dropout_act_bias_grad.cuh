@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct FusedDropoutActBiasGradParams {
-  static constexpr int kBytes = 544;
+  static constexpr int kBytes = 552;
   static constexpr bool kRandom = Variant::kRandom;  // training and dropout_rate > 0
 
   struct Choices {

@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct FusedDropoutAddParams {
-  static constexpr int kBytes = 400;
+  static constexpr int kBytes = 408;
   static constexpr bool kRandom = Variant::kRandom;  // training and p > 0
   static constexpr bool training = Variant::training;
 

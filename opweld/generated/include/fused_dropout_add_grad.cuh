@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct FusedDropoutAddGradParams {
-  static constexpr int kBytes = 264;
+  static constexpr int kBytes = 272;
   static constexpr bool kRandom = Variant::kRandom;  // training and p > 0
   static constexpr bool training = Variant::training;
 

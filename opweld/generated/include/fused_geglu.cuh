@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct FusedGegluParams {
-  static constexpr int kBytes = 368;
+  static constexpr int kBytes = 376;
 
   struct Choices {
     enum class approximate { kNone, kTanh };

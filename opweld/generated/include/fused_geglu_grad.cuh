@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct FusedGegluGradParams {
-  static constexpr int kBytes = 512;
+  static constexpr int kBytes = 520;
 
   struct Choices {
     enum class approximate { kNone, kTanh };

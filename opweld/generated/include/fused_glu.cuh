@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct FusedGluParams {
-  static constexpr int kBytes = 368;
+  static constexpr int kBytes = 376;
 
   struct Choices {
     enum class activation { kSilu, kGelu, kGeluTanh };

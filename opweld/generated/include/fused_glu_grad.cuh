@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct FusedGluGradParams {
-  static constexpr int kBytes = 512;
+  static constexpr int kBytes = 520;
 
   struct Choices {
     enum class activation { kSilu, kGelu, kGeluTanh };

@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct FusedResidualDropoutBiasParams {
-  static constexpr int kBytes = 536;
+  static constexpr int kBytes = 544;
   static constexpr bool kRandom = Variant::kRandom;  // training and dropout_rate > 0
 
   struct Choices {

@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct FusedResidualDropoutBiasGradParams {
-  static constexpr int kBytes = 272;
+  static constexpr int kBytes = 280;
   static constexpr bool kRandom = Variant::kRandom;  // training and dropout_rate > 0
 
   struct Choices {

@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct FusedRmsNormParams {
-  static constexpr int kBytes = 520;
+  static constexpr int kBytes = 528;
   static constexpr bool unit_offset = Variant::unit_offset;
 
   typename Variant::x x;  // T[*B, H]

@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct FusedRmsNormGradParams {
-  static constexpr int kBytes = 800;
+  static constexpr int kBytes = 808;
   static constexpr bool unit_offset = Variant::unit_offset;
 
   typename Variant::x x;  // T[*B, H]

@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct FusedScaleMaskSoftmaxParams {
-  static constexpr int kBytes = 384;
+  static constexpr int kBytes = 392;
 
   typename Variant::x x;  // T[*B, S]
   typename Variant::mask mask;  // bool[~*B, ~S]

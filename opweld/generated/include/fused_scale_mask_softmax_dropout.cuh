@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct FusedScaleMaskSoftmaxDropoutParams {
-  static constexpr int kBytes = 424;
+  static constexpr int kBytes = 432;
   static constexpr bool kRandom = Variant::kRandom;  // training and p > 0
   static constexpr bool training = Variant::training;
 

@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct FusedScaleMaskSoftmaxDropoutGradParams {
-  static constexpr int kBytes = 688;
+  static constexpr int kBytes = 696;
   static constexpr bool kRandom = Variant::kRandom;  // training and p > 0
   static constexpr bool training = Variant::training;
 

@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct FusedScaleMaskSoftmaxGradParams {
-  static constexpr int kBytes = 520;
+  static constexpr int kBytes = 528;
 
   typename Variant::mask mask;  // bool[~*B, ~S]
   typename Variant::y y;  // T[*B, S]

@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct FusedScaleTrilSoftmaxMaskScaleParams {
-  static constexpr int kBytes = 320;
+  static constexpr int kBytes = 328;
   static constexpr bool kRandom = Variant::kRandom;  // training and p > 0
   static constexpr bool training = Variant::training;
 

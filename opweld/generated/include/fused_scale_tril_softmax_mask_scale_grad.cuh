@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct FusedScaleTrilSoftmaxMaskScaleGradParams {
-  static constexpr int kBytes = 584;
+  static constexpr int kBytes = 592;
   static constexpr bool kRandom = Variant::kRandom;  // training and p > 0
   static constexpr bool training = Variant::training;
 

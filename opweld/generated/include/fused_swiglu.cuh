@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct FusedSwigluParams {
-  static constexpr int kBytes = 368;
+  static constexpr int kBytes = 376;
 
   typename Variant::gate gate;  // T[*B, H]
   typename Variant::up up;  // T[*B, H]

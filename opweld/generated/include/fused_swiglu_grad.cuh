@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct FusedSwigluGradParams {
-  static constexpr int kBytes = 512;
+  static constexpr int kBytes = 520;
 
   typename Variant::gate gate;  // T[*B, H]
   typename Variant::up up;  // T[*B, H]

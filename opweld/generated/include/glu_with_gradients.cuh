@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct GluWithGradientsParams {
-  static constexpr int kBytes = 520;
+  static constexpr int kBytes = 528;
 
   struct Choices {
     enum class activation { kSilu, kGelu, kGeluTanh };

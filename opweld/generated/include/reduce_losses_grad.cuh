@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct ReduceLossesGradParams {
-  static constexpr int kBytes = 376;
+  static constexpr int kBytes = 384;
 
   struct Choices {
     enum class reduction { kMean, kSum };

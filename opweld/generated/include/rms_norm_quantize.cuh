@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct RmsNormQuantizeParams {
-  static constexpr int kBytes = 528;
+  static constexpr int kBytes = 536;
 
   typename Variant::x x;  // T[*B, H]
   typename Variant::weight weight;  // W[H]

@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct RotaryEmbeddingParams {
-  static constexpr int kBytes = 528;
+  static constexpr int kBytes = 536;
   static constexpr bool interleaved = Variant::interleaved;
 
   typename Variant::x x;  // T[*B, D]

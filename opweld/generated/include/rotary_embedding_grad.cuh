@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct RotaryEmbeddingGradParams {
-  static constexpr int kBytes = 680;
+  static constexpr int kBytes = 688;
   static constexpr bool interleaved = Variant::interleaved;
 
   typename Variant::x x;  // T[*B, D]

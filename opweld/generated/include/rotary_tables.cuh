@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct RotaryTablesParams {
-  static constexpr int kBytes = 232;
+  static constexpr int kBytes = 240;
   static constexpr bool interleaved = Variant::interleaved;
 
   typename Variant::positions positions;  // I[*B, 1]

@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct ScaledDotProductAttentionParams {
-  static constexpr int kBytes = 1056;
+  static constexpr int kBytes = 1064;
   static constexpr bool kRandom = Variant::kRandom;  // dropout_p > 0
 
   struct Choices {

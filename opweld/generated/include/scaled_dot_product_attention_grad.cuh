@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct ScaledDotProductAttentionGradParams {
-  static constexpr int kBytes = 1744;
+  static constexpr int kBytes = 1752;
   static constexpr bool kRandom = Variant::kRandom;  // dropout_p > 0
 
   struct Choices {

@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct SkipLayernormParams {
-  static constexpr int kBytes = 704;
+  static constexpr int kBytes = 712;
 
   typename Variant::x x;  // T[*X]
   typename Variant::y y;  // R[*X]

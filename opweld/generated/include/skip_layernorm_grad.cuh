@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct SkipLayernormGradParams {
-  static constexpr int kBytes = 976;
+  static constexpr int kBytes = 984;
 
   typename Variant::x x;  // T[*X]
   typename Variant::scale scale;  // W[H]

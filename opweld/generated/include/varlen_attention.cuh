@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct VarlenAttentionParams {
-  static constexpr int kBytes = 1136;
+  static constexpr int kBytes = 1144;
   static constexpr bool kRandom = Variant::kRandom;  // dropout_p > 0
 
   struct Choices {

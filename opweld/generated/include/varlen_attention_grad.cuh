@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct VarlenAttentionGradParams {
-  static constexpr int kBytes = 1816;
+  static constexpr int kBytes = 1824;
   static constexpr bool kRandom = Variant::kRandom;  // dropout_p > 0
 
   struct Choices {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -65,7 +66,10 @@ def forward(problem: Problem) -> Plan | NeedsCopy | Unsupported:
     )
 
     key_tiles = 0 if problem.is_packed else cdiv(problem.seen_keys, tiling.keys)
-    if problem.settings.band.left is not None:
+    left = problem.settings.band.left
+    if left is not None and problem.cache:
+        key_tiles = min(key_tiles, cdiv(left + problem.queries, tiling.keys) + 1)
+    elif left is not None:
         key_tiles = max(key_tiles - max(problem.lower, 0) // tiling.keys, 0)
     slots = call.device.multiprocessors * _resident(tiling, shared_bytes, call.device)
     wanted = min(slots // (heads * query_tiles), key_tiles // _MIN_TILES_IN_SPLIT, _MAX_SPLITS)
@@ -201,4 +205,6 @@ def _packable_heads(problem: Problem, rows: int) -> int:
     if has_own or any(problem.head_strides[name][-1] for name in shared):
         return 1
     group = problem.heads.sizes[-1]
+    if problem.cache:  # Two sequences never share a tile, though their pages have one address.
+        group = math.gcd(group, problem.heads.shape[-1] // problem.operands["key"].shape[1])
     return max(count for count in range(1, rows // problem.queries + 1) if group % count == 0)

@@ -72,6 +72,7 @@ class FlashForward {
   using QueryCopy = TileCopy<kThreads, C::kQueries>;
   using KeyCopy = TileCopy<kThreads, C::kKeys>;
   using Scores = Vec<Band<C::kKeys>, kBands>;
+  using Source = Choose<C::kPaged, PagedMatrix<const T>, Matrix<const T>>;
 
   static constexpr int kStageBytes = KeyTile::kBytes + ValueTile::kBytes;
 
@@ -82,8 +83,8 @@ class FlashForward {
         rows_{a, head, query_tile * C::kQueries, sequence_of(p, a, head)},
         masking_(p, a, head),
         dropout_(p, a),
-        key_(by_key(p.key, a.key, head, rows_.sequence)),
-        value_(by_key(p.value, a.value, head, rows_.sequence)) {}
+        key_(keys_of(p, a, head, rows_.sequence)),
+        value_(values_of(p, a, head, rows_.sequence)) {}
 
   // With one stage, the values load while the scores are computed, and the next keys while the
   // values are used. With two, both of the next tiles load throughout, and a barrier is saved.
@@ -92,6 +93,7 @@ class FlashForward {
                                         rows_.in(p_.query, a_.query));
     Step step = walk.next();
     if (walk.has(step)) {
+      find_pages(step.tile);
       load_keys(step, 0);
       if (C::kStages == 2) {
         load_values(step, 0);
@@ -180,15 +182,34 @@ class FlashForward {
   }
 
   void load_keys(Step step, int stage) const { load<C::kWidth>(keys(stage), key_, step); }
-  void load_values(Step step, int stage) const {
+  void load_values(Step step, int stage) {
     load<C::kValueWidth>(values(stage), value_, step);
+    find_pages(step.tile + 1);
   }
 
   template <int kWidth, class Tile>
-  void load(Tile tile, const Matrix<const T>& source, Step step) const {
+  void load(Tile tile, const Source& source, Step step) const {
     const int key = step.tile * C::kKeys;
     const Word passes = masking_.template visible_passes<KeyCopy>(key, step.changed);
-    KeyCopy::template load<kWidth>(tile, passes, source.rows_from(key));
+    if constexpr (C::kPaged) {
+      KeyCopy::template load<kWidth>(tile, passes, [&](int row, int column, int further) {
+        return &source.at(pages_[further / KeyCopy::kRowsPerPass], key + row + further, column);
+      });
+    } else {
+      KeyCopy::template load<kWidth>(tile, passes, source.rows_from(key));
+    }
+  }
+
+  // The table is read a tile ahead, so that no copy waits for it.
+  void find_pages(int tile) {
+    if constexpr (C::kPaged) {
+      static_assert(!kMasked<Params>, "a mask may skip the next tile");
+      const Word passes = masking_.template visible_passes<KeyCopy>(tile * C::kKeys, false);
+      unroll<KeyCopy::kPasses>([&](int pass) {
+        const int index = key_.table.index_of(tile * C::kKeys + KeyCopy::row(pass));
+        pages_[pass] = passes >> pass & 1 ? key_.table[index] : 0;
+      });
+    }
   }
 
   void add_values(Scores& scores, Step step, int stage) {
@@ -213,8 +234,9 @@ class FlashForward {
   const QueryRows<Params, Arguments> rows_;
   const Masking<Params, Arguments> masking_;
   const DropoutFor<Params> dropout_;
-  const Matrix<const T> key_;
-  const Matrix<const T> value_;
+  const Source key_;
+  const Source value_;
+  Vec<int, KeyCopy::kPasses> pages_;
   const Word start_ = shared_address(dynamic_shared());
   const int first_row_ = warp_index() * kBands * kBandRows;
   OnlineSoftmax<kBands> softmax_{pending_scale<Params>(a_)};
@@ -240,7 +262,9 @@ void forward(const Params& p, const Arguments& a) {
   const int split = C::kSplits ? a.split.count.remainder(Word(work.rank)) : 0;
   FlashForward block(p, a, head, query_tile);
   auto walk = TileWalk<Params>::across(p, a, head, query_tile);
-  if (C::kSplits) {
+  if (C::kSplits && C::kCached) {
+    walk.narrow_to_part(split, a.split.count);
+  } else if (C::kSplits) {
     walk.narrow_to(split * a.split.tiles, a.split.tiles);
   }
   block.attend(walk);

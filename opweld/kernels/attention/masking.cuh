@@ -6,8 +6,8 @@
 // hides wholly, and read it only in those where it does something.
 #pragma once
 
+#include "cache.cuh"
 #include "scoring.cuh"
-#include "sequences.cuh"
 
 namespace opweld::attention {
 
@@ -194,6 +194,12 @@ class TileWalk {
     end_ = min(end_, next_ + count);
   }
 
+  // The same, for one of some equal parts.
+  void narrow_to_part(int part, const Size& parts) {
+    const int count = parts.quotient(Word(max(end_ - next_, 0) + parts.value - 1));
+    narrow_to(part * count, count);
+  }
+
   bool has(Step step) const { return step.tile < end_; }
 
   Step next() {
@@ -266,6 +272,9 @@ class Masking {
   template <class Copy>
   Word visible_passes(int key, bool changed) const {
     Word passes = Copy::passes_within(s_.keys - key);
+    if (C::kCached && C::kHasLower) {
+      passes &= ~Copy::passes_within(first_kept_key<Params>(s_) - key);
+    }
     if (kPadded<Params> && changed) {
       unroll<Copy::kPasses>([&](int pass) {
         passes &= ~(Word(hides(mask_(0, min(key + Copy::row(pass), s_.keys - 1)))) << pass);

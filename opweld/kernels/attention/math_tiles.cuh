@@ -38,8 +38,8 @@ struct alignas(16) Staged {
   }
 
   // From a matrix, at (row, column), with zeros beyond `width` and for the rows not `wanted`.
-  template <class T, class Wanted>
-  void fill(const Matrix<T>& source, int row, int column, int width, Wanted wanted) {
+  template <class Source, class Wanted>
+  void fill(const Source& source, int row, int column, int width, Wanted wanted) {
     const auto rows = generate<4>([&](int i) { return wanted(row + square_row(i)); });
     fill([&](int i, int j) {
       const int c = column + square_column(j);
@@ -98,8 +98,8 @@ class MathHead {
     const int width = Config<Params>::kHasOutGrad ? a_.value_width : 0;
     return stage_queries(Config<Params>::out_grad_of(p_), a_.out_grad, width);
   }
-  auto keys() const { return stage_keys(p_.key, a_.key, a_.width); }
-  auto values() const { return stage_keys(p_.value, a_.value, a_.value_width); }
+  auto keys() const { return stage_keys(keys_of(p_, a_, index_, sequence), a_.width); }
+  auto values() const { return stage_keys(values_of(p_, a_, index_, sequence), a_.value_width); }
 
   // Calls f(key) on each square in which the queries from `query` on may see a key.
   template <class F>
@@ -207,12 +207,12 @@ class MathHead {
     };
   }
 
-  template <class Tensor, class Layout>
-  auto stage_keys(const Tensor& tensor, const Layout& layout, int width) const {
-    const auto source = by_key(tensor, layout, index_, sequence);
+  template <class Source>
+  auto stage_keys(Source source, int width) const {
     return [this, width, source](auto& to, int row, int column) {
       to.fill(source, row, column, width, [&](int key) {
-        return key < sequence.keys && !(kPadded<Params> && hides(mask_(0, key)));
+        const bool is_kept = !Config<Params>::kCached || key >= first_kept_key<Params>(sequence);
+        return is_kept && key < sequence.keys && !(kPadded<Params> && hides(mask_(0, key)));
       });
     };
   }

@@ -22,6 +22,7 @@ from ...runtime.plan import (
 from ...runtime.rules import cdiv
 from ..views import merge_axes
 from . import dropout
+from .cache import Cache
 from .heads import Heads
 from .settings import MAX_LENGTH, Formulas, Settings
 
@@ -30,6 +31,7 @@ _MODERATE_SCALE = 2.0**64
 _BY_TOKEN = ("query", "key", "value", "out")
 _BY_QUERY = ("row_max", "row_sum", "lse")
 _OFFSETS = ("cu_seqlens_q", "cu_seqlens_k")
+_CACHE = ("key_cache", "value_cache", "cache_kv", "lengths", "block_table")
 _SCRATCH_ALIGNMENT = 256
 _SECTION_BYTES = 24 << 20
 """What the blocks that run together may read again and again: about half of an L2 cache."""
@@ -46,11 +48,13 @@ class Problem:
         self.is_packed = not formulas and _OFFSETS[0] in call.inputs
         self.sequences: int = call.metas[_OFFSETS[0]].shape[0] + 1 if self.is_packed else 1
         """With two for the rows outside the offsets."""
-        others = {*self.indexed, *(f"{name}_grad" for name in self.indexed), *_OFFSETS}
+        self.cache = Cache(call) if not formulas and "lengths" in call.inputs else None
+        others = {*self.indexed, *(f"{name}_grad" for name in self.indexed), *_OFFSETS, *_CACHE}
         renamed = {out: "out", f"{out}_grad": "out_grad"}
         tensors = {**call.inputs, **call.outputs}
         self.names = {renamed.get(name, name): name for name in tensors if name not in others}
         """Each tensor's name in the op."""
+        self.names |= self.cache.names if self.cache else {}
         self.has_out_grad = "out_grad" in self.names
         if self.is_backward:  # Without a gradient of its own, the output is read and ignored.
             self.names.setdefault("out_grad", out)
@@ -72,10 +76,11 @@ class Problem:
         self.value_width: int = value[-1]
         self.scale = settings.scale_for(self.width)
         self.deterministic: bool = call.deterministic or settings.deterministic
-        # Each packed sequence adds its own corner to the diagonals.
-        lengths = (0, 0) if self.is_packed else (self.queries, self.keys)
+        # Each packed or cached sequence adds its own corner to the diagonals.
+        is_ragged = self.is_packed or self.cache is not None
+        lengths = (0, 0) if is_ragged else (self.queries, self.keys)
         self.lower, self.upper = settings.band.diagonals(*lengths)
-        sees_all = self.is_packed or settings.band.right is None
+        sees_all = is_ragged or settings.band.right is None
         self.seen_keys = (
             self.keys if sees_all else max(min(self.queries + self.upper, self.keys), 0)
         )
@@ -91,6 +96,8 @@ class Problem:
         if self.is_packed and role != "sinks":
             axes = [axes[1], axes[0], axes[2]] if role in _BY_TOKEN else axes
             axes = [(self.sequences, 0), *axes]
+        if self.cache and role in _BY_TOKEN:
+            axes = self.cache.by_head(role, given)
         axes = [(1, 0)] * (2 - len(axes)) + axes
         steps = tuple(0 if size == 1 else step for size, step in axes)
         return given._replace(shape=tuple(size for size, _ in axes), strides=steps)
@@ -179,6 +186,9 @@ class Problem:
         if self.formulas:
             found["query_heads"] = Divisor(self.heads.shape[-1])
             found["indexed"] = [*map(self._indexing, self.indexed)] or 0
+        if self.cache:
+            found["cache"], launches = self.cache.begin(self.reserve)
+            return found, launches
         if not self.is_packed:
             return found, []
         found["sequences"] = {
@@ -229,6 +239,7 @@ class Problem:
             declarations=self._declarations(constants),
             headers=(self.formulas.header,) if self.formulas else (),
             scratch_bytes=self.scratch_bytes,
+            writes=dict.fromkeys(self.call.inplace, "apart"),
             **more,
         )
 
@@ -239,6 +250,8 @@ class Problem:
         constants = {
             "kIsBackward": self.is_backward,
             "kPacked": self.is_packed,
+            "kCached": self.cache is not None,
+            "kPaged": bool(self.cache and self.cache.table),
             "kHasLower": self.settings.band.left is not None,
             "kHasUpper": self.settings.band.right is not None,
             "kHasMask": mask is not None,
@@ -257,8 +270,9 @@ class Problem:
             "kHasOutGrad": self.has_out_grad,
         } | constants
         scoring = formulas.scoring if formulas else "opweld::attention::SoftCap"
-        rate = formulas.dropout_rate if formulas else "p.dropout_p"
-        members = {name: self.member(name) for name in ("out", "out_grad") if name in self.names}
+        rate = formulas.dropout_rate if formulas else "0" if self.cache else "p.dropout_p"
+        members = {name: self.names[name] for name in _BY_TOKEN[1:3]}
+        members |= {name: self.member(name) for name in self.names if name in ("out", "out_grad")}
         return (
             *(
                 f"static constexpr {value.__class__.__name__} {name} = {str(value).lower()};"

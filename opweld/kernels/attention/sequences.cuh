@@ -2,7 +2,8 @@
 //
 // As a rule every head has all the rows of its matrices. With Config::kPacked, sequences lie end to
 // end in those rows, and heads are counted through the sequences. Tiles then start where their
-// sequence does, and a first kernel lists them from the offsets, which the host never reads.
+// sequence does, and a first kernel lists them from the offsets, which the host never reads. With
+// Config::kCached, each sequence has as many of its keys as its length says.
 #pragma once
 
 #include "problem.cuh"
@@ -21,9 +22,25 @@ struct alignas(16) Sequence {
   bool is_sound;  // The offsets were valid.
 };
 
+// Its queries are the last of the `length` tokens in its cache.
+template <class Arguments>
+Sequence cached_sequence(const Arguments& a, int length) {
+  const bool is_sound = length >= 0 && length <= a.keys;
+  const int keys = is_sound ? length : 0;
+  const int diagonal = keys - a.queries;
+  return {0,       int(a.queries), 0, keys, keys, diagonal + int(a.upper), diagonal + int(a.lower),
+          is_sound};
+}
+
 template <class Params, class Arguments>
 Sequence sequence_of(const Params& p, const Arguments& a, Word head) {
-  if constexpr (Config<Params>::kPacked) {
+  if constexpr (Config<Params>::kPaged) {
+    const int* const checked = scratch<const int>(p, a.cache.lengths_offset);
+    return cached_sequence(a, __ldg(checked + a.cache.heads.quotient(head)));
+  } else if constexpr (Config<Params>::kCached) {
+    const Index place = a.cache.heads.quotient(head) * a.cache.length_stride;
+    return cached_sequence(a, __ldg(p.lengths.data + place));
+  } else if constexpr (Config<Params>::kPacked) {
     const auto* const all = scratch<const int4>(p, a.sequences.offset);
     const Word index = a.sequences.heads.quotient(head);
     const int4 x = __ldg(all + 2 * index);

@@ -55,6 +55,8 @@ def required_copies(
     def is_aligned(name: str) -> bool:
         operand = problem.operands[name]
         *outer, column = operand.strides
+        if problem.cache and name in problem.cache.names:
+            outer.insert(0, problem.cache.outer_stride(name))
         return 0 in operand.shape or (
             column == 1
             and operand.misalignment % VECTOR_BYTES == 0

@@ -8,12 +8,12 @@ from ...generated.api import fused_dropout_act_bias, fused_glu, rotary_embedding
 from ...primitives import arange, permute, reshape, take
 from ...runtime.meta import acc
 
-_GATES: dict[str, Any] = {"swiglu": "silu", "geglu": "gelu"}
+GATES: dict[str, Any] = {"swiglu": "silu", "geglu": "gelu"}
 
 
 def bias_act(x: Any, bias: Any, act_method: Any) -> Any:
-    if act_method in _GATES:
-        return fused_glu(x, bias, activation=_GATES[act_method])
+    if act_method in GATES:
+        return fused_glu(x, bias, activation=GATES[act_method])
     return fused_dropout_act_bias(x, bias, activation=act_method, dropout_rate=0.0)
 
 

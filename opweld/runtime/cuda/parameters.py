@@ -9,9 +9,16 @@ from enum import StrEnum
 from itertools import groupby
 from typing import NamedTuple
 
-from ..abi import MAX_ROW_AXES, SLOT_BYTES, TENSOR_MAP_BYTES, Member, pack_size
+from ..abi import (
+    LIST_ENTRY_BYTES,
+    MAX_ROW_AXES,
+    SLOT_BYTES,
+    TENSOR_MAP_BYTES,
+    Member,
+    capacity_for,
+    pack_size,
+)
 from ..arguments import Arguments, Axes, Divisor
-from ..plan import Call, Plan
 from ..planner import Planned
 from ..symbolic import concrete, lift
 
@@ -40,9 +47,9 @@ class Packing(NamedTuple):
 
 
 def packing_of(planned: Planned) -> Packing:
-    op, call, plan, _ = planned
+    op, plan = planned.op, planned.plan
     parameters: list[list[bytes | _Open]] = [
-        [field for member in op.struct.members for field in _fields(member, call, plan)],
+        [field for member in op.struct.members for field in _fields(member, planned)],
         [*_packed(plan.arguments)],
         [_Open.TENSOR_MAP] * len(plan.tensor_maps),
     ]
@@ -58,8 +65,8 @@ def packing_of(planned: Planned) -> Packing:
     return Packing(f"{format}{_size(runs[-1])}s", tuple(map(_joined, runs)), sizes)
 
 
-def _fields(member: Member, call: Call, plan: Plan) -> Iterator[bytes | _Open]:
-    name, _, slot = member
+def _fields(member: Member, planned: Planned) -> Iterator[bytes | _Open]:
+    (name, _, slot), (op, call, plan) = member, planned[:3]
     value = call.attributes.get(name)
     match slot:
         case "input" if name in call.inputs:
@@ -72,6 +79,16 @@ def _fields(member: Member, call: Call, plan: Plan) -> Iterator[bytes | _Open]:
                 yield bytes(SLOT_BYTES["input"] - 8)
         case "output" if name in call.outputs and name not in plan.omit:
             yield _Open.WORD
+        case "input_list" | "output_list" if name in call.lists:
+            assert op.unrolled is not None
+            yield from _packed(length := op.unrolled.length)
+            for entry in op.unrolled.entries(name):
+                operand = call.inputs.get(entry) or call.outputs.get(entry)
+                yield _Open.WORD if operand else bytes(8)
+                yield from _packed(math.prod(operand.shape) if operand else 0)
+            yield bytes((capacity_for(length) - length) * LIST_ENTRY_BYTES)
+        case "input_list" | "output_list":
+            yield from _packed(0)
         case "float" if value is None:
             yield _Open.FLOAT
         case "float" | "int" if value is not None:
@@ -86,7 +103,7 @@ def _fields(member: Member, call: Call, plan: Plan) -> Iterator[bytes | _Open]:
         case "frame":
             yield _Open.WORD if plan.scratch_bytes else bytes(8)
             frame = plan.rows, plan.width, plan.launches[0].blocks, plan.scratch_bytes
-            yield lift(_FOUR_WORDS, *frame)
+            yield from (lift(_FOUR_WORDS, *frame), bytes(8))
         case _:
             yield bytes(SLOT_BYTES[slot])
 

@@ -14,11 +14,14 @@ from ..planner import Planned
 from ..protocol import Framework, Gpu, Grid, Runner, State, Tensor, Tensors
 from ..spec import Attributes
 from ..straight_line import define, listed
+from . import tables
 from .parameters import packing_of
 from .variant import entry_point, unit_of
 
 _Outputs = tuple[tuple[tuple[int, ...], tuple[int, ...]] | None, ...]
 _DTypes = tuple[np.dtype[Any] | None, ...]
+_Aliases = tuple[tuple[int, int], ...]
+"""The position of each output that is an input's memory, and that input's."""
 
 
 class Launches(NamedTuple):
@@ -48,17 +51,25 @@ class _Call(NamedTuple):
     tensor_maps: tuple[tuple[int, str], ...]
     """Each one's tensor, by its position among the addresses, and that tensor's dtype."""
     copies: bool
+    aliases: _Aliases
 
 
 def launches_of(planned: Planned, framework: Framework, device: int) -> Launches:
     """This compiles the plan's variant, unless it is loaded or in the cache on disk."""
-    op, call, plan, copies = planned
+    op, call, plan, copies, positions = planned
     written = {name: operand for name, operand in call.outputs.items() if name not in plan.omit}
     found = [written.get(name) for name in op.output_names]
     outputs = tuple((output.shape, output.strides) if output else None for output in found)
     dtypes = tuple(output.dtype if output else None for output in found)
+    places = {name: i for names in (op.inputs, op.output_names) for i, name in enumerate(names)}
+    shared = planned.aliases.items() if framework.is_mutable else ()
+    aliases = tuple((places[output], places[name]) for name, output in shared)
+    copied = tuple((places[name], tuple(shape)) for name, shape in copies.items())
     if not plan.launches:
-        return Launches(_zeros(framework, device, dtypes), outputs)
+        return Launches(_zeros(framework, device, dtypes, aliases), outputs)
+    if positions:
+        run = _by_tables(planned, framework, device, dict(aliases), copied)
+        return Launches(lambda *_: run, outputs)
     operands, maps = {**call.inputs, **written}, plan.tensor_maps.values()
     changing = _Call(
         len(call.inputs),
@@ -71,6 +82,7 @@ def launches_of(planned: Planned, framework: Framework, device: int) -> Launches
             for tensor_map in maps
         ),
         bool(copies),
+        aliases,
     )
     format, fixed, sizes = packing_of(planned)
     kernels = (
@@ -85,7 +97,7 @@ def launches_of(planned: Planned, framework: Framework, device: int) -> Launches
         fixed,
         plan.scratch_bytes,
         tuple(TensorMap(name, (*a,), (*b,), (*box,), swizzle) for name, a, b, box, swizzle in maps),
-        tuple((i, tuple(copies[name])) for i, name in enumerate(op.inputs) if name in copies),
+        copied,
     )
 
 
@@ -118,9 +130,9 @@ def _variant(
     if call.copies:
         run.append("addresses = framework.describe(tensors := copied(tensors, copies), [])")
     run.append(f"{listed(addresses[: call.inputs])} = addresses")
-    run += [
-        f"address{i} = address(output{i} := empty(shape{i}, strides{i}, dtype{i}))" for i in written
-    ]
+    arrays = {i: f"empty(shape{i}, strides{i}, dtype{i})" for i in written}
+    arrays |= {i: f"tensors[{source}]" for i, source in call.aliases}
+    run += [f"address{i} = address(output{i} := {array})" for i, array in arrays.items()]
     if call.has_scratch:  # Freeing it on return is safe: it is reused only later on this stream.
         run.append("scratch = empty((scratch_bytes,), (1,), byte)")
     run += [
@@ -156,6 +168,56 @@ def _variant(
     )
 
 
+def _by_tables(
+    planned: Planned,
+    framework: Framework,
+    device: int,
+    aliases: dict[int, int],
+    copies: tuple[tuple[int, tuple[int, ...]], ...],
+) -> Runner:
+    """The runner of a formula over lists."""
+    op, call, plan = planned[:3]
+    floats = op.positions(lambda name, _: name not in call.attributes)
+    names = [*call.inputs, *call.outputs, *([*op.attributes][i] for i in floats)]
+    names += [tables.SEED, tables.OFFSET, tables.POINTER, tables.SCRATCH]
+    batches = []
+    for one, words, sizes in tables.batches(planned):
+        entry_points = [entry_point(launch.function) for launch in one.plan.launches]
+        launcher = framework.gpu(device).load(unit_of(one), entry_points, sizes)
+        grids = [(x.blocks, x.threads, x.shared_bytes) for x in one.plan.launches]
+        batches.append((launcher, tables.Packer(words, names), grids))
+    idle, empty, zeros, own = planned.unwritten, framework.empty, framework.zeros, framework.dtype
+    written = [
+        (i, aliases.get(i), zeros if name in idle else empty, x.shape, x.strides, own(x.dtype))
+        for i, name in enumerate(op.output_names)
+        if (x := call.outputs.get(name))
+    ]
+    pack = struct.Struct(f"<{len(call.inputs) + len(written)}Q{len(floats)}d4Q").pack
+    byte = own(np.dtype(np.uint8))
+
+    def run(tensors: Tensors, addresses: Any, attributes: Attributes, state: State) -> list[Tensor]:
+        with framework.on_device(device):
+            if copies:
+                addresses = framework.describe(tensors := _copied(framework, tensors, copies), [])
+            outputs: list[Tensor] = [None] * len(op.output_names)
+            for i, source, allocate, shape, strides, dtype in written:
+                outputs[i] = allocate(shape, strides, dtype) if source is None else tensors[source]
+            scratch = empty((plan.scratch_bytes,), (1,), byte) if plan.scratch_bytes else None
+            values = pack(
+                *addresses,
+                *[framework.address(output) for output in outputs if output is not None],
+                *[attributes[i] for i in floats],
+                *((state.seed, state.offset, state.pointer) if call.random else (0, 0, 0)),
+                0 if scratch is None else framework.address(scratch),
+            )
+            words, stream = np.frombuffer(values, np.uint64), framework.stream(device)
+            for launcher, packer, grids in batches:
+                launcher(packer(words), grids, stream)
+        return outputs
+
+    return run
+
+
 def _copied(
     framework: Framework, tensors: Tensors, copies: tuple[tuple[int, tuple[int, ...]], ...]
 ) -> Tensors:
@@ -166,17 +228,22 @@ def _copied(
 
 
 @cache
-def _zeros(framework: Framework, device: int, dtypes: _DTypes) -> Callable[..., Runner]:
-    """The variant of a plan that launches nothing."""
+def _zeros(
+    framework: Framework, device: int, dtypes: _DTypes, aliases: _Aliases
+) -> Callable[..., Runner]:
+    """The variant of a plan that launches nothing. What it writes in place stays as it is."""
+    sources = dict(aliases)
 
     def variant(outputs: _Outputs, *_: object) -> Runner:
         def run(tensors: Tensors, _: object, attributes: Attributes, state: State) -> list[Tensor]:
             with framework.on_device(device):
                 return [
-                    framework.zeros(*output, framework.dtype(dtype))
+                    tensors[sources[i]]
+                    if i in sources
+                    else framework.zeros(*output, framework.dtype(dtype))
                     if output and dtype is not None
                     else None
-                    for output, dtype in zip(outputs, dtypes, strict=True)
+                    for i, (output, dtype) in enumerate(zip(outputs, dtypes, strict=True))
                 ]
 
         return run

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from .. import arguments
-from ..abi import INCLUDE, Member
+from ..abi import INCLUDE, Member, capacity_for
 from ..dtype_names import CUDA_TYPES
 from ..plan import Call, Plan, Unit, View
 from ..planner import Planned
+from .parameters import packing_of
 
 
 def entry_point(function: str) -> str:
@@ -19,12 +22,16 @@ def unit_of(planned: Planned) -> Unit:
     for member in params.members:
         if member.slot in ("input", "output"):
             facts.append(f"using {member.cpp_name} = {_tensor_type(member, call, plan)};")
+        elif member.slot in ("input_list", "output_list"):
+            facts.append(f"using {member.cpp_name} = {_list_type(member, planned)};")
     for name, cpp_name, choices in params.constants:
         value = call.attributes[name]
         facts.append(
             f"static constexpr int {cpp_name} = {-1 if value is None else choices.index(value)};"
         )
     lines = [
+        *(["#define OPWELD_IN_PLACE"] if planned.aliases else []),
+        *(["#define OPWELD_TABLE", '#include "opweld/table.cuh"'] if plan.table else []),
         f'#include "{params.header}"',
         *(f'#include "{path.name}"' for path in (plan.source, *plan.headers)),
         "struct Variant {",
@@ -41,19 +48,46 @@ def unit_of(planned: Planned) -> Unit:
         members = (f"  opweld::TensorMap {name};" for name in plan.tensor_maps)
         lines += ["struct TensorMaps {", *members, "};"]
         parameters["maps"] = "TensorMaps"
-    signature = ", ".join(f"const __grid_constant__ {b} {a}" for a, b in parameters.items())
-    for launch in {launch.function: launch for launch in plan.launches}.values():
+    given = parameters
+    if plan.table:
+        shape = plan.table.capacity, len(plan.table.columns), len(plan.launches)
+        given = {f"first_{a}": b for a, b in parameters.items()}
+        given["table"] = f"opweld::Table<{', '.join(map(str, shape))}>"
+    signature = ", ".join(f"const __grid_constant__ {b} {a}" for a, b in given.items())
+    for i, launch in enumerate({launch.function: launch for launch in plan.launches}.values()):
         call_with = list(parameters)[: None if launch.takes_maps else 1 + bool(plan.arguments)]
         lines += [
             'extern "C" __global__ void',
             f"__launch_bounds__({launch.threads}, {launch.blocks_per_multiprocessor})",
             f"{entry_point(launch.function)}({signature}) {{",
+            *(_own_parameters(planned, i) if plan.table else ()),
             f"  {launch.function}({', '.join(call_with)});",
             "}",
         ]
     folders = (*params.include, *(path.parent for path in (plan.source, *plan.headers)), INCLUDE)
     source = "\n".join(lines) + "\n"
     return Unit(call.op, source, folders, call.device.capability, plan.options, plan.specific)
+
+
+def _own_parameters(planned: Planned, launch: int) -> Iterator[str]:
+    """The lines that turn the parameters of a table's first position into this block's."""
+    plan, words = planned.plan, packing_of(planned).sizes[0] // 8
+    assert plan.table is not None
+    yield "  Params p = first_p;"
+    yield from ["  Arguments arguments = first_arguments;"] if plan.arguments else []
+    yield f"  const auto& words = table.words[table.enter({launch}, p.frame)];"
+    for i, column in enumerate(plan.table.columns):
+        own = {"p": [w for w in column if w < words], "arguments": [w - words for w in column]}
+        for name, indices in own.items():
+            if listed := ", ".join(str(index) for index in indices if index >= 0):
+                yield f"  opweld::set_words<{listed}>({name}, words[{i}]);"
+
+
+def _list_type(member: Member, planned: Planned) -> str:
+    if not ((entries := planned.call.lists.get(member.name)) and planned.op.unrolled):
+        return "opweld::NoList"
+    element = "const " * (member.slot == "input_list") + CUDA_TYPES[entries[0].dtype.name]
+    return f"opweld::List<{element}, {capacity_for(planned.op.unrolled.length)}>"
 
 
 def _tensor_type(member: Member, call: Call, plan: Plan) -> str:

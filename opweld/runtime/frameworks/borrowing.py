@@ -36,6 +36,12 @@ class BorrowingFramework(Framework):
 
     @contextmanager
     def scope(self, op: OpSpec, names: Iterable[str], tensors: Tensors) -> Iterator[Tensors]:
+        for name, tensor in zip(names := [*names], tensors, strict=True):
+            if op.writes and name in op.inplace and is_other(tensor):
+                raise TypeError(
+                    f"{op.name}: cannot write `{name}` in place: DLPack does not say what its "
+                    f"library requires of a write. Pass {self.array_name} that views it"
+                )
         yield [
             self._view(f"{op.name}: `{name}`", tensor) if is_other(tensor) else tensor
             for name, tensor in zip(names, tensors, strict=True)

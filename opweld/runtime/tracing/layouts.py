@@ -100,10 +100,13 @@ class _Walk:
         self.work.append(InnerCall(op, operands, attributes, sources))
         metas = [operand and Meta(operand.shape, operand.dtype) for operand in operands]
         outputs = infer(op, metas, attributes, op.public).outputs
-        return [
+        results = [
             dense(outputs[name], op.layouts.get(name, ())) if name in outputs else None
             for name in op.output_names
         ]
+        for i, o in op.aliased if op.writes else ():
+            results[o] = operands[i]
+        return results
 
     def _linear_loss(self, step: Step, loss: LinearLoss, operands: list[Any]) -> Tensors:
         x, weight, _, *others = operands

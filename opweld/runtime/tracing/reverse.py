@@ -15,6 +15,7 @@ from typing import Any
 from ..protocol import EagerPrimitives, Framework, Tensor, Tensors, section
 from ..spec import Mask
 from ..straight_line import define, listed
+from ..unrolling import grad_name
 from .graph import ABSENT, Step, as_bits
 from .replay import Program
 
@@ -158,10 +159,11 @@ def _own_gradients(step: Step, arriving: Sequence[str]) -> dict[int, bool]:
     if op is None or op.gradient is None:
         return {}
     present = {name for name, slot in zip(op.inputs, step.inputs, strict=False) if slot != ABSENT}
-    missing = {f"{n}_grad" for n, g in zip(op.output_names, arriving, strict=True) if g == "None"}
+    missing = {grad_name(n) for n, g in zip(op.output_names, arriving, strict=True) if g == "None"}
     writers = op.gradient.op.gradient_of
     return {
         position: all(present & {*writers.get(source, ())} == {name} for source in sources)
+        or name in op.gradient.terms
         for position, name in enumerate(op.inputs)
         if (sources := {*op.gradient.sources.get(name, ())} - missing)
     }

@@ -6,13 +6,13 @@ Tracers are a framework like any other, so an op's call and a primitive need no 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import registry
-from ..bodies import by_name, resolve
+from ..bodies import resolve
 from ..checking import check_inputs, infer
 from ..dtype_names import FLOAT_NAMES
 from ..linear_loss import LinearLoss
@@ -20,6 +20,7 @@ from ..meta import Meta, Size
 from ..protocol import Framework, Handler, Primitives, Tensors
 from ..random import RandomState
 from ..spec import Attributes, OpSpec
+from ..unrolling import declared_name
 from .graph import ABSENT, Kind, Step, Topology
 from .replay import Program, program
 
@@ -116,9 +117,19 @@ def trace(
     first = len(tracing.sources)
     held = [tensor for tensor in inputs if tensor is not None]
     results = []
-    for output in tracing.inline(op, inputs, attributes, state):
+    targets = {o: tracer for i, o in op.aliased if (tracer := inputs[i]) is not None}
+    tracing.is_pure = bool(needs or op.writer)
+    tracing.protected = {
+        tracer.memory[0]: name
+        for name, tracer in zip(op.inputs, inputs, strict=True)
+        if tracer is not None and name not in op.inplace
+    }
+    for i, output in enumerate(tracing.inline(op, inputs, attributes, state)):
         if output is not None:
-            if any(_may_overlap(output, other) for other in held):
+            is_in_place = (
+                not tracing.is_pure and i in targets and tracing.is_same(output, targets[i])
+            )
+            if not is_in_place and any(_may_overlap(output, other) for other in held):
                 output = tracing.record("copy", [output], [Meta(output.shape, output.dtype)])[0]
             held.append(output)
         results.append(tracing.slot_of(output))
@@ -148,6 +159,16 @@ class _Trace:
         self._steps: list[Step] = []
         self._parameters: list[tuple[Any, ...]] = []
         self._owners: dict[int, tuple[int, int]] = {}
+        self._depth = 0
+        """How many composites' bodies are running."""
+        self.is_pure = False
+        """Inner ops write to copies, as they must if a gradient may read the old values."""
+        self.protected: Mapping[tuple[int, int], str] = {}
+        """The memory of each input that the composite does not declare in place."""
+        self._overwritten: dict[tuple[int, int], list[tuple[Tracer, int, str]]] = {}
+        """For each array that was written to, the first slot after that, and the op's name."""
+        self._origins: dict[int, int] = {}
+        """The slot of each result of a write, to that of the array before any write."""
 
     def new_slot(self, sources: int = 0) -> int:
         self.sources.append(sources)
@@ -161,7 +182,54 @@ class _Trace:
             return slot
         if value.trace is not self:
             raise ValueError("a composite's body cannot keep an array from one call for another")
+        if isinstance(value, Tracer):
+            self._check_current(value)
         return value.slot
+
+    def is_same(self, a: Tracer, b: Tracer) -> bool:
+        """Whether they are one array, at different times."""
+        return self._origins.get(a.slot, a.slot) == self._origins.get(b.slot, b.slot)
+
+    def _check_current(self, value: Tracer) -> None:
+        """Under JAX it would still have its old values, and under the others its new ones."""
+        for target, after, op in self._overwritten.get(value.memory[0], ()):
+            if value.slot < after and _may_overlap(value, target):
+                raise ValueError(
+                    f"a composite's body cannot use an array that `{op}` has written to, or a "
+                    "view of it from before: use what that op returned"
+                )
+
+    def _check_targets(self, op: OpSpec, tensors: Tensors) -> None:
+        named = {name: x for name, x in zip(op.inputs, tensors, strict=True) if x is not None}
+        for name in (name for name in op.inplace if name in named):
+            if own := self.protected.get(named[name].memory[0]):
+                raise ValueError(
+                    f"{op.name}: it writes `{name}` in place, and is given the composite's "
+                    f"`{own}`, which that does not list under `inplace`"
+                )
+            for other, tensor in named.items():
+                if other != name and _may_overlap(named[name], tensor):
+                    raise ValueError(
+                        f"{op.name}: cannot write `{name}` in place: it may share memory with "
+                        f"`{other}`"
+                    )
+
+    def _mark_overwritten(self, target: Tracer, first: int, op: OpSpec) -> None:
+        self._overwritten.setdefault(target.memory[0], []).append((target, first, op.name))
+
+    def _record_op(
+        self, op: Any, inputs: list[Any], metas: Sequence[Meta | None], attributes: Attributes
+    ) -> list[Any]:
+        first = len(self.sources)
+        outputs = self.record("op", inputs, metas, *attributes, op=op.pure if self.is_pure else op)
+        for i, o in op.aliased:
+            if (target := inputs[i]) is not None:
+                self._mark_overwritten(target, first, op)
+                if not self.is_pure:
+                    outputs[o] = replace(outputs[o], memory=target.memory)
+                    self._owners[outputs[o].slot] = target.memory[0]
+                    self._origins[outputs[o].slot] = self._origins.get(target.slot, target.slot)
+        return outputs
 
     def _add(self, step: Step, parameters: tuple[Any, ...]) -> None:
         self._steps.append(step)
@@ -205,7 +273,11 @@ class _Trace:
         return folded
 
     def inline(
-        self, op: OpSpec, tensors: Tensors, attributes: Attributes, generator: Any
+        self,
+        op: OpSpec,
+        tensors: Tensors,
+        attributes: Attributes,
+        generator: Any,
     ) -> list[Any]:
         """Check a call, and record it: an op as one step, and a composite as its body's steps."""
         attributes, draws = op.check_attributes(*attributes)
@@ -216,23 +288,28 @@ class _Trace:
                 f"{op.name}: it draws, but not from the composite's generator. Pass it "
                 "`generator=primitives.draw(rng)`, and make the composite's `random` cover the call"
             )
+        self._check_targets(op, tensors)
         if not op.body:
             inputs = [*tensors, generator if draws else None]
-            return self.record(
-                "op", inputs, [*map(declared.get, op.output_names)], *attributes, op=op
-            )
+            return self._record_op(op, inputs, [*map(declared.get, op.output_names)], attributes)
         arguments = op.arguments(tensors, attributes)
         if op.random:
             arguments["rng"] = RandomSource(
                 _Value(self, self.slot_of(generator)) if draws else None
             )
+        first, self._depth = len(self.sources), self._depth + 1
         returned = resolve(op.name, op.package, op.body)(**arguments)
+        self._depth -= 1
         try:
-            results = by_name(op.name, op.body, returned, op.output_names)
+            results = op.returned(op.body, returned)
         except ValueError as error:
             raise ResultError(str(error)) from None
         _check_results(op, results, declared)
-        return [*map(results.get, op.output_names)]
+        outputs = [*map(results.get, op.output_names)]
+        for i, o in op.aliased if self._depth else ():
+            if tensors[i] is not outputs[o]:
+                self._mark_overwritten(tensors[i], first, op)
+        return outputs
 
     def graph(self, results: list[int], first: int, exposed: set[tuple[int, int]]) -> TracedCall:
         steps, live = [], {ABSENT, *results}
@@ -261,7 +338,7 @@ def _check_results(op: OpSpec, results: Mapping[str, Any], declared: Mapping[str
             gave = "nothing" if value is None else f"a {type(value).__name__}"
         wanted = f"as {meta.dtype}{list(meta.shape)}" if meta else "to be absent from this call"
         message = f"{op.name}: `{op.body}` gave {gave} for `{name}`, which is declared {wanted}"
-        raise ResultError(message, name)
+        raise ResultError(message, declared_name(name))
 
 
 class _TracerPrimitives(Primitives):

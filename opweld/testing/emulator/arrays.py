@@ -59,6 +59,9 @@ class Array:
         """A copy on the host."""
         return self.view.copy(order="K")
 
+    def copy(self, order: Any = "C") -> Array:
+        return Array.mirroring(self.device, self.view.copy(order))
+
     def __repr__(self) -> str:
         return f"<emulated {self.view!r}>"
 

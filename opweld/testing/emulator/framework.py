@@ -5,8 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from operator import attrgetter
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -78,6 +77,12 @@ class EmulatedPrimitives(EagerPrimitives):
         _HOST.sum_rows_into(out.view, matrix.view)
 
 
+def _opened(output: Array) -> int:
+    """A runner asks for the address of each output, which may be an input that was sealed."""
+    output.allocation.read_only = False
+    return output.address
+
+
 class _Current(threading.local):
     index = -1
 
@@ -89,7 +94,7 @@ class EmulatedFramework(Framework):
 
     def __init__(self) -> None:
         self._current = current = _Current()
-        self.address = attrgetter("address")
+        self.address = _opened
         self.current_device = lambda: current.index
         self.empty = lambda shape, strides, dtype: Array.empty(
             current.index, Meta(shape, dtype), strides
@@ -114,8 +119,8 @@ class EmulatedFramework(Framework):
                 key.append(foreign_layout(tensor))
         return addresses
 
-    def copy(self, tensor: Array, order: Literal["C", "K"] = "K") -> Array:
-        return Array.mirroring(tensor.device, tensor.view.copy(order))
+    def memory(self, tensor: Array) -> tuple[int, tuple[int, ...]]:
+        return tensor.address, tensor.strides
 
     def broadcast(self, tensor: Array, shape: Sequence[int]) -> Array:
         return tensor.broadcast_to(tuple(shape))

@@ -44,8 +44,20 @@ def test_a_paddle_op_with_its_gradient(run):
         "grads": ["x", "y"],
         **bodies,
     }
-    for name in ("`lambda_`", "`inplace`"):
+    for name in ("`lambda_`", "`--op blend_`"):
         assert name in err and name in out
+
+
+def test_the_form_that_works_in_place(run):
+    forward, backward = entries(run("import", SAMPLES / "paddle", "--op", "blend_").out)
+    assert (forward["op"], forward["inplace"]) == ("blend_inplace", {"x": "out"})
+    assert (forward["backward"], backward["forward"]) == ("blend_inplace_grad", "blend_inplace")
+
+
+def test_lists_are_carried_over(run, tmp_path):
+    (tmp_path / "p.yaml").write_text("- op : f\n  args : (Tensor[] xs)\n  output : Tensor[](ys){1}")
+    (forward,) = entries(run("import", "p.yaml", "--op", "f").out)
+    assert forward["args"]["xs"] == forward["output"]["ys"] == f"list({TENSOR})"
 
 
 def test_a_oneflow_function(run):
@@ -126,11 +138,7 @@ def test_defaults_follow_cpp_or_are_marked(run, tmp_path, declared, native):
 @pytest.mark.parametrize(
     ("folder", "name", "words"),
     [
-        (
-            "paddle",
-            "shards",
-            ["`parts` is a Tensor[]", "`place` is a Place", "`out` is a Tensor[]"],
-        ),
+        ("paddle", "shards", ["`place` is a Place"]),
         ("oneflow", "park", ["`device` is a Device", "returns nothing"]),
         ("oneflow", "peak", ["overloaded", "--op peak:2"]),
     ],
@@ -174,12 +182,13 @@ def fill(folder):
             .replace(TENSOR, "float32[N]")
             .replace("output: TODO", "output: {z: 'float32[N]'}")
         )
-        text = re.sub(r"(kernel|reference): TODO", r"\1: bodies.\1", text)
-        text = re.sub(r" *(backward|random|saves): TODO\n", "", text)
+        text = re.sub(r"(kernel|reference|infer_meta): TODO", r"\1: bodies.\1", text)
+        text = re.sub(r" *(backward|random|saves|inplace): TODO\n", "", text)
         text = re.sub(r"TODO(?= = (true|false))", "bool", text)
         path.write_text(text.replace("TODO", "float"))
     (folder / "bodies.py").write_text(
-        "def kernel(call): ...\ndef reference(**a): return a['x'] * a['lambda_'], a['y']\n"
+        "def kernel(call): ...\ndef infer_meta(**a): ...\n"
+        "def reference(**a): return a['x'] * a['lambda_'], a['y']\n"
     )
 
 
@@ -199,10 +208,10 @@ def test_filled_in_an_import_runs(run, tmp_path):
 @pytest.mark.parametrize(
     ("files", "share"),
     [
-        (["paddle/ops.yaml", "paddle/backward.yaml"], "396 of 469"),
-        (["paddle/fused_ops.yaml", "paddle/fused_backward.yaml"], "63 of 80"),
-        (["paddle", "op_compat.yaml"], "459 of 549"),
-        (["oneflow/functional_api.yaml"], "563 of 735"),
+        (["paddle/ops.yaml", "paddle/backward.yaml"], "443 of 469"),
+        (["paddle/fused_ops.yaml", "paddle/fused_backward.yaml"], "80 of 80"),
+        (["paddle", "op_compat.yaml"], "523 of 549"),
+        (["oneflow/functional_api.yaml"], "617 of 735"),
     ],
 )
 def test_the_real_files_import_and_lack_only_their_marks(

@@ -9,7 +9,7 @@ import pytest
 
 from opweld.generated import api
 from opweld.runtime.cuda import cache, driver, nvrtc
-from support import planning
+from support import decoding, planning
 from support.cases import CASES, name_of
 from support.model_ops import KERNELS, WITHOUT_GRADIENT
 
@@ -32,7 +32,12 @@ print(hashlib.sha256(cache.cubin(unit)).hexdigest())
 def test_the_table_of_cases_has_every_row_op():
     ops = [getattr(api, name).op for name in api.__all__]
     row_ops = {op.name for op in ops if op.kernel and isinstance(op.kernel, str)}
-    assert {*(case.name for case in CASES), *KERNELS, *WITHOUT_GRADIENT} == row_ops
+    assert {
+        *(case.name for case in CASES),
+        *KERNELS,
+        *WITHOUT_GRADIENT,
+        *decoding.ROW_OPS,
+    } == row_ops
 
 
 @pytest.mark.parametrize(

@@ -3,4 +3,4 @@
 
 from opweld.runtime.abi import require_abi
 
-require_abi(3, __file__, digest="79d52119f6fb4a0568977baefe312c42")
+require_abi(4, __file__, digest="79d52119f6fb4a0568977baefe312c42")

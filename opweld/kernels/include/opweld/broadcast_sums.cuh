@@ -82,8 +82,8 @@ class BroadcastSums {
         const Index elements = parts > 1 ? round.segments * target.width : 0;
         const int ways = arguments_.sums[kOutput].ways;
         const int share = kFinishThreads / ways;
-        for (Index first = Index(blockIdx.x) * share; first < elements;
-             first += gridDim.x * share) {
+        for (Index first = Index(frame_.block()) * share; first < elements;
+             first += frame_.grid() * share) {
           const Index element = first + threadIdx.x % share;
           const Index segment = element / target.width;
           const Index column = element - segment * target.width;

@@ -76,7 +76,7 @@ class ColumnSums {
     } else if constexpr (kCount > 0) {
       static_assert(Tile::kGroups == 1 && Tile::kSweep != Sweep::kSplit);
       for (Index i = threadIdx.x; i < kCount * pitch(); i += Tile::kThreads) {
-        partial(blockIdx.x, 0)[i] = 0;
+        partial(frame_.block(), 0)[i] = 0;
       }
     }
     if constexpr (kCount > 0) {
@@ -92,7 +92,8 @@ class ColumnSums {
       if constexpr (Tile::kSharedSums) {
         Slots::shared(kSum, c.slot, threadIdx.x).add(values);
       } else {
-        Slots::global(partial(blockIdx.x, kSum) + c.column + part_phase(blockIdx.x)).add(values);
+        Slots::global(partial(frame_.block(), kSum) + c.column + part_phase(frame_.block()))
+            .add(values);
       }
     }
   }
@@ -105,8 +106,8 @@ class ColumnSums {
       // barriers, compute-sanitizer 13.0 reports a race across it unless there is a second.
       __syncthreads();
       const Word across = Tile::blocks_across(frame_.width);
-      const Index part = blockIdx.x / across;
-      const Index origin = Index(blockIdx.x % across) * Tile::kSpan;
+      const Index part = frame_.block() / across;
+      const Index origin = Index(frame_.block() % across) * Tile::kSpan;
       const int count =
           Tile::kGroups > 1 ? frame_.width : min(pitch() - origin, Index(Tile::kSpan));
       for (int i = threadIdx.x; i < kCount * count; i += Tile::kThreads) {
@@ -130,8 +131,8 @@ class ColumnSums {
     const ColumnSums sums(frame, nullptr);
     const int warp = threadIdx.x / kWarpSize;
     const int lane = threadIdx.x % kWarpSize;
-    const int sum = blockIdx.x % kCount;
-    const Index column = Index(blockIdx.x / kCount) * kWarpSize + lane;
+    const int sum = frame.block() % kCount;
+    const Index column = Index(frame.block() / kCount) * kWarpSize + lane;
     const int parts = static_cast<Word>(frame.blocks) / Tile::blocks_across(frame.width);
     Acc total = 0;
     if (column < frame.width) {

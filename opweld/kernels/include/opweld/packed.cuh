@@ -82,10 +82,16 @@ enum class Reuse {
   kIfNeeded,  // It may overlap another load, or go unused: the compiler may merge it or drop it.
 };
 
+#ifdef OPWELD_IN_PLACE
+constexpr bool kInputsAreConstant = false;
+#else
+constexpr bool kInputsAreConstant = true;
+#endif
+
 // The assembler is free to move a read-only load anywhere, which suits only what is cached.
 template <Reuse kReuse, class T>
 T load(const T* address) {
-  return kReuse >= Reuse::kOften ? __ldg(address) : __ldca(address);
+  return kReuse >= Reuse::kOften && kInputsAreConstant ? __ldg(address) : __ldca(address);
 }
 
 template <int kBytes, Reuse kReuse>
@@ -94,7 +100,7 @@ void load_granule(const void* address, Word* words) {
     asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                  : "l"(address));
-  } else if constexpr (kBytes == 16 && kReuse == Reuse::kIfNeeded) {
+  } else if constexpr (kBytes == 16 && kReuse == Reuse::kIfNeeded && kInputsAreConstant) {
     asm("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
         : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
         : "l"(address));

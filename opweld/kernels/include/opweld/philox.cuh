@@ -10,7 +10,7 @@ template <int kRounds = 10>
 class Philox {
  public:
   explicit Philox(const RandomState& state)
-      : seed_(state.on_device ? __ldg(state.on_device) : state.seed),
+      : seed_(state.on_device ? __ldg(state.on_device) + state.seed : state.seed),
         offset_(state.on_device ? __ldg(state.on_device + 1) : state.offset) {}
 
   Vec<Word, 4> operator()(DoubleWord draw) const {

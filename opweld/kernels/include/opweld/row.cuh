@@ -31,10 +31,10 @@ class Row {
 
   explicit Row(const Frame& frame) : frame_(frame), rows_(frame.rows), width_(frame.width) {
     const Word across = Tile::blocks_across(width_);
-    index_ = RowIndex(blockIdx.x / across) * Tile::kGroups + group();
-    step_ = RowIndex(gridDim.x / across) * Tile::kGroups;
-    origin_ =
-        Column(blockIdx.x % across) * Tile::kSpan + lane() * kVector - Tile::phase(index_, width_);
+    index_ = RowIndex(frame.block() / across) * Tile::kGroups + group();
+    step_ = RowIndex(frame.grid() / across) * Tile::kGroups;
+    origin_ = Column(frame.block() % across) * Tile::kSpan + lane() * kVector -
+              Tile::phase(index_, width_);
   }
 
   bool exists() {

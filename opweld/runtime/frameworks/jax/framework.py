@@ -25,6 +25,7 @@ class JaxFramework(Framework):
     array_type = jax.Array
     array_name = "a JAX array"
     primitives = JaxPrimitives()
+    is_mutable = False
 
     def place(self, tensor: jax.Array) -> str:
         """JAX moves arrays, or refuses to, by rules of its own."""

@@ -36,12 +36,18 @@ class _Running(threading.local):
 class Buffers(Framework):
     """To a runner, an array is an address, and to allocate is to take XLA's next result."""
 
+    is_mutable = False
+
     def __init__(self) -> None:
         self.running = _Running()
         self.address = int
         self.current_device = lambda: driver.cupy().cuda.runtime.getDevice()
         self.empty = lambda *_: next(self.running.results)
         self.stream = lambda index: self.running.stream
+
+    def zeros(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> int:
+        """`launch` gives other zeros in place of this result."""
+        return next(self.running.results)
 
     def gpu(self, index: int) -> Gpu:
         return driver.gpu(index)
@@ -63,8 +69,15 @@ def launch(staged: Staged, *operands: Any) -> Sequence[Any]:
     for name in plan.omit:
         if name in staged.results:
             raise staged.left_out(name)
+    aliases, unwritten = staged.aliases(planned.aliases), planned.unwritten
+    kept = {result: operands[operand] for operand, result in aliases.items()}
+    idle = {
+        i: kept[i] if i in kept else jnp.zeros(meta.shape, meta.dtype)
+        for i, (name, meta) in enumerate(zip(staged.results, staged.result_metas, strict=True))
+        if name in unwritten
+    }
     if not plan.launches:
-        return [jnp.zeros(meta.shape, meta.dtype) for meta in staged.result_metas]
+        return [*idle.values()]
     arrays = list(operands)
     for i, (name, order) in enumerate(staged.orders):
         if name in copies:
@@ -97,9 +110,10 @@ def launch(staged: Staged, *operands: Any) -> Sequence[Any]:
     results = buffer_callback(
         callback,
         [*staged.result_metas, *scratch],
+        input_output_aliases=aliases,
         command_buffer_compatible=os.environ.get(COMMAND_BUFFERS) == "1",
     )(*arrays)
-    return results[: len(staged.results)]
+    return [idle.get(i, results[i]) for i in range(len(staged.results))]
 
 
 def local_devices() -> list[int]:

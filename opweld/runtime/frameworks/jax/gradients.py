@@ -13,6 +13,7 @@ from jax.custom_derivatives import SymbolicZero
 from ...dtype_names import FLOAT_NAMES
 from ...op import Op
 from ...spec import Mask, Saving
+from ...unrolling import grad_name
 from .staging import stage
 
 
@@ -59,9 +60,7 @@ def _backward(
     if all(cotangent is None for cotangent in cotangents):
         return (None,) * len(op.inputs), None
     # An output goes back in the order it was written in, so that XLA cancels the transposes.
-    layouts = {
-        f"{name}{suffix}": layout for name, layout in op.layouts.items() for suffix in ("", "_grad")
-    }
+    layouts = {**op.layouts, **{grad_name(name): order for name, order in op.layouts.items()}}
     operands = saved.saving.gather((*cotangents, *saved.arrays, *saved.saving.metas))
     wanted, route = op.wiring.routes(saved.needs)
     results = stage(op.gradient.op, operands, attributes, saved.state, wanted, layouts)

@@ -60,6 +60,9 @@ class JaxPrimitives(Primitives):
     def ones(self, like: Any) -> Any:
         return jnp.ones_like(like)
 
+    def zeros(self, shape: tuple[int, ...], like: Any) -> Any:
+        return jnp.zeros(shape, like.dtype)
+
     def wide_product(self, a: Any, b: Any, total: Any) -> Any:
         product = jnp.matmul(a, b, precision=_precision(a), preferred_element_type=acc(a.dtype))
         return product if total is None else total + product

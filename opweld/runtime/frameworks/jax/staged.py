@@ -60,6 +60,12 @@ class Staged:
             for name, order in self.results.items()
         ]
 
+    def aliases(self, inplace: Mapping[str, str]) -> dict[int, int]:
+        """From operands to the results that XLA must put in their buffers, or in copies of them."""
+        results = [*self.results]
+        operands = enumerate(name for name, _ in self.orders)
+        return {i: results.index(inplace[name]) for i, name in operands if name in inplace}
+
     def resized(self, shapes: Mapping[str, tuple[int, ...]]) -> Staged:
         """The call with these shapes for its inputs. Any further axes lie outermost in memory."""
         named = zip(self.op.inputs, self.metas, strict=True)

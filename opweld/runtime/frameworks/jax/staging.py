@@ -15,6 +15,7 @@ from jax.interpreters import ad, batching, mlir, partial_eval, xla
 from ...meta import Meta
 from ...op import Op
 from ...plan import memory_order
+from ...unrolling import declared_name
 from . import cpu, gpu, partitioning
 from .batching import batch
 from .staged import Staged, from_memory, to_memory
@@ -143,7 +144,8 @@ def _drop_unused(used: list[bool], *more: Any) -> tuple[list[bool], Any]:
     call = equation.params["call"]
     op, read = call.op, set(compress(call.results, used))
     if op.gradient_of:
-        wanted = tuple(name in read for name in op.output_names)
+        lists = {*map(declared_name, read)}
+        wanted = tuple(declared_name(name) in lists for name in op.output_names)
     else:  # Under `jax.checkpoint`, the first pass reads none.
         wanted = op.public if read.isdisjoint(op.intermediate) else call.wanted
     smaller = _shared(replace(call, wanted=wanted))

@@ -41,6 +41,12 @@ class NumpyFramework(BorrowingFramework):
     def broadcast(self, tensor: NDArray[Any], shape: Sequence[int]) -> NDArray[Any]:
         return np.broadcast_to(tensor, shape)
 
+    def memory(self, tensor: NDArray[Any]) -> tuple[int, tuple[int, ...]]:
+        return tensor.ctypes.data, tensor.strides
+
+    def forbids_writing(self, tensor: NDArray[Any]) -> str:
+        return "" if tensor.flags.writeable else "it is read-only"
+
     def to_numpy(self, tensor: NDArray[Any]) -> NDArray[Any]:
         return np.asarray(tensor)
 

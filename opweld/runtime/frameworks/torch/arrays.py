@@ -124,6 +124,23 @@ class TorchArrays(Framework):
     def broadcast(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
         return tensor.expand(shape)
 
+    def memory(self, tensor: Tensor) -> tuple[int, tuple[int, ...]] | None:
+        if internals.is_fake(tensor) or not (_has_memory(tensor) or 0 in tensor.shape):
+            return None
+        strides = tuple(stride * tensor.itemsize for stride in tensor.stride())
+        return 0 if 0 in tensor.shape else tensor.data_ptr(), strides
+
+    def forbids_writing(self, tensor: Tensor) -> str:
+        if tensor.is_inference() and not torch.is_inference_mode_enabled():
+            return "it was made under `torch.inference_mode()`, and this call is outside that"
+        return ""
+
+    def assign(self, target: Tensor, value: Tensor) -> None:
+        target.copy_(value)
+
+    def mark_written(self, tensors: Tensors) -> None:
+        internals.increment_versions(tensors)
+
     def random_state(self, op: OpSpec, generator: Any, tensors: Tensors) -> State:
         if generator is None and not op.gradient_of:
             return draw(None, tensors[op.anchor])
@@ -172,7 +189,7 @@ class TorchArrays(Framework):
 
 def _has_memory(tensor: Tensor) -> bool:
     try:
-        return tensor.data_ptr() != 0
+        return tensor.data_ptr() not in (0, tensor.storage_offset() * tensor.itemsize)
     except RuntimeError:
         return False
 

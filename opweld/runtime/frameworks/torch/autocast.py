@@ -3,7 +3,8 @@
 The first symbol that allows the active dtype takes it, unless the op declares `autocast: keep`.
 Every other tensor keeps its dtype if the declaration allows that, as it does for a norm's float32
 weights and for a residual, and otherwise takes float32 or the active dtype. So a float32 stream
-stays so in either place. As in PyTorch, float64 is left alone.
+stays so in either place. As in PyTorch, float64 is left alone, and so is an op that works in place
+or on lists.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ _ELIGIBLE = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32
 def cast(op: OpSpec, tensors: Sequence[Any]) -> Sequence[Any]:
     """The inputs as autocast wants them. Autograd casts their gradients back."""
     first = next((tensor for tensor in tensors if isinstance(tensor, Tensor)), None)
-    if first is None or first.is_meta:
+    if first is None or first.is_meta or op.inplace or op.lists:
         return tensors
     device = "cuda" if first.is_cuda else "cpu"
     if not torch.is_autocast_enabled(device):

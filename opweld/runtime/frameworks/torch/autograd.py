@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from ...op import Op
 from ...protocol import Tensors
 from ...spec import Attributes
 from ...tracing.graph import as_bits
-from . import internals
+from . import internals, writing
 from .arrays import TorchArrays
 
 Node = Callable[[TorchArrays, Tensors, Attributes, Any], Tensors]
@@ -23,6 +23,8 @@ Node = Callable[[TorchArrays, Tensors, Attributes, Any], Tensors]
 @cache
 def node_for(op: Op) -> Node:
     """A function that runs the op under autograd, and gives every public output."""
+    if op.writes:
+        return partial(writing.through_copies, op)
     return _composite_node(op) if isinstance(op, Composite) else _op_node(op)
 
 

@@ -11,33 +11,34 @@ from torch import Tensor
 from ... import axes
 from ...checking import infer
 from ...meta import Meta
-from ...op import Op
+from . import internals
 from .arrays import ARRAYS
 from .overload import Overload
+from .schema import Operands
 
 
-def rule(op: Op, entry: Overload, info: Any, dims: Sequence[Any], *args: Any) -> tuple[Any, Any]:
-    outputs = _folded(op, entry, info.batch_size, dims, args)
+def rule(entry: Overload, info: Any, dims: Sequence[Any], *args: Any) -> tuple[Any, Any]:
+    call = entry.schema.unpack(args)
+    outputs = _folded(call, entry, info.batch_size, dims)
     if outputs is None:
-        outputs = [
-            (x, 0) for x in entry.spread(_looped(entry.overload, info.batch_size, dims, args))
-        ]
-    values = entry.returns([output for output, _ in outputs])
-    return values, entry.returns([None if output is None else axis for output, axis in outputs])
+        stacked = _looped(entry.overload, info.batch_size, dims, args)
+        return stacked, internals.tree_map_only(Tensor, lambda _: 0, stacked)
+    found = [None if output is None else axis for output, axis in outputs]
+    return entry.returns(call.op, [output for output, _ in outputs]), entry.returns(call.op, found)
 
 
 def _folded(
-    op: Op, entry: Overload, count: int, dims: Sequence[Any], args: Sequence[Any]
+    call: Operands, entry: Overload, count: int, dims: Sequence[Any]
 ) -> list[tuple[Tensor | None, int]] | None:
     """One call for all samples. A mask follows its own state, so a call that draws cannot be."""
-    call, mapped = entry.schema.unpack(args), dict(zip(entry.schema.names, dims, strict=False))
+    op, mapped = call.op, dict(zip(entry.schema.names, dims, strict=False))
     attributes, draws = op.check_attributes(*call.attributes)
-    if draws or op.undecided:
+    if draws or op.undecided or op.lists:
         return None
     tensors = dict(zip(op.inputs, call.tensors, strict=True))
     dim_of = {name: dim for name in tensors if isinstance(dim := mapped.get(name), int)}
     metas = [_sample(tensor, dim_of.get(name)) for name, tensor in tensors.items()]
-    wanted = entry.shown if call.wanted is None else tuple(call.wanted)
+    wanted = entry.wanted(call)
     if (plan := axes.joined(op, metas, attributes, wanted, [*dim_of], count)) is None:
         return None
     for name in plan.keys() & tensors.keys():
@@ -69,12 +70,16 @@ def _sample(tensor: Any, dim: int | None) -> Meta | None:
 def _looped(overload: Any, count: int, dims: Sequence[Any], args: Sequence[Any]) -> Any:
     if not count:
         raise ValueError(f"{overload.name()}: vmap needs at least one sample")
-    pairs = [*zip(args, dims, strict=True)]
-    samples = [
-        overload(*(arg.select(dim, i) if isinstance(dim, int) else arg for arg, dim in pairs))
-        for i in range(count)
-    ]
-    if not isinstance(samples[0], tuple):
-        return None if samples[0] is None else torch.stack(samples)
-    outputs = zip(*samples, strict=True)
-    return tuple(None if results[0] is None else torch.stack(results) for results in outputs)
+    return _stacked([overload(*_selected(args, dims, i)) for i in range(count)])
+
+
+def _selected(arg: Any, dim: Any, sample: int) -> Any:
+    if isinstance(dim, list | tuple):
+        return [_selected(*pair, sample) for pair in zip(arg, dim, strict=True)]
+    return arg.select(dim, sample) if isinstance(dim, int) else arg
+
+
+def _stacked(samples: Sequence[Any]) -> Any:
+    if isinstance(first := samples[0], list | tuple):
+        return type(first)(map(_stacked, zip(*samples, strict=True)))
+    return None if first is None else torch.stack([*samples])

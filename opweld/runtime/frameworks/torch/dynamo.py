@@ -74,7 +74,12 @@ def _pinned(value: Any) -> Any:
 
 
 def _are_tensors(values: Sequence[Any]) -> bool:
-    return all(value is None or isinstance(value, torch.Tensor) for value in values)
+    return all(
+        _are_tensors(value)
+        if isinstance(value, (tuple, list))
+        else value is None or isinstance(value, torch.Tensor)
+        for value in values
+    )
 
 
 def _are_constants(values: Sequence[Any]) -> bool:

@@ -20,7 +20,9 @@ _RUNTIME = Path(__file__).parents[2]
 
 def digest(op: Op, tensors: Tensors, attributes: Attributes, result: Any) -> str:
     """Kernels and references are left out: a graph calls them by name, as they are then."""
-    outputs = result if isinstance(result, tuple) else (result,)
+    op, tensors = op.flatten(tensors, attributes)
+    results = result if isinstance(result, tuple) else (result,)
+    outputs = [x for item in results for x in (item if isinstance(item, list) else [item])]
     facts: list[object] = [_code(_RUNTIME), _code(op.generated_folder)]
     facts += [
         (output.shape, output.stride(), output.dtype) for output in outputs if output is not None

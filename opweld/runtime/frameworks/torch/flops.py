@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 from ...checking import check_inputs, infer
-from ...spec import OpSpec
 from . import internals
 from .arrays import ARRAYS
 from .schema import Schema
@@ -14,12 +13,13 @@ from .schema import Schema
 _formulas: dict[Any, Callable[..., int]] = {}
 
 
-def register(op: OpSpec, schema: Schema, packet: Any) -> None:
+def register(schema: Schema, packet: Any) -> None:
     from torch.utils import flop_counter
 
     def count(*args: Any, out_val: object = None) -> int:
-        assert op.flops is not None
         call = schema.unpack(args)
+        op = call.op
+        assert op.flops is not None
         metas = check_inputs(op, ARRAYS, call.tensors)
         attributes, _ = op.check_attributes(*call.attributes)
         symbols = infer(op, metas, attributes, op.everything).symbols

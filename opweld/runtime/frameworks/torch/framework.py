@@ -13,7 +13,7 @@ from ...op import Op
 from ...protocol import Framework, Handler, Runner, State, Tensors
 from ...random import RandomState
 from ...spec import Attributes, Mask, OpSpec
-from . import autocast, autograd, dtensor, internals, kernels, library, modes
+from . import autocast, autograd, dtensor, internals, kernels, library, modes, writing
 from .arrays import TorchArrays
 from .internals import (
     any_requires_grad,
@@ -25,7 +25,7 @@ from .internals import (
 )
 from .modes import PLAIN_TYPES
 from .random import TensorState, draw_tensor, to_tensor
-from .schema import Operands
+from .schema import Operands, can_be_mutable
 
 
 class TorchFramework(TorchArrays):
@@ -61,6 +61,12 @@ class TorchFramework(TorchArrays):
     ) -> Tensors:
         """A call under autocast, a tracer, a transform or a mode. Autocast alone stays eager."""
         tensors, framework = autocast.cast(op, tensors), self
+        if op.writes and (
+            writing.is_followed(tensors)
+            or dtensor.mesh_of(op.name, tensors)
+            or not (isinstance(op, Composite) or can_be_mutable(op.declared))
+        ):
+            return writing.through_copies(op, self, tensors, attributes, generator)
         if not isinstance(op, Composite) and (mesh := dtensor.mesh_of(op.name, tensors)):
             draw = partial(self._visible_state, op, generator=generator)
             return dtensor.call(op, self, mesh, tensors, attributes, draw)
@@ -87,7 +93,7 @@ class TorchFramework(TorchArrays):
             if tensor is None and name not in op.optional:
                 raise TypeError(f"{op.name}: `{name}` must be {self.array_name}, got None")
         attributes, draws = op.check_attributes(*attributes)
-        call = Operands(tensors, attributes)
+        call = Operands(op, tensors, attributes)
         if draws:
             # A graph keeps all its tensors on one device. A real call takes its state by value.
             device = kernels.device(op, tensors) if modes.is_abstract(tensors) else "cpu"
@@ -136,7 +142,9 @@ class _Observed(TorchFramework):
             registered = library.register(op)
             entry = registered.saving if wanted == op.kept else registered.public
             words = None if state is None else to_tensor(state, "cpu")
-            return entry(Operands(tensors, attributes, words, wanted if op.gradient_of else None))
+            return entry(
+                Operands(op, tensors, attributes, words, wanted if op.gradient_of else None)
+            )
 
         return run
 

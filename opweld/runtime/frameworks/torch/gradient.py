@@ -11,6 +11,7 @@ from torch import Tensor
 from ...spec import OpSpec
 from . import internals
 from .autograd import exclude_float8
+from .kernels import decomposed
 from .overload import Overload
 from .schema import Operands
 
@@ -19,65 +20,61 @@ def kernel(
     op: OpSpec, entry: Overload, saving: Overload, gradient: Overload | None
 ) -> Callable[..., Any]:
     """Like a built-in op's, it records one level of autograd, so `torch.func` can nest it."""
-    function = _function(op, saving, gradient)
+    function = _function(op.name, saving, gradient)
 
     def autograd(keys: Any, *args: Any) -> Any:
         tracked = torch.is_grad_enabled() and internals.any_requires_grad(*args)
         if not (tracked or internals.is_forward_ad_active()):
             return internals.below_autograd(entry.overload, keys, *args)
+        call = entry.schema.unpack(args)
+        if op.writes:
+            return entry.returns(call.op, decomposed(call))
         with internals.single_level_autograd():
-            return entry.returns(function.apply(keys, *entry.schema.complete(args)))
+            return entry.returns(call.op, function.apply(keys, call, *call.tensors))
 
     return autograd
 
 
-def _function(op: OpSpec, saving: Overload, gradient: Overload | None) -> Any:
+def _function(name: str, saving: Overload, gradient: Overload | None) -> Any:
     """It returns the saved intermediates too, which ties a second derivative to the inputs."""
-    schema, wiring = saving.schema, op.wiring
 
-    def forward(ctx: Any, keys: Any, *args: Any) -> tuple[Any, ...]:
+    def forward(ctx: Any, keys: Any, call: Operands, *tensors: Any) -> tuple[Any, ...]:
         # `apply` turned both modes off, but an outer transform has yet to see the call.
         with torch.enable_grad(), internals.with_forward_ad():
-            outputs = saving.spread(internals.below_autograd(saving.overload, keys, *args))
+            result = internals.below_autograd(saving.overload, keys, *saving.schema.pack(call))
+        outputs = saving.spread(call, result)
         ctx.set_materialize_grads(False)
         exclude_float8(ctx, outputs)
-        if wiring:
-            call = schema.unpack(args)
-            values = (*call.tensors, *outputs)
-            # The state is not a saved tensor in an eager call, and a checkpoint counts those.
-            ctx.attributes, ctx.state, ctx.saving = (
-                call.attributes,
-                call.state,
-                wiring.saving(values),
-            )
+        # The state is not a saved tensor in an eager call, and a checkpoint counts those.
+        ctx.call = call._replace(tensors=())
+        if wiring := call.op.wiring:
+            ctx.saving = wiring.saving(values := (*tensors, *outputs))
             ctx.save_for_backward(*ctx.saving.select(values))
         return tuple(outputs)
 
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Any, ...]:
+        op, _, attributes, state, _ = ctx.call
         if all(cotangent is None for cotangent in cotangents):
-            return (None,) * (1 + len(schema.names))
+            return (None,) * (2 + len(op.inputs))
         if op.gradient_of:
-            raise NotImplementedError(f"{op.name}: second derivatives are not supported")
-        if wiring is None or gradient is None:
-            raise NotImplementedError(f"{op.name}: its declaration has no `backward`")
-        for name, cotangent in zip(op.output_names, cotangents, strict=True):
-            if cotangent is not None and name in op.intermediate:
+            raise NotImplementedError(f"{name}: second derivatives are not supported")
+        if op.wiring is None or gradient is None:
+            raise NotImplementedError(f"{name}: its declaration has no `backward`")
+        for output, cotangent in zip(op.output_names, cotangents, strict=True):
+            if cotangent is not None and output in op.intermediate:
                 raise NotImplementedError(
-                    f"{op.name}: `{name}` has no gradient: it is an intermediate"
+                    f"{name}: `{output}` has no gradient: it is an intermediate"
                 )
-        needed = dict(zip(schema.names, ctx.needs_input_grad[1:], strict=True))
-        needs = tuple(needed[name] for name in op.inputs)
-        wanted, route = wiring.routes(needs)
+        wanted, route = op.wiring.routes(ctx.needs_input_grad[2:])
         results: list[Any] = [None] * len(wanted)
         if any(wanted):
             operands = ctx.saving.gather((*cotangents, *ctx.saved_tensors, *ctx.saving.metas))
-            results = gradient(Operands(operands, ctx.attributes, ctx.state, wanted))
-        found = dict(zip(op.inputs, route(results, cotangents), strict=True))
-        return None, *map(found.get, schema.names)
+            results = gradient(Operands(op.gradient.op, operands, attributes, state, wanted))
+        return None, None, *route(results, cotangents)
 
     def jvp(ctx: Any, *tangents: Tensor) -> None:
-        raise NotImplementedError(f"{op.name}: forward-mode derivatives are not supported")
+        raise NotImplementedError(f"{name}: forward-mode derivatives are not supported")
 
     methods: dict[str, Any] = {"forward": forward, "backward": backward, "jvp": jvp}
-    body = {name: staticmethod(method) for name, method in methods.items()}
-    return type(op.name, (internals.SingleLevelFunction,), body)
+    body = {key: staticmethod(method) for key, method in methods.items()}
+    return type(name, (internals.SingleLevelFunction,), body)

@@ -28,6 +28,7 @@ current_device = getattr(_C, "_cuda_getDevice", torch.cuda.current_device)
 current_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
 empty_strided_cuda = _C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 is_capturing: Any = getattr(_C, "_cuda_isCurrentStreamCapturing", None)
+increment_versions = _C._increment_version
 is_deterministic = _C._get_deterministic_algorithms
 
 # What is at work around a call.
@@ -54,6 +55,26 @@ wrapper_subclass = Tensor._make_wrapper_subclass
 
 def is_forward_ad_active() -> bool:
     return forward_ad._current_level >= 0
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that it is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def is_ordinary_view(view: Tensor) -> bool:
+    """It was not made among others, as by `split`, nor with gradients off."""
+    return bool(_C._autograd._get_creation_meta(view) == _C._autograd.CreationMeta.DEFAULT)
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether `vmap` maps it, under any other transforms."""
+    functorch = _C._functorch
+    while functorch.is_functorch_wrapped_tensor(tensor):
+        if functorch.is_batchedtensor(tensor):
+            return True
+        tensor = functorch.get_unwrapped(tensor)
+    return False
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

@@ -18,20 +18,21 @@ from .arrays import ARRAYS, DTYPES
 from .schema import Operands
 
 
-def real(op: Op, call: Operands, wanted: tuple[bool, ...]) -> list[Any]:
-    state = None
+def real(call: Operands, wanted: tuple[bool, ...]) -> list[Any]:
+    op, state = call.op, None
     if op.check_attributes(*call.attributes)[1]:
         state = random.from_tensor(random.check_tensor(op, call.state, device(op, call.tensors)))
     outputs = op.run(ARRAYS, call.tensors, call.attributes, state, wanted)
     for name, output in zip(op.output_names, outputs, strict=True):
         # NumPy gives an empty array, or an axis of size 1, strides of its own choosing.
-        if output is not None and output.is_cpu:
+        if output is not None and output.is_cpu and not (op.writes and name in op.inplace.values()):
             output.as_strided_(output.shape, _strides(op, name, output.shape))
     return outputs
 
 
-def decomposed(op: Op, call: Operands) -> Tensors:
-    """A composite runs its body, which autograd then differentiates."""
+def decomposed(call: Operands) -> Tensors:
+    """The op's own function, which calls other ops that autograd then differentiates."""
+    op = call.op
     attributes, generator = with_groups(op, call.attributes), None
     if op.check_attributes(*attributes)[1]:
         generator = random.TensorState(
@@ -50,8 +51,9 @@ def with_groups(op: Op, attributes: Sequence[Any]) -> tuple[Any, ...]:
     )
 
 
-def fake(op: Op, call: Operands, wanted: tuple[bool, ...]) -> list[Any]:
+def fake(call: Operands, wanted: tuple[bool, ...]) -> list[Any]:
     """InferMeta's outputs. Its sizes may be symbolic."""
+    op = call.op
     if op.undecided:
         raise NotImplementedError(
             f"{op.name}: only its body knows whether `{op.undecided[0]}` exists, so it cannot run "

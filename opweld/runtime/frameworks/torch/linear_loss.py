@@ -47,14 +47,15 @@ class _Call:
         """By the registered ops: `torch.func.vjp` would refuse to run inside a checkpoint."""
         op, attributes = self.loss[:2]
         assert op.wiring is not None and op.gradient is not None
-        outputs = library.register(op).saving(Operands(inputs, attributes))
+        outputs = library.register(op).saving(Operands(op, inputs, attributes))
         saving, gradient = op.wiring.saving((*inputs, *outputs)), library.register(op.gradient.op)
         saved, (wanted, route) = saving.select((*inputs, *outputs)), op.wiring.routes(needs)
 
         def pullback(cotangent: Tensor) -> Tensors:
             cotangents = [cotangent if public else None for public in op.public]
             operands = saving.gather((*cotangents, *saved, *saving.metas))
-            return route(gradient.public(Operands(operands, attributes, None, wanted)), cotangents)
+            call = Operands(gradient.op, operands, attributes, None, wanted)
+            return route(gradient.public(call), cotangents)
 
         return outputs[op.public.index(True)], pullback
 

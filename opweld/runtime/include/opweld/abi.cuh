@@ -1,4 +1,4 @@
-// The members of a generated parameter struct. runtime/abi.py and runtime/variant.py pack them.
+// The members of a generated parameter struct. runtime/cuda/parameters.py packs them.
 // Nothing here includes a toolkit header, so NVRTC alone compiles a kernel, and quickly.
 #pragma once
 
@@ -121,6 +121,29 @@ struct NoOutput {
   void* data;
 };
 
+// A list of contiguous tensors. `T` is const for an input.
+template <class T, int kCapacity>
+struct List {
+  using Element = T;
+  static constexpr bool kPresent = true;
+
+  struct Entry {
+    T* data;
+    Index size;  // In elements.
+  };
+
+  Index count;
+  Entry entries[kCapacity];
+
+  const Entry& operator[](int position) const { return entries[position]; }
+};
+
+struct NoList {
+  static constexpr bool kPresent = false;
+
+  Index count;
+};
+
 template <class Tensor>
 constexpr bool kPresent = Tensor::kPresent;
 
@@ -143,6 +166,16 @@ struct Frame {
   Index width;
   Index blocks;  // Of the plan's first launch.
   Index scratch_bytes;
+  Word first_block;  // These two are for a launch that many positions of some lists share.
+  Word own_blocks;
+
+#ifdef OPWELD_TABLE
+  Word block() const { return blockIdx.x - first_block; }
+  Word grid() const { return own_blocks; }
+#else
+  Word block() const { return blockIdx.x; }
+  Word grid() const { return gridDim.x; }
+#endif
 };
 
 }  // namespace opweld

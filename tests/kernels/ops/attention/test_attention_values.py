@@ -24,7 +24,7 @@ CAUSAL = {"is_causal": True, "causal_align": "bottom_right"}
 
 # Each is a variant to compile, so the emulator's tests are slow but for the kernels named here.
 CALLS = {
-    "plain": ("hopper flash", {"heads": (1, 3), "L": 140, "S": 300, "D": 128}),
+    "plain": ("hopper", {"heads": (1, 3), "L": 140, "S": 300, "D": 128}),
     "causal": ("", {"heads": (3,), "L": 380, "S": 270, "D": 64, **CAUSAL}),
     "top left": ("", {"L": 130, "S": 400, "D": 64, "is_causal": True}),
     "everything": (

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 import opweld
 from opweld import primitives
-from support import backends, blocks
+from support import backends, blocks, decoding, state
 
 TORCH = backends.get(sys.argv[3])
 RANK, SIZE = int(sys.argv[1]), 2
@@ -96,7 +96,20 @@ def fsdp_gives_one_processs_gradients():
         torch.testing.assert_close(got.grad.full_tensor(), want.grad)
 
 
+def a_stack_of_layers_matches_one_process(group):
+    op, (x,) = opweld.fused_multi_transformer, state.normal((2, 3, 16))
+    for groups, gated in [(-1, False), (2, True)]:
+        caches = [np.zeros((2, 2, 2 if gated else 4, 5, 8), np.float32) for _ in range(2)]
+        options = {"gqa_group_size": groups, "activation": "swiglu" if gated else "gelu"}
+        whole = decoding.layers(groups=groups, gated=gated) | options
+        whole |= {"x": x, "cache_kvs": caches}
+        got = op(**state.put(TORCH, opweld.shard(op, whole, RANK, SIZE)), group=group)
+        want = op(**whole)[0], opweld.shard(op, whole, RANK, SIZE)["cache_kvs"]
+        state.assert_close(state.get(TORCH, got), want)
+
+
 def check_everything(group):
+    a_stack_of_layers_matches_one_process(group)
     arguments = TORCH.arrays(blocks.feedforward_arguments())
     x = arguments["x"]
     assert (primitives.group_rank(x, group), primitives.group_size(x, group)) == (RANK, SIZE)

@@ -57,7 +57,7 @@ def one_head_on_each_rank():
 
 
 @every_map
-@pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint])
+@pytest.mark.parametrize("wrap", [jax.jit, pytest.param(jax.checkpoint, marks=pytest.mark.slow)])
 def test_one_function_is_differentiated_inside_the_map_and_outside(over_ranks, wrap):
     whole = blocks.feedforward_arguments(np.float32) | {"dropout1_rate": 0}
     leaves = jax.device_put(arrays_of(whole))

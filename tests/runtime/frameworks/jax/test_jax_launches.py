@@ -19,7 +19,7 @@ from opweld.runtime.cuda import driver, nvrtc
 from opweld.runtime.frameworks.jax import gpu as jax_gpu
 from opweld.runtime.frameworks.jax import staging
 from opweld.testing.emulator.arrays import Array
-from support import attention, backends, cases, planning
+from support import attention, backends, cases, planning, state
 from support.backends import Emulated
 from support.jax_backend import assert_close, assert_same, running_on
 
@@ -81,9 +81,12 @@ def emulated(card, monkeypatch):
     def through_the_emulator(callback, metas, **options):
         def on_cpu(context, results, *operands):
             inputs = [card.array(np.asarray(operand)) for operand in operands]
-            for tensor in inputs:
-                tensor.allocation.read_only = True
             outputs = [Array.empty(card.index, meta) for meta in metas]
+            for i, tensor in enumerate(inputs):
+                if i in options["input_output_aliases"]:
+                    outputs[options["input_output_aliases"][i]] = tensor
+                else:
+                    tensor.allocation.read_only = True
             callback(SimpleNamespace(stream=STREAM), [*map(Buffer, outputs)], *map(Buffer, inputs))
             for result, output in zip(results, outputs, strict=True):
                 np.asarray(result)[...] = output.get()
@@ -119,6 +122,25 @@ def test_kernels_run_on_xlas_buffers(emulated, card, name, shape, dtype):
 def test_layouts_and_tensor_maps(emulated):
     """The output and its gradient reach the gradient's kernels with their heads inside rows."""
     attention.check(emulated, attention.arguments((1, 2), L=5, S=9, D=64, backend="hopper"))
+
+
+def test_lists_are_written_in_xlas_buffers(emulated, stateful):
+    params, grads, velocities = (state.normal((3, 8), (0,), (5,), seed=i) for i in range(3))
+    given = state.put(emulated, [params, grads, velocities, np.array(0.5, np.float32)])
+    got = jax.jit(stateful.momentum_step)(*given)
+    state.assert_close(state.get(emulated, given[0]), params, 0)
+    want = stateful.momentum_step(params, grads, velocities, np.array(0.5, np.float32))
+    state.assert_close(state.get(emulated, got), want)
+
+
+def test_a_donated_cache_is_not_copied(emulated):
+    caches, tokens = state.normal((2, 64, 1, 4), (2, 64, 1, 4)), state.normal((2, 1, 1, 4)) * 2
+    given = state.put(emulated, [*caches, *tokens, np.array([3, 63], np.int32)])
+    compiled = jax.jit(opweld.append_kv, donate_argnums=(0, 1)).lower(*given).compile()
+    assert compiled.memory_analysis().alias_size_in_bytes == 2 * caches[0].nbytes
+    assert " copy(" not in compiled.as_text()
+    want = opweld.append_kv(*caches, *tokens, np.array([3, 63], np.int32))
+    state.assert_close(state.get(emulated, compiled(*given)), want, 0)
 
 
 def test_the_addresses_of_xlas_own_buffers():

@@ -67,6 +67,17 @@ def test_the_facts_of_a_tensor():
         internals.check_value(False, lambda: "why")
 
 
+def test_the_facts_that_a_write_needs():
+    base = X.clone().requires_grad_() * 2
+    assert internals.base_of(base[:1]) is internals.base_of(base) is base
+    assert internals.is_ordinary_view(base[:1]) and not internals.is_ordinary_view(base.split(1)[0])
+    internals.increment_versions([base])
+    assert base._version == 1
+    seen = []
+    torch.vmap(lambda x: seen.extend(map(internals.is_batched, (x, X))) or x)(X)
+    assert seen == [True, False]
+
+
 def test_products():
     a = torch.eye(2)
     assert internals.addmm_activation(-X / 2, a, a).tolist() == [[0.5, 0], [0, 0.5]]

@@ -6,6 +6,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import opweld
+from support import decoding
 from support.backends import as_tuple
 from support.model_ops import WITHOUT_GRADIENT
 from support.torch_calls import (
@@ -42,7 +43,7 @@ def registered_options(call, device):
 
 def test_every_op_is_tested_here():
     declared = {vars(getattr(opweld, name))["op"].name for name in opweld.generated.api.__all__}
-    assert declared == {*NAMES, *WITHOUT_GRADIENT}
+    assert declared == {*NAMES, *WITHOUT_GRADIENT, *decoding.OPS}
 
 
 @every_op

@@ -7,7 +7,7 @@
 
 template <class Variant>
 struct RotaryEmbeddingParams {
-  static constexpr int kBytes = 600;
+  static constexpr int kBytes = 608;
 
   struct Choices {
     enum class pairs { kHalves, kNeighbours };

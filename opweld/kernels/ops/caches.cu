@@ -1,0 +1,141 @@
+// The kernels that put new tokens into a cache of keys and values.
+//
+// Each thread moves one vector or one element, so that a single token still fills several blocks.
+#include "append_kv.cuh"
+#include "opweld/packed.cuh"
+#include "opweld/scalars.cuh"
+#include "rotate_and_cache.cuh"
+#include "token_slots.cuh"
+
+using namespace opweld;
+
+// A thread's place among axes whose sizes, but for the outermost, are given innermost first.
+template <int kAxes>
+Vec<Index, kAxes + 1> place_among(const Size (&sizes)[kAxes]) {
+  Vec<Index, kAxes + 1> place;
+  Index rest = Index(blockIdx.x) * blockDim.x + threadIdx.x;
+#pragma unroll
+  for (int axis = 0; axis < kAxes; ++axis) {
+    place[kAxes - axis] = sizes[axis].remainder(rest);
+    rest = sizes[axis].quotient(rest);
+  }
+  place[0] = rest;
+  return place;
+}
+
+// The address of an element, from the strides of its tensor.
+template <class T, class Strides, class... Indices>
+T* at(T* data, const Strides& strides, Indices... indices) {
+  int axis = 0;
+  ((data += indices * strides[axis++].stride), ...);
+  return data;
+}
+
+// A head's keys and then its values are one row, of vectors of V::kVector elements.
+template <class V, class Arguments>
+void append_kv(const AppendKvParams<V>& p, const Arguments& a) {
+  const auto place = place_among({a.vectors, p.sizes.G, p.sizes.L});
+  const Index b = place[0];
+  if (b >= p.sizes.B.value) {
+    return;
+  }
+  Index slot = *at(p.positions.data, a.positions, b) + place[1];
+  Index page = b;
+  if (slot < place[1] || slot >= a.slots) {
+    return;
+  }
+  if constexpr (kPresent<typename V::block_table>) {
+    page = *at(p.block_table.data, a.block_table, b, p.sizes.M.quotient(slot));
+    slot = p.sizes.M.remainder(slot);
+    if (page < 0 || page >= p.sizes.P.value) {
+      return;
+    }
+  }
+  const auto move = [&](auto* cache, const auto& to, const auto* tokens, const auto& from,
+                        Index d) {
+    const auto* source = at(tokens, from, b, place[1], place[2], d);
+    store_aligned(at(cache, to, page, slot, place[2], d),
+                  load_aligned<V::kVector, Reuse::kOnce>(source));
+  };
+  if (const Index column = place[3] * V::kVector; column < p.sizes.D.value) {
+    move(p.key_cache_out.data, a.key_cache, p.key.data, a.key, column);
+  } else {
+    move(p.value_cache_out.data, a.value_cache, p.value.data, a.value, column - p.sizes.D.value);
+  }
+}
+
+// One thread for each token, and one for a sequence that has none.
+template <class V, class Arguments>
+void token_slots(const TokenSlotsParams<V>& p, const Arguments& a) {
+  const auto place = place_among({a.tokens});
+  const Index b = place[0];
+  const Index tokens = p.sizes.L.value;
+  if (b >= p.sizes.B.value) {
+    return;
+  }
+  Index first = 0;
+  Index count = tokens;
+  if constexpr (kPresent<typename V::seq_lens>) {
+    const Index given = *at(p.seq_lens.data, a.seq_lens, b);
+    first = kPresent<typename V::time_step> ? given : 0;
+    count = kPresent<typename V::time_step> ? tokens * (given != 0) : given;
+  } else if constexpr (kPresent<typename V::time_step>) {
+    first = *p.time_step.data;
+  }
+  const bool is_sound = first >= 0 && count >= 0 && count <= tokens && first + count <= p.slots;
+  if (place[1] < tokens) {
+    p.is_real.data[b * tokens + place[1]] = is_sound ? place[1] < count : not_a_number();
+  }
+  if (place[1] == 0) {
+    p.positions.data[b] = is_sound ? first : 0;
+    p.lengths.data[b] = is_sound ? first + count : -1;
+  }
+}
+
+template <class V, class Arguments>
+void rotate_and_cache(const RotateAndCacheParams<V>& p, const Arguments& a) {
+  using T = typename V::qkv::Element;
+  const auto place = place_among({p.sizes.D, p.sizes.N, p.sizes.L});
+  const Index b = place[0], token = place[1], head = place[2], column = place[3];
+  if (b >= p.sizes.B.value) {
+    return;
+  }
+  const Index heads = p.sizes.H.value, key_heads = p.key_heads, width = p.sizes.D.value;
+  const auto read = [&](Index d) {
+    return Accumulator<T>(load_scalar(at(p.qkv.data, a.qkv, b, token, head, d)));
+  };
+  auto value = read(column);
+  if constexpr (kPresent<typename V::rotary_embs>) {
+    if (p.rotary_emb_dims > 0 && head < heads + key_heads) {
+      // A column is paired with the one that is `gap` away, within a run of 2 * `gap`.
+      const bool is_second = a.gap.quotient(column) % 2;
+      const auto other = is_second ? read(column - a.gap.value) : -read(column + a.gap.value);
+      const auto table = [&](int which) {
+        return load_scalar(at(p.rotary_embs.data, a.rotary_embs, which, b, 0, token, column));
+      };
+      value = value * table(0) + other * table(1);
+    }
+  }
+  const Index tokens = p.sizes.L.value;
+  if (head < heads) {
+    store_scalar(p.query.data + ((b * tokens + token) * heads + head) * width + column, value);
+    return;
+  }
+  const int which = head >= heads + key_heads;
+  const Index own = head - heads - which * key_heads;
+  if constexpr (kPresent<typename V::kv>) {
+    const Index row = ((which * p.sizes.B.value + b) * key_heads + own) * tokens + token;
+    store_scalar(p.kv.data + row * width + column, value);
+  }
+  if constexpr (kPresent<typename V::cache_kv_out>) {
+    Index slot = token;
+    Index end = p.sizes.M.value;
+    if constexpr (kPresent<typename V::positions>) {
+      slot += *at(p.positions.data, a.positions, b);
+      end = min(end, Index(*at(p.lengths.data, a.lengths, b)));
+    }
+    if (slot >= token && slot < end) {
+      store_scalar(at(p.cache_kv_out.data, a.cache_kv, which, b, own, slot, column), value);
+    }
+  }
+}
