@@ -9,6 +9,9 @@ DRIVER_CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9
 CUDA_EXTRA := $(if $(DRIVER_CUDA),$(if $(filter 12,$(DRIVER_CUDA)),cuda12,cuda13))
 CUDA_SOURCES = $(shell find opweld examples tests \( -name '*.cu' -o -name '*.cuh' \) -not -path '*/generated/*' -not -path '*/build/*')
 
+# The packages are installed with no bytecode. Each test process would otherwise compile PyTorch anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test test-newest-jax lint bench
 
 run: $(VENV)/.runtime

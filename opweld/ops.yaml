@@ -25,6 +25,7 @@ ops:
     kernel: kernels.ops.softmax.forward
     reference: kernels.ops.softmax.reference
     backward: fused_scale_mask_softmax_grad
+    twin: kernels.ops.row_twins.softmax
 
   - op: fused_scale_mask_softmax_dropout
     doc: dropout(softmax(where(mask, x * scale, fill_value))), over the last axis.
@@ -52,6 +53,7 @@ ops:
     kernel: kernels.ops.softmax.forward
     reference: kernels.ops.softmax.dropout_reference
     backward: fused_scale_mask_softmax_dropout_grad
+    twin: kernels.ops.row_twins.softmax_dropout
 
   - op: fused_scale_tril_softmax_mask_scale
     doc: |
@@ -83,6 +85,7 @@ ops:
     kernel: kernels.ops.softmax.forward
     reference: kernels.ops.softmax.tril_reference
     backward: fused_scale_tril_softmax_mask_scale_grad
+    twin: kernels.ops.row_twins.tril_softmax
 
   - op: fused_dropout_act_bias
     doc: dropout(activation(x + bias)).
@@ -115,6 +118,7 @@ ops:
     kernel: kernels.ops.pointwise.forward
     reference: kernels.ops.pointwise.activation_reference
     backward: fused_dropout_act_bias_grad
+    twin: kernels.ops.row_twins.activation
 
   - op: fused_residual_dropout_bias
     doc: residual + dropout(x + bias).
@@ -141,6 +145,7 @@ ops:
     kernel: kernels.ops.pointwise.forward
     reference: kernels.ops.pointwise.residual_reference
     backward: fused_residual_dropout_bias_grad
+    twin: kernels.ops.row_twins.residual
 
   - op: fused_bias_dropout_residual_layer_norm
     doc: LayerNorm of residual + dropout(x + bias), over the last axis.
@@ -174,6 +179,7 @@ ops:
     kernel: kernels.ops.norm.forward
     reference: kernels.ops.norm.reference
     backward: fused_bias_dropout_residual_layer_norm_grad
+    twin: kernels.ops.row_twins.residual_layer_norm
 
   - op: skip_layernorm
     doc: |
@@ -215,6 +221,7 @@ ops:
     kernel: kernels.ops.norm.skip_forward
     reference: kernels.ops.norm.skip_reference
     backward: skip_layernorm_grad
+    twin: kernels.ops.row_twins.skip_layer_norm
 
   - op: fused_rms_norm
     doc: |
@@ -705,6 +712,7 @@ ops:
       out: [-2, -3, -1]
     flops: 2 * prod(B) * L * S * (D + Dv)
     backward: scaled_dot_product_attention_grad
+    twin: kernels.ops.attention_twins.dense
 
   - op: varlen_attention
     doc: |
@@ -775,6 +783,39 @@ ops:
     kernel: *attention_kernels
     reference: kernels.ops.attention.varlen_forward
     backward: varlen_attention_grad
+    twin: kernels.ops.attention_twins.packed
+
+  - op: attention_keep_mask
+    doc: |
+      Which weights attention's dropout keeps, for some of its queries.
+
+      The same random state gives the same mask as in attention, whose twins call this.
+    args:
+      heads: int32[N]
+      rows: int32[N]
+      first_keys: int32[N]
+      queries: int
+      keys: int
+      dropout_p: float = 0.5
+    output:
+      keep: bool[N, keys]
+    describe:
+      heads: Each query's head, counted through the leading axes and then the packed sequences.
+      rows: Its place in its sequence.
+      first_keys: The column where that sequence's keys start. Nothing before it is kept.
+      queries: How many the whole call has in each head.
+    require:
+      - 0 <= dropout_p <= 1
+      - 0 <= queries < 2147483648
+      - 0 <= keys < 2147483648
+    values:
+      heads: 0 <= heads < 1000
+      rows: 0 <= rows < queries
+      first_keys: 0 <= first_keys <= keys
+    typical: {N: 16384, queries: 4096, keys: 4096}
+    random: dropout_p > 0
+    kernel: kernels.ops.keep_mask.plan
+    reference: kernels.ops.keep_mask.reference
 
   - op: fc
     doc: |

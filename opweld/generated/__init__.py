@@ -3,4 +3,4 @@
 
 from opweld.runtime.abi import require_abi
 
-require_abi(4, __file__, digest="e5779034bab057422324c438e92f01a9")
+require_abi(4, __file__, digest="8a6ab8cd0dd8a74f1ebb08e3f366b331")

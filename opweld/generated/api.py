@@ -18,6 +18,7 @@ from . import ops as _ops
 __all__ = [
     "adaptive_layer_norm",
     "append_kv",
+    "attention_keep_mask",
     "cross_entropy",
     "cross_entropy_rows",
     "decoder_attention",
@@ -1010,6 +1011,47 @@ def varlen_attention(
             deterministic,
             backend,
         ),
+        generator,
+    )
+
+
+@_binds(_ops.attention_keep_mask)
+def attention_keep_mask(
+    heads: Array,
+    rows: Array,
+    first_keys: Array,
+    queries: int,
+    keys: int,
+    dropout_p: float = 0.5,
+    *,
+    generator: GeneratorLike | None = None,
+) -> Array:
+    """Which weights attention's dropout keeps, for some of its queries.
+
+    The same random state gives the same mask as in attention, whose twins call this.
+
+    Args:
+        heads: int32[N], each element has 0 <= heads < 1000. Each query's head, counted
+            through the leading axes and then the packed sequences.
+        rows: int32[N], each element has 0 <= rows < queries. Its place in its sequence.
+        first_keys: int32[N], each element has 0 <= first_keys <= keys. The column where that
+            sequence's keys start. Nothing before it is kept.
+        queries: int. How many the whole call has in each head.
+        keys: int.
+        dropout_p: float = 0.5.
+        generator: The source of randomness. By default, the framework's own.
+
+    Returns:
+        keep: bool[N, keys].
+
+    Where:
+        0 <= dropout_p <= 1
+        0 <= queries < 2147483648
+        0 <= keys < 2147483648
+    """
+    return _ops.attention_keep_mask.call(
+        (heads, rows, first_keys),
+        (queries, keys, dropout_p),
         generator,
     )
 

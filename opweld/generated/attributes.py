@@ -621,6 +621,21 @@ def varlen_attention(
     ), _draws
 
 
+def attention_keep_mask(queries: Any, keys: Any, dropout_p: Any) -> tuple[tuple[Any, ...], bool]:
+    queries = _cast.to_int("attention_keep_mask", "queries", queries)
+    keys = _cast.to_int("attention_keep_mask", "keys", keys)
+    if dropout_p.__class__ is not _float:
+        dropout_p = _cast.to_float("attention_keep_mask", "dropout_p", dropout_p)
+    if not (0 <= dropout_p <= 1):
+        raise _rules.unmet("attention_keep_mask", "0 <= dropout_p <= 1", dropout_p=dropout_p)
+    if not (0 <= queries < 2147483648):
+        raise _rules.unmet("attention_keep_mask", "0 <= queries < 2147483648", queries=queries)
+    if not (0 <= keys < 2147483648):
+        raise _rules.unmet("attention_keep_mask", "0 <= keys < 2147483648", keys=keys)
+    _draws = dropout_p > 0
+    return (queries, keys, dropout_p), _draws
+
+
 def fc(in_num_col_dims: Any, activation_type: Any) -> tuple[tuple[Any, ...], bool]:
     in_num_col_dims = _cast.to_int("fc", "in_num_col_dims", in_num_col_dims)
     if activation_type.__class__ is not _str or activation_type not in ("none", "relu", "gelu", "gelu_tanh", "silu"):  # noqa: E501

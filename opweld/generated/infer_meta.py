@@ -25,6 +25,7 @@ __all__ = [
     "adaptive_layer_norm",
     "adaptive_layer_norm_grad",
     "append_kv",
+    "attention_keep_mask",
     "cross_entropy",
     "cross_entropy_rows",
     "cross_entropy_rows_grad",
@@ -1550,6 +1551,35 @@ def varlen_attention_grad(
             value_grad=value,
             sinks_grad=sinks,
         )
+
+
+def attention_keep_mask(
+    heads: Meta,
+    rows: Meta,
+    first_keys: Meta,
+    queries: int,
+    keys: int,
+    dropout_p: float = 0.5,
+    *,
+    generator: GeneratorLike | None = None,
+) -> _outputs.AttentionKeepMaskOutputs[Meta]:
+    """The outputs of `attention_keep_mask`."""
+    _values, _ = _attributes.attention_keep_mask(queries, keys, dropout_p)
+    keys = _values[1]
+    with _rules.Checker(
+        "attention_keep_mask",
+        heads=heads,
+        rows=rows,
+        first_keys=first_keys,
+    ) as _check:
+        _check.dtype("heads", heads, "int32")
+        _check.dtype("rows", rows, "int32")
+        _check.dtype("first_keys", first_keys, "int32")
+        _check.rank("heads", heads, "[N]", exactly=1)
+        N = _check.bind("N", heads.shape[0], "heads", heads)
+        _check.shape("rows", rows, "[N]", (N,))
+        _check.shape("first_keys", first_keys, "[N]", (N,))
+        return _outputs.AttentionKeepMaskOutputs(keep=_check.output("keep", (N, keys), "bool"))
 
 
 def fc(

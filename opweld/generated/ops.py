@@ -63,6 +63,7 @@ fused_scale_mask_softmax = Op(
     struct=_params.fused_scale_mask_softmax,
     kernel="kernels.ops.softmax.forward",
     reference="kernels.ops.softmax.reference",
+    twin="kernels.ops.row_twins.softmax",
     gradient=Gradient(
         op=fused_scale_mask_softmax_grad,
         saves=("mask", "y"),
@@ -143,6 +144,7 @@ fused_scale_mask_softmax_dropout = Op(
     struct=_params.fused_scale_mask_softmax_dropout,
     kernel="kernels.ops.softmax.forward",
     reference="kernels.ops.softmax.dropout_reference",
+    twin="kernels.ops.row_twins.softmax_dropout",
     gradient=Gradient(
         op=fused_scale_mask_softmax_dropout_grad,
         saves=("mask", "softmax_y"),
@@ -222,6 +224,7 @@ fused_scale_tril_softmax_mask_scale = Op(
     struct=_params.fused_scale_tril_softmax_mask_scale,
     kernel="kernels.ops.softmax.forward",
     reference="kernels.ops.softmax.tril_reference",
+    twin="kernels.ops.row_twins.tril_softmax",
     gradient=Gradient(
         op=fused_scale_tril_softmax_mask_scale_grad,
         saves=("softmax_y",),
@@ -300,6 +303,7 @@ fused_dropout_act_bias = Op(
     struct=_params.fused_dropout_act_bias,
     kernel="kernels.ops.pointwise.forward",
     reference="kernels.ops.pointwise.activation_reference",
+    twin="kernels.ops.row_twins.activation",
     gradient=Gradient(
         op=fused_dropout_act_bias_grad,
         saves=("x", "bias"),
@@ -386,6 +390,7 @@ fused_residual_dropout_bias = Op(
     struct=_params.fused_residual_dropout_bias,
     kernel="kernels.ops.pointwise.forward",
     reference="kernels.ops.pointwise.residual_reference",
+    twin="kernels.ops.row_twins.residual",
     gradient=Gradient(
         op=fused_residual_dropout_bias_grad,
         saves=(),
@@ -508,6 +513,7 @@ fused_bias_dropout_residual_layer_norm = Op(
     struct=_params.fused_bias_dropout_residual_layer_norm,
     kernel="kernels.ops.norm.forward",
     reference="kernels.ops.norm.reference",
+    twin="kernels.ops.row_twins.residual_layer_norm",
     gradient=Gradient(
         op=fused_bias_dropout_residual_layer_norm_grad,
         saves=("normalized", "inv_std", "ln_scale"),
@@ -611,6 +617,7 @@ skip_layernorm = Op(
     struct=_params.skip_layernorm,
     kernel="kernels.ops.norm.skip_forward",
     reference="kernels.ops.norm.skip_reference",
+    twin="kernels.ops.row_twins.skip_layer_norm",
     gradient=Gradient(
         op=skip_layernorm_grad,
         saves=("normalized", "x", "mean", "inv_std", "scale"),
@@ -672,6 +679,7 @@ fused_rms_norm_grad = Op(
     struct=_params.fused_rms_norm_grad,
     kernel="generated.compute.fused_rms_norm.backward",
     reference="generated.compute.fused_rms_norm.reference_grad",
+    is_formula=True,
     gradient_of={
         "x_grad": ("x", "residual"),
         "weight_grad": ("weight",),
@@ -701,6 +709,7 @@ fused_rms_norm = Op(
     struct=_params.fused_rms_norm,
     kernel="generated.compute.fused_rms_norm.forward",
     reference="generated.compute.fused_rms_norm.reference",
+    is_formula=True,
     gradient=Gradient(
         op=fused_rms_norm_grad,
         saves=("x", "weight", "residual"),
@@ -749,6 +758,7 @@ rms_norm_quantize = Op(
     struct=_params.rms_norm_quantize,
     kernel="generated.compute.rms_norm_quantize.forward",
     reference="generated.compute.rms_norm_quantize.reference",
+    is_formula=True,
 )
 
 adaptive_layer_norm_grad = Op(
@@ -802,6 +812,7 @@ adaptive_layer_norm_grad = Op(
     struct=_params.adaptive_layer_norm_grad,
     kernel="generated.compute.adaptive_layer_norm.backward",
     reference="generated.compute.adaptive_layer_norm.reference_grad",
+    is_formula=True,
     gradient_of={"x_grad": ("x",), "scale_grad": ("scale",), "shift_grad": ("shift",)},
 )
 
@@ -824,6 +835,7 @@ adaptive_layer_norm = Op(
     struct=_params.adaptive_layer_norm,
     kernel="generated.compute.adaptive_layer_norm.forward",
     reference="generated.compute.adaptive_layer_norm.reference",
+    is_formula=True,
     gradient=Gradient(
         op=adaptive_layer_norm_grad,
         saves=("x", "scale", "row_sum", "row_sum_2"),
@@ -870,6 +882,7 @@ fused_swiglu_grad = Op(
     struct=_params.fused_swiglu_grad,
     kernel="generated.compute.fused_swiglu.backward",
     reference="generated.compute.fused_swiglu.reference_grad",
+    is_formula=True,
     gradient_of={"gate_grad": ("gate",), "up_grad": ("up",)},
 )
 
@@ -887,6 +900,7 @@ fused_swiglu = Op(
     struct=_params.fused_swiglu,
     kernel="generated.compute.fused_swiglu.forward",
     reference="generated.compute.fused_swiglu.reference",
+    is_formula=True,
     gradient=Gradient(
         op=fused_swiglu_grad,
         saves=("gate", "up"),
@@ -935,6 +949,7 @@ fused_geglu_grad = Op(
     struct=_params.fused_geglu_grad,
     kernel="generated.compute.fused_geglu.backward",
     reference="generated.compute.fused_geglu.reference_grad",
+    is_formula=True,
     gradient_of={"gate_grad": ("gate",), "up_grad": ("up",)},
 )
 
@@ -954,6 +969,7 @@ fused_geglu = Op(
     struct=_params.fused_geglu,
     kernel="generated.compute.fused_geglu.forward",
     reference="generated.compute.fused_geglu.reference",
+    is_formula=True,
     gradient=Gradient(
         op=fused_geglu_grad,
         saves=("gate", "up"),
@@ -1001,6 +1017,7 @@ glu_with_gradients = Op(
     struct=_params.glu_with_gradients,
     kernel="generated.compute.glu_with_gradients.forward",
     reference="generated.compute.glu_with_gradients.reference",
+    is_formula=True,
 )
 
 fused_glu_grad = Op(
@@ -1034,6 +1051,7 @@ fused_glu_grad = Op(
     struct=_params.fused_glu_grad,
     kernel="generated.compute.fused_glu.backward",
     reference="generated.compute.fused_glu.reference_grad",
+    is_formula=True,
     gradient_of={"x_grad": ("x",), "bias_grad": ("bias",)},
 )
 
@@ -1054,6 +1072,7 @@ fused_glu = Op(
     struct=_params.fused_glu,
     kernel="generated.compute.fused_glu.forward",
     reference="generated.compute.fused_glu.reference",
+    is_formula=True,
     gradient=Gradient(
         op=fused_glu_grad,
         saves=("x", "bias"),
@@ -1117,6 +1136,7 @@ rotary_embedding_grad = Op(
     struct=_params.rotary_embedding_grad,
     kernel="generated.compute.rotary_embedding.backward",
     reference="generated.compute.rotary_embedding.reference_grad",
+    is_formula=True,
     gradient_of={"x_grad": ("x",), "cos_grad": ("cos",), "sin_grad": ("sin",)},
 )
 
@@ -1140,6 +1160,7 @@ rotary_embedding = Op(
     struct=_params.rotary_embedding,
     kernel="generated.compute.rotary_embedding.forward",
     reference="generated.compute.rotary_embedding.reference",
+    is_formula=True,
     gradient=Gradient(
         op=rotary_embedding_grad,
         saves=("x", "cos", "sin"),
@@ -1168,6 +1189,7 @@ rotary_tables = Op(
     struct=_params.rotary_tables,
     kernel="generated.compute.rotary_tables.forward",
     reference="generated.compute.rotary_tables.reference",
+    is_formula=True,
 )
 
 fused_rotary_position_embedding = Composite(
@@ -1253,6 +1275,7 @@ cross_entropy_rows_grad = Op(
     struct=_params.cross_entropy_rows_grad,
     kernel="generated.compute.cross_entropy_rows.backward",
     reference="generated.compute.cross_entropy_rows.reference_grad",
+    is_formula=True,
     gradient_of={"logits_grad": ("logits",)},
 )
 
@@ -1282,6 +1305,7 @@ cross_entropy_rows = Op(
     struct=_params.cross_entropy_rows,
     kernel="generated.compute.cross_entropy_rows.forward",
     reference="generated.compute.cross_entropy_rows.reference",
+    is_formula=True,
     gradient=Gradient(
         op=cross_entropy_rows_grad,
         saves=("logits", "target", "row_max", "exp_sum"),
@@ -1307,6 +1331,7 @@ reduce_losses_grad = Op(
     struct=_params.reduce_losses_grad,
     kernel="generated.compute.reduce_losses.backward",
     reference="generated.compute.reduce_losses.reference_grad",
+    is_formula=True,
     gradient_of={"losses_grad": ("losses",)},
 )
 
@@ -1326,6 +1351,7 @@ reduce_losses = Op(
     struct=_params.reduce_losses,
     kernel="generated.compute.reduce_losses.forward",
     reference="generated.compute.reduce_losses.reference",
+    is_formula=True,
     gradient=Gradient(
         op=reduce_losses_grad,
         saves=("target",),
@@ -1424,6 +1450,7 @@ fused_dropout_add_grad = Op(
     struct=_params.fused_dropout_add_grad,
     kernel="generated.compute.fused_dropout_add.backward",
     reference="generated.compute.fused_dropout_add.reference_grad",
+    is_formula=True,
     gradient_of={"x_grad": ("x",)},
 )
 
@@ -1447,6 +1474,7 @@ fused_dropout_add = Op(
     struct=_params.fused_dropout_add,
     kernel="generated.compute.fused_dropout_add.forward",
     reference="generated.compute.fused_dropout_add.reference",
+    is_formula=True,
     gradient=Gradient(
         op=fused_dropout_add_grad,
         saves=(),
@@ -1625,6 +1653,7 @@ scaled_dot_product_attention = Op(
         "math": "kernels.ops.attention.plan",
     },
     reference="kernels.ops.attention.forward",
+    twin="kernels.ops.attention_twins.dense",
     flops=lambda B=None, D=None, Dv=None, L=None, S=None, **_: 2 * _rules.prod(B) * L * S * (D + Dv),  # noqa: E501
     gradient=Gradient(
         op=scaled_dot_product_attention_grad,
@@ -1802,6 +1831,7 @@ varlen_attention = Op(
         "math": "kernels.ops.attention.plan",
     },
     reference="kernels.ops.attention.varlen_forward",
+    twin="kernels.ops.attention_twins.packed",
     gradient=Gradient(
         op=varlen_attention_grad,
         saves=(
@@ -1822,6 +1852,27 @@ varlen_attention = Op(
             "sinks": ("sinks_grad",),
         },
     ),
+)
+
+attention_keep_mask = Op(
+    name="attention_keep_mask",
+    library="opweld",
+    package=__package__,
+    inputs={"heads": DType("int32"), "rows": DType("int32"), "first_keys": DType("int32")},
+    attributes={
+        "queries": AttributeType("int"),
+        "keys": AttributeType("int"),
+        "dropout_p": AttributeType("float"),
+    },
+    structural=("queries", "keys"),
+    outputs=_outputs.AttentionKeepMaskOutputs,
+    shapes={"heads": ("N",), "rows": ("N",), "first_keys": ("N",), "keep": ("N", "keys")},
+    random=True,
+    check_attributes=_attributes.attention_keep_mask,
+    infer_meta=_infer_meta.attention_keep_mask,
+    struct=_params.attention_keep_mask,
+    kernel="kernels.ops.keep_mask.plan",
+    reference="kernels.ops.keep_mask.reference",
 )
 
 fc = Composite(
@@ -2230,6 +2281,7 @@ decoder_norm = Op(
     struct=_params.decoder_norm,
     kernel="generated.compute.decoder_norm.forward",
     reference="generated.compute.decoder_norm.reference",
+    is_formula=True,
 )
 
 fused_multi_transformer = ListOp(
@@ -2373,4 +2425,5 @@ fused_adamw = ListOp(
     struct=_params.fused_adamw,
     kernel="generated.compute.fused_adamw.forward",
     reference="generated.compute.fused_adamw.reference",
+    is_formula=True,
 )

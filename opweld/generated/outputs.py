@@ -232,6 +232,10 @@ class VarlenAttentionGradOutputs(NamedTuple, Generic[Value]):
     sinks_grad: Value | None
 
 
+class AttentionKeepMaskOutputs(NamedTuple, Generic[Value]):
+    keep: Value
+
+
 class FcOutputs(NamedTuple, Generic[Value]):
     out: Value
 

@@ -855,6 +855,25 @@ varlen_attention = Struct(
     include=_INCLUDE,
 )
 
+attention_keep_mask = Struct(
+    name="AttentionKeepMaskParams",
+    header="attention_keep_mask.cuh",
+    members=(
+        Member("heads", "heads", "input"),
+        Member("rows", "rows", "input"),
+        Member("first_keys", "first_keys", "input"),
+        Member("keep", "keep", "output"),
+        Member("queries", "queries", "int"),
+        Member("keys", "keys", "int"),
+        Member("dropout_p", "dropout_p", "float"),
+        Member("N", "N", "size"),
+        Member("rng", "rng", "rng"),
+        Member("frame", "frame", "frame"),
+    ),
+    constants=(),
+    include=_INCLUDE,
+)
+
 append_kv = Struct(
     name="AppendKvParams",
     header="append_kv.cuh",

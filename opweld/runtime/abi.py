@@ -81,6 +81,10 @@ def capacity_for(length: int) -> int:
     return max(16, 1 << (length - 1).bit_length())
 
 
+IMPORTED_DIGESTS: dict[Path, str] = {}
+"""For each library's folder, the checksum of the YAML that its running code came from."""
+
+
 def require_abi(version: int, file: str, digest: str = "") -> None:
     """Refuse generated code that this opweld cannot run, or whose declarations have changed."""
     library = Path(file).parent.parent
@@ -89,6 +93,7 @@ def require_abi(version: int, file: str, digest: str = "") -> None:
     elif declarations_digest(library) not in (digest, None):
         why = "is out of date: its YAML has changed"
     else:
+        IMPORTED_DIGESTS[library] = digest
         return
     raise ImportError(
         f'the code in {library / "generated"} {why}. Regenerate it: opweld gen "{library}"'

@@ -126,6 +126,6 @@ class Composite(Op):
 def replay_saving(
     graph: TracedCall, framework: Framework, arguments: Sequence[Any], needs: int
 ) -> tuple[list[Tensor], Tensors, Pullback]:
-    program, parameters = graph
+    program, parameters, _ = graph
     outputs, saved, notes = program.saving(needs)(framework, parameters, arguments)
     return outputs, saved, SavedReplay(program, parameters, needs, notes)

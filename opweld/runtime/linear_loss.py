@@ -77,6 +77,19 @@ class LinearLoss(NamedTuple):
         _, (losses,) = arrays.scan_rows(step, [], [x, *others], self.chunk_size(x, weight))
         return self._reduced(arrays, losses)
 
+    def smooth(self, arrays: Primitives, tensors: Tensors) -> Tensor:
+        """`value`, for the framework to differentiate. It makes each chunk's logits again."""
+        x, weight, bias, *others = tensors
+
+        def losses(_: None, part: Tensor, weight: Tensor, bias: Tensor, *others: Tensor) -> Tensors:
+            return [self.losses([arrays.linear(part, weight.T, bias, "none"), *others])]
+
+        def step(totals: Tensors, rows: Tensors) -> tuple[Tensors, Tensors]:
+            return totals, arrays.recomputed(losses, [rows[0], weight, bias, *rows[1:]], None)
+
+        _, (found,) = arrays.scan_rows(step, [], [x, *others], self.chunk_size(x, weight))
+        return self._reduced(arrays, found)
+
     def forward(
         self, arrays: Primitives, tensors: Tensors, needs: Mask, differentiate: Differentiate
     ) -> tuple[Tensor, Tensors]:
@@ -147,18 +160,24 @@ class SavedLoss:
 
     loss: LinearLoss
     dtypes: Tensors
+    places: tuple[int | None, ...]
+    """For each saved tensor, which input it is, or None for a gradient."""
 
     @classmethod
     def forward(
         cls, loss: LinearLoss, framework: Framework, tensors: Tensors, needs: Mask
     ) -> tuple[Tensor, Tensors, SavedLoss]:
-        call = cls(loss, dtypes_of(tensors))
-        return *loss.forward(framework.primitives, tensors, needs, call._on(framework)), call
+        inputs, gradients = tuple(range(len(tensors))), (None,) * len(tensors) * loss.summed
+        keeps_inputs = framework.differentiates_again or not loss.summed
+        call = cls(loss, dtypes_of(tensors), inputs * keeps_inputs + gradients)
+        value, saved = loss.forward(framework.primitives, tensors, needs, call._on(framework))
+        return value, [*tensors] * keeps_inputs + [*saved] * loss.summed, call
 
     def backward(
         self, framework: Framework, saved: Tensors, cotangent: Tensor, needs: Mask
     ) -> Tensors:
         arrays, differentiate = framework.primitives, self._on(framework)
+        saved = saved[-len(self.dtypes) :]
         return self.loss.backward(arrays, saved, self.dtypes, cotangent, needs, differentiate)
 
     def _on(self, framework: Framework) -> Differentiate:

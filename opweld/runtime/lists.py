@@ -113,7 +113,7 @@ class ListOp(Op):
         op.wiring = _ListWiring(op, op.gradient) if op.gradient else None
         return op
 
-    def twin(self, op: Op) -> Op:
+    def pure_of(self, op: Op) -> Op:
         """The `pure` of one of its unrolled ops."""
         assert op.unrolled is not None and isinstance(self.pure, ListOp)
         return self.pure.unroll(*op.unrolled[1:])
@@ -153,7 +153,7 @@ class _ListWiring(Wiring):
             )
             return saving.gather((*filled, *operands[len(names) :]))
 
-        return saving._replace(gather=gather)
+        return saving._replace(gather=gather, outputs=outputs)
 
     def _routes(self, needs: Mask) -> tuple[Mask, Callable[[Sequence[Any], Sequence[Any]], Any]]:
         wanted, route = super()._routes(needs)

@@ -81,7 +81,7 @@ class Op(OpSpec):
         """The op that gives its results as new arrays, and writes to no input."""
         if not self.writes:
             return self
-        return self.declared.twin(self) if self.unrolled else replace(self, writer=self)
+        return self.declared.pure_of(self) if self.unrolled else replace(self, writer=self)
 
     def flatten(self, tensors: Tensors, attributes: Attributes) -> tuple[Op, Tensors]:
         """The op that takes these inputs one by one, and the inputs in that form."""

@@ -128,6 +128,8 @@ class Framework:
 
     # Writing in place
 
+    differentiates_again = False
+    """Its autograd may ask an eager node for a gradient that can be differentiated."""
     is_mutable = True
     """Otherwise an output that is declared in place is a new array."""
 
@@ -314,6 +316,20 @@ class Primitives:
     def scaled(self, x: Tensor, factor: Tensor, dtype: Any) -> Tensor:
         """x times an array with no axes, or times 1 for None, in the framework's `dtype`."""
         raise NotImplementedError
+
+    # What the twins of the built-in ops run on.
+
+    namespace: Any = np
+    """The module that has the functions of these arrays."""
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        return a @ b
+
+    def recomputed(
+        self, function: Callable[..., Tensors], arrays: Tensors, state: State
+    ) -> Tensors:
+        """`function(state, *arrays)`. A derivative runs it again, and keeps only the arrays."""
+        return function(state, *arrays)
 
     # Groups. None of these is given None, and only `check_group` one that it would refuse.
 

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from importlib import import_module
 from operator import itemgetter
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from .abi import Struct
-from .bodies import by_name
+from .bodies import by_name, resolve
 from .meta import Meta
 from .straight_line import define, listed
 from .unrolling import Unrolled, declared_name, grad_name
@@ -102,6 +103,9 @@ class OpSpec:
     reference: str = ""
     body: str = ""
     """A composite's function, which takes the place of the three above and of a gradient."""
+    is_formula: bool = False
+    twin: str = ""
+    """The name of an op, or the path of a function, that gives its higher derivatives."""
     shape_only: Mapping[str, str | None] = field(default_factory=dict)
     """Inputs whose data is not read, each to the input whose absence makes it read after all."""
     gradient_of: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
@@ -127,6 +131,8 @@ class OpSpec:
         self.integers = self.positions(lambda _, type: type == AttributeType("int"))
         """The attributes that may change from call to call as sizes do."""
         self.groups = self.positions(lambda _, type: type.kind == "group")
+        self.is_smooth = bool(self.gradient and (self.is_formula or self.twin))
+        """It has forward-mode and higher derivatives."""
         self.wiring = Wiring(self, self.gradient) if self.gradient else None
 
     def __repr__(self) -> str:
@@ -140,6 +146,12 @@ class OpSpec:
     @property
     def generated_folder(self) -> Path:
         return Path(import_module(self.package or "").__path__[0])
+
+    @cached_property
+    def twin_takes_saved(self) -> bool:
+        function = "." in self.twin and resolve(self.name, self.package, self.twin)
+        names = inspect.signature(function).parameters.keys() if function else set[str]()
+        return "saved" in names - {*self.declared.inputs, *self.attributes}
 
     def positions(self, test: Callable[[str, AttributeType], bool]) -> list[int]:
         """Those of the attributes that pass the test."""
@@ -204,6 +216,12 @@ class Saving(NamedTuple):
     """None, and a `Meta` for each input that the gradient needs only the shape of."""
     gather: Callable[[tuple[Any, ...]], tuple[Any, ...]]
     """From `(*cotangents, *saved, *metas)` to the gradient op's inputs."""
+    lent: tuple[int, ...] = ()
+    """The positions of the inputs that have those `metas`."""
+    has_inputs: bool = True
+    """The gradient is a function of the saved inputs alone, and can be differentiated by those."""
+    outputs: Sequence[Meta | None] = ()
+    """Of an op with lists."""
 
 
 NOTHING_SAVED = Saving((), selector(()), (), selector(()))
@@ -226,6 +244,10 @@ class Wiring:
         operands = [*map(known.get, grad_op.inputs)]
         saved = [name for name in grad_op.inputs if name in known and grad_op.reads(name, operands)]
         lent = [name for name in grad_op.inputs if name in known and name not in saved]
+        is_derived = self._op.is_formula and grad_op.is_formula
+        has_inputs = is_derived or not lent or self._op.inputs.keys() >= {*saved}
+        if not has_inputs and self._op.twin and not self._op.twin_takes_saved:
+            saved, has_inputs = saved + lent, True
         order = [*self._cotangents, *saved, None, *lent]
         places = {name: i for i, name in enumerate(order)}
         positions = tuple(map(names.index, saved))
@@ -234,6 +256,8 @@ class Wiring:
             selector(positions),
             (None, *(Meta(known[name].shape, known[name].dtype) for name in lent)),
             selector(tuple(places.get(name, places[None]) for name in grad_op.inputs)),
+            tuple(map(names.index, lent)),
+            has_inputs,
         )
 
     def _routes(self, needs: Mask) -> tuple[Mask, Callable[[Sequence[Any], Sequence[Any]], Any]]:

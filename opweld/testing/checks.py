@@ -15,10 +15,11 @@ from . import emulation
 from .case_specs import CaseSpec
 from .cases import Case
 from .composites import CompositeCase, case_of
-from .coverage import choices_of, untried
+from .coverage import choices_of, is_empty, untried
 from .dry_run import dry_run_body
 from .faults import Fault, shown
 from .gradients import check_gradients
+from .higher_order import check_higher_order
 from .independence import check_independence
 from .kernel_checks import Outcome, assemble, check_kernels, combined, compile_ahead
 from .libraries import Subject
@@ -35,6 +36,7 @@ _SECONDS_PER_CALL = 0.4
 def check_case(case: Case, kernels: Kernels) -> Result:
     with np.errstate(all="ignore"):
         confirmed = tuple(sorted(_check_references(case)))
+        check_higher_order(case)
         reached, not_run, plans = check_kernels(case, kernels)
     if reached == "emulated":
         assemble(plans)
@@ -49,6 +51,10 @@ def check_subject(subject: Subject, calls: int, seed: int, kernels: Kernels) -> 
     for spec in specs:  # The references come first: they need no compiling.
         confirmed |= _shrinking(spec, _check_references)
         needed.update(_case(spec).needs)
+    # Each set of inputs that a formula is given has its own tangents, which are slow to make.
+    fullest = min(specs, key=lambda spec: (is_empty(spec), len(spec.absent)))
+    for spec in specs if subject.op.twin else [fullest]:
+        _shrinking(spec, check_higher_order)
     if unknown := sorted(needed - confirmed):
         raise Fault(
             "gradient",

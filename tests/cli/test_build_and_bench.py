@@ -115,7 +115,11 @@ def test_default_calls_suit_every_shipped_op():
     specs = Selection().specs(subjects, every_dtype=False)
     firsts = {spec.subject.op.name: next(iter(spec.metas.values())) for spec in specs}
     narrow = {"reduce_losses": 2**24, "rotary_tables": 2**14, "paged_attention": 2**16}
-    narrow |= {"decoder_attention": 2**15, "fused_multi_transformer": 2**15}
+    narrow |= {
+        "attention_keep_mask": 2**14,
+        "decoder_attention": 2**15,
+        "fused_multi_transformer": 2**15,
+    }
     assert {name: math.prod(meta.shape) for name, meta in firsts.items()} == {
         subject.op.name: narrow.get(subject.op.name, 2**26) for subject in subjects
     }

@@ -239,23 +239,6 @@ def test_nothing_is_saved_when_no_gradient_is_needed(torch_backend, case):
     assert len(full_size) == counts.get(case.name, 1)
 
 
-@every_op
-def test_derivatives_that_are_not_supported_raise(torch_backend, case):
-    tensors = torch_backend.arrays(case.arguments((3, 5, 8)))
-    x = tensors[case.full[0]]
-    with (
-        torch.autograd.forward_ad.dual_level(),
-        pytest.raises(NotImplementedError, match="forward-mode"),
-    ):
-        case.op(**tensors | {case.full[0]: torch.autograd.forward_ad.make_dual(x, x)})
-    x.requires_grad_()
-    (grad,) = torch.autograd.grad(
-        (as_tuple(case.op(**tensors))[0] ** 3).sum(), x, create_graph=True
-    )
-    with pytest.raises(NotImplementedError, match="second derivatives"):
-        torch.autograd.grad(grad.sum(), x)
-
-
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_an_output_can_be_changed_in_place(torch_backend, dtype):
     x = torch_backend.array(np.ones((2, 8), dtype)).requires_grad_()

@@ -4,9 +4,16 @@ import math
 
 import numpy as np
 
-ROW_OPS = ("append_kv", "decoder_norm", "fused_adamw", "rotate_and_cache", "token_slots")
+ROW_OPS = (
+    "append_kv",
+    "attention_keep_mask",
+    "decoder_norm",
+    "fused_adamw",
+    "rotate_and_cache",
+    "token_slots",
+)
 OPS = (*ROW_OPS, "decoder_attention", "fused_multi_transformer", "paged_attention")
-"""None has a gradient. Their tests are in kernels/ops/decoding."""
+"""None has a gradient. They have tests of their own."""
 
 
 def layers(count=2, width=16, heads=4, groups=-1, size=8, hidden=24, gated=False, dtype="float32"):

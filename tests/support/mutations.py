@@ -119,7 +119,9 @@ def _exercise_library(library, original):
 def generated(library):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "generated", "compute").mkdir(parents=True)
-        for name, source in render.render(library, Path()).items():
+        entries = "".join(map(describe.declaration, library.ops))
+        Path(folder, "ops.yaml").write_text(HEADER + entries, "utf-8")
+        for name, source in render.render(library, Path(folder)).items():
             if name.endswith(".py"):
                 Path(folder, "generated", name).write_text(source, "utf-8")
         with imported(Path(folder)) as modules:

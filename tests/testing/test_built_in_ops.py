@@ -13,7 +13,7 @@ each_op = pytest.mark.parametrize("op", opweld.testing.op_names(opweld))
 
 @each_op
 def test_references(op):
-    result = opweld.testing.check_op(opweld, op, kernels=False)
+    result = opweld.testing.check_op(opweld, op, calls=8, kernels=False)
     assert bool(result.gradients) == (op not in (*WITHOUT_GRADIENT, *decoding.OPS))
 
 

@@ -15,7 +15,9 @@ def compare_bodies(old: Op, new: Op, renamed: Mapping[str, str]) -> Iterator[Cha
     yield from compare_kernels(old, new)
     yield from compare_layouts(old, new)
     if old.composite and not new.composite:
-        yield breaking("it is no longer a composite, so forward-mode and second derivatives raise")
+        yield breaking("it is no longer a composite, so its `torch.ops` entry has only a gradient")
+    elif _is_smooth(old) and not _is_smooth(new):
+        yield breaking("it has no formula or `twin` now, so second derivatives raise")
     elif new.composite and not (old.composite or old.gradient):
         yield breaking("it is now a composite, whose results may have any strides")
     if old.infer_meta != new.infer_meta:
@@ -44,6 +46,10 @@ def compare_bodies(old: Op, new: Op, renamed: Mapping[str, str]) -> Iterator[Cha
                 yield breaking(f"an absent `{name}` read as {was} and reads as {now}")
 
 
+def _is_smooth(op: Op) -> bool:
+    return bool(op.composite or op.twin or (op.formula and op.gradient))
+
+
 def compare_layouts(old: Op, new: Op) -> Iterator[Change]:
     """A caller may `view` a result, or pass on its address."""
     layouts = {output.name: output.layout for output in new.outputs}
@@ -55,7 +61,7 @@ def compare_layouts(old: Op, new: Op) -> Iterator[Change]:
 def compare_kernels(old: Op, new: Op) -> Iterator[Change]:
     if (old.kernel or old.composite) and not (new.kernel or new.composite):
         yield breaking("`kernel` is removed, so a call on a GPU raises")
-    for key in ("kernel", "reference", "composite"):
+    for key in ("kernel", "reference", "composite", "twin"):
         if (now := getattr(new, key)) and now != getattr(old, key):
             spelt = now if isinstance(now, str) else ", ".join(map(": ".join, now))
             yield compatible(f"`{key}` is now `{spelt}`")

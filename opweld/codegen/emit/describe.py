@@ -52,6 +52,8 @@ def _forward_entry(op: Op) -> dict[str, Any]:
         "values": {tensor.name: tensor.values.text for tensor in op.inputs if tensor.values},
         "sorted": Inline(tensor.name for tensor in op.inputs if tensor.is_sorted),
         "distinct": Inline(tensor.name for tensor in op.inputs if tensor.is_distinct),
+        "typical": dict(op.typical),
+        "twin": op.twin,
         "independent": Inline(map(" = ".join, op.independent)),
         "random": op.random and op.random.text,
         "aliases": {

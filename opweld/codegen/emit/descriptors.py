@@ -107,6 +107,8 @@ def _body(op: Op) -> dict[str, Code | None]:
         "struct": f"_params.{op.name}",
         "kernel": literal(op.kernel) if isinstance(op.kernel, str) else _mapping(op.kernel),
         "reference": literal(op.reference),
+        "is_formula": "True" if op.formula else None,
+        "twin": literal(op.twin or None),
         "flops": _function_of(op.flops) if op.flops else None,
     }
 

@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple
 
 from ..ir.graph import COMPARISONS, Node
 
+_ROOT = math.sqrt(8 / math.pi)
+
 Jvp = Callable[..., Node]
 """From `(f, t, y, *arguments)` to one argument's share of the tangent of the result `y`, where `t`
 is that argument's tangent and `f(op, *operands)` makes a node. It must be linear in `t`."""
@@ -61,7 +63,27 @@ def _unary(slope: Jvp, cuda: str, numpy: str) -> Function:
     return Function("float", (_times(slope),), cuda, numpy)
 
 
-def _activation(name: str, struct: str) -> dict[str, Function]:
+def _gelu_bend(f: Jvp, a: Node) -> Node:
+    square = f("minimum", f("*", a, a), 1e4)
+    density = f("*", f("exp", f("*", square, -0.5)), 1 / math.sqrt(2 * math.pi))
+    return f("*", density, f("-", 2, square))
+
+
+def _gated_bend(linear: float, cubic: float) -> Jvp:
+    """The second derivative of a * sigmoid(linear * a + cubic * a ** 3)."""
+
+    def bend(f: Jvp, a: Node) -> Node:
+        a = f("clip", a, -1e3, 1e3)
+        square = f("*", f("*", a, a), cubic)
+        u, slope = f("*", a, f("+", square, linear)), f("+", f("*", square, 3), linear)
+        up, down = f("sigmoid", u), f("sigmoid", f("neg", u))
+        skew = f("*", f("*", a, f("-", down, up)), f("*", slope, slope))
+        return f("*", f("*", up, down), f("+", f("+", f("*", slope, 2), f("*", square, 6)), skew))
+
+    return bend
+
+
+def _activation(name: str, struct: str, bend: Jvp) -> dict[str, Function]:
     """Its gradient is one function, which shares the work of the value and the slope."""
     gradient = f"{name}_gradient"
     value = Function(
@@ -70,11 +92,13 @@ def _activation(name: str, struct: str) -> dict[str, Function]:
         f"{struct}<T>::value(a)",
         f"_formula.{name}",
     )
-    return {name: value, gradient: _scaling(gradient, f"{struct}<T>::gradient(a, b)")}
+    return {name: value, gradient: _scaling(gradient, f"{struct}<T>::gradient(a, b)", bend)}
 
 
-def _scaling(name: str, cuda: str) -> Function:
-    rules = None, lambda f, t, y, a, b: f(name, a, t)
+def _scaling(name: str, cuda: str, bend: Jvp | None = None) -> Function:
+    """`b` times a slope at `a`, whose own slope is `bend`."""
+    by_place = _times(lambda f, y, a, b: f("*", b, bend(f, a))) if bend else _flat
+    rules = by_place, lambda f, t, y, a, b: f(name, a, t)
     return Function("float", rules, cuda, f"_formula.{name}", public=False, linear=True)
 
 
@@ -174,7 +198,7 @@ FUNCTIONS: dict[str, Function] = {
         "Relu<T>::value(a)",
         "_formula.relu",
     ),
-    **_activation("gelu", "Gelu"),
-    **_activation("gelu_tanh", "GeluTanh"),
-    **_activation("silu", "Silu"),
+    **_activation("gelu", "Gelu", _gelu_bend),
+    **_activation("gelu_tanh", "GeluTanh", _gated_bend(_ROOT, _ROOT * 0.044715)),
+    **_activation("silu", "Silu", _gated_bend(1.0, 0.0)),
 }

@@ -60,7 +60,8 @@ def lower(formula: Formula) -> Kernel:
     lowering, facts = _Lowering(formula), formula.graph.facts
     stores = tuple(store for item in formula.results.items() for store in lowering.stores(*item))
     nodes = reachable(store.value for store in stores)
-    if sum(node.op == "load" and node.value[1] != Window() for node in nodes) > MAX_LOADS:
+    loads = sum(node.op == "load" and node.value[1] != Window() for node in nodes)
+    if loads > MAX_LOADS * 4**formula.order:  # Each order reads tangents, at offsets of their own.
         raise TooLargeError
     passes = [store.width for store in stores if store.width]
     passes += [node.value for node in nodes if node.op in REDUCTIONS]

@@ -14,6 +14,9 @@ _SAVABLE = ("sum", "exp_shift", "exp_sum")
 def worth_saving(forward: Collection[Node], gradients: Collection[Node]) -> list[Node]:
     """The reductions that the gradients read, if having them spares a pass over the row."""
     known = {node for node in forward if node.op in _SAVABLE and node.kind == Kind.FLOAT}
+    # A second derivative computes them again, so it must have the tensors that they come from.
+    tensors = {node for node in reachable(gradients, known) if node.op == "tensor"}
+    known = {s for s in known if tensors >= {n for n in reachable([s]) if n.op == "tensor"}}
     if _passes(gradients, known) == _passes(gradients, ()):
         return []
     read = {*gradients, *(arg for node in reachable(gradients, known) for arg in node.args)}

@@ -113,6 +113,7 @@ def lower(
         formula=None,
         flops=None,
         inplace=(),
+        twin="",
         forward=op.name,
     )
 

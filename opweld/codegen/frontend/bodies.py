@@ -46,11 +46,17 @@ def _composite(parameters: ast.arguments, op: Op, report: Report) -> Iterator[_F
     return _by_keyword(parameters, op, names, names, report)
 
 
+def _twin(parameters: ast.arguments, op: Op, report: Report) -> Iterator[_Fault]:
+    names = [*(arg.name for arg in op.args), *(["generator"] if op.random else [])]
+    return _by_keyword(parameters, op, names, names, report)
+
+
 CONVENTIONS: dict[str, _Convention] = {
     "kernel": _plan,
     "reference": _reference,
     "infer_meta": _infer_meta,
     "composite": _composite,
+    "twin": _twin,
 }
 """Each key that names a function, to the check of that function's parameters."""
 

@@ -128,6 +128,11 @@ FORWARD = {
         "name",
         "The `backward_op` that differentiates this op, or `auto` for `compute` and `attention`.",
     ),
+    "twin": Key(
+        "text",
+        "A formula op, a composite, or a `module.function` that computes the same as this "
+        "hand-written op. It gives forward-mode and higher derivatives.",
+    ),
 }
 
 ATTENTION = {
@@ -171,9 +176,17 @@ FUNCTION_BODY = ("kernel", "reference")
 """The keys that another kind of body replaces."""
 
 OTHER_BODIES = {
-    "compute": (*FUNCTION_BODY, "infer_meta", "layout", "composite", "attention", "independent"),
-    "attention": (*FUNCTION_BODY, "infer_meta", "composite", "independent"),
-    "composite": (*FUNCTION_BODY, "layout", "flops", "backward", "independent"),
+    "compute": (
+        *FUNCTION_BODY,
+        "infer_meta",
+        "layout",
+        "composite",
+        "attention",
+        "independent",
+        "twin",
+    ),
+    "attention": (*FUNCTION_BODY, "infer_meta", "composite", "independent", "twin"),
+    "composite": (*FUNCTION_BODY, "layout", "flops", "backward", "independent", "twin"),
 }
 """Each other kind of body, to the keys that cannot go with it."""
 

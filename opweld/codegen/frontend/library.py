@@ -19,6 +19,7 @@ from .derive import derive
 from .formulas import read_compute
 from .forward import Forward
 from .keys import FORMAT
+from .twins import with_twin
 
 
 class Declared(NamedTuple):
@@ -149,12 +150,12 @@ class _Loader:
 
     def link(self) -> tuple[Op, ...]:
         gradients = {}
-        for fields, name in self.backwards.values():
-            gradient = backward.read_backward(fields, name, self._forward_of(fields, name))
-            gradients[name.text] = gradient
+        for fields, key in self.backwards.values():
+            gradient = backward.read_backward(fields, key, self._forward_of(fields, key))
+            gradients[key.text] = gradient
             self.declared.append(Declared(fields, gradient.op if gradient else None))
-        ops = []
-        for op in self.forwards.values():
+        ops: dict[str, Op | None] = {}
+        for name, op in self.forwards.items():
             self.declared.append(Declared(op.fields, op.op))
             link = None if op.fields.get("composite") else op.fields.scalar("backward")
             linked = op.op
@@ -166,9 +167,10 @@ class _Loader:
             elif link:
                 self._check_backward_link(op, link)
                 linked = linked and replace(linked, gradient=gradients.get(link.text))
-            if linked:
-                ops.append(linked)
-        return tuple(ops)
+            ops[name] = linked
+        return tuple(
+            with_twin(op, self.forwards[name].fields, ops) for name, op in ops.items() if op
+        )
 
     def _derive(self, entry: Forward, link: Scalar) -> Op | None:
         if not (entry.fields.get("compute") or entry.fields.get("attention")):

@@ -148,6 +148,8 @@ class Formula:
     graph: Graph = field(compare=False, repr=False)
     saved: tuple[str, ...] = ()
     """The intermediate outputs that `backward: auto` has added."""
+    order: int = 0
+    """How many times it has been differentiated forwards."""
 
     @property
     def nodes(self) -> list[Node]:

@@ -195,6 +195,8 @@ class Op:
     """The same for an `attention` op, and for its gradient op."""
     composite: str = ""
     """The function that is the body of a composite op, which has no `kernel` or `reference`."""
+    twin: str = ""
+    """An op or a function that computes the same, and gives its higher derivatives."""
     independent: tuple[tuple[str, ...], ...] = ()
     """What its `independent` lists."""
     inplace: tuple[tuple[str, str], ...] = ()

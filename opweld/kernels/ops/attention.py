@@ -16,7 +16,7 @@ from ..arrays import Floats
 from ..attention import Attention, Band, Settings
 
 
-def _settings(attributes: Mapping[str, Any]) -> Settings:
+def settings_of(attributes: Mapping[str, Any]) -> Settings:
     """`varlen_attention` always groups its heads, and aligns its masks bottom right."""
     left, right = (None if side < 0 else side for side in attributes["window"] or (-1, -1))
     bottom_right = attributes.get("causal_align") != "top_left"
@@ -30,7 +30,7 @@ def _settings(attributes: Mapping[str, Any]) -> Settings:
 
 
 def plan(call: Call) -> Plan | NeedsCopy | Unsupported:
-    return attention.plan(call, _settings(call.attributes))
+    return attention.plan(call, settings_of(call.attributes))
 
 
 def _call(query: Floats, key: Floats, value: Floats, **others: Any) -> Attention:
@@ -38,7 +38,7 @@ def _call(query: Floats, key: Floats, value: Floats, **others: Any) -> Attention
         query,
         key,
         value,
-        _settings(others),
+        settings_of(others),
         attn_mask=others.get("attn_mask"),
         sinks=others["sinks"],
         rng=others["rng"],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import compress
 from typing import Any
 
 import torch
@@ -44,8 +45,10 @@ class _GatedMlp(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         *tensors, gate_weight, up_weight, down_weight = ctx.saved_tensors
-        if torch.is_grad_enabled():  # A second derivative must find its way to x, so as to raise.
-            tensors[1:] = (functional.linear(tensors[0], w) for w in (gate_weight, up_weight))
+        if torch.is_grad_enabled():
+            return None, *_gradients_with_graph(
+                ctx, grad, tensors[0], gate_weight, up_weight, down_weight
+            )
         x, gate, up, rows = (t.reshape(t.shape[:-1].numel(), t.shape[-1]) for t in (*tensors, grad))
         _, needs_x, needs_gate, needs_up, _ = ctx.needs_input_grad
         with internals.without_autocast():
@@ -60,3 +63,14 @@ class _GatedMlp(torch.autograd.Function):
                 d_up.T @ x if needs_up else None,
                 rows.T @ out,
             )
+
+
+def _gradients_with_graph(ctx: Any, grad: Tensor, *inputs: Tensor) -> list[Tensor | None]:
+    """For `create_graph=True` it runs the block again, under autograd."""
+    x, *weights = own = [tensor.view_as(tensor) for tensor in inputs]
+    with internals.without_autocast():
+        gate, up = (functional.linear(x, weight) for weight in weights[:2])
+        out = functional.linear(glu(ctx.activation, gate, up), weights[2])
+    needs = ctx.needs_input_grad[1:]
+    found = iter(torch.autograd.grad(out, [*compress(own, needs)], grad, create_graph=True))
+    return [next(found) if is_needed else None for is_needed in needs]

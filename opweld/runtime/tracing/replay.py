@@ -51,6 +51,15 @@ class Program:
         return define("replay", "framework, parameters, arguments", body, **ops, **helpers)
 
 
+def plain_step(step: Step, framework: Any, parameters: Any, inputs: Sequence[Any]) -> Tensors:
+    """The outputs of one step, which runs as in `Program.run`."""
+    count = len(step.inputs)
+    slots = tuple(range(1, 1 + count + len(step.outputs)))
+    own = Step(step.kind, slots[:count], slots[count:], step.op)
+    alone = Topology((own,), own.outputs, range(1, 1 + count), (0,) * (1 + len(slots)), frozenset())
+    return program(alone).run(framework, [parameters], inputs)
+
+
 def value(slot: int) -> str:
     return "None" if slot == ABSENT else f"v{slot}"
 

@@ -40,7 +40,7 @@ class SavedReplay:
             elif note is not None and step.kind == "take":
                 slots += step.inputs[1:]
             elif note is not None and step.kind == "linear_loss":
-                slots += [-1] * len(step.inputs) if note.loss.summed else step.inputs
+                slots += [-1 if at is None else step.inputs[at] for at in note.places]
         return [slot in topology.exposed for slot in slots]
 
     def backward(
@@ -101,7 +101,7 @@ class _Writer:
         """Each step takes its saved tensors off the end of the list, which frees them after it."""
         arriving = [f"g{slot}" if slot in self.owned else "None" for slot in step.outputs]
         given = [cotangent for cotangent in arriving if cotangent != "None"]
-        counts = {"fan_out": 2, "take": 1, "linear_loss": len(step.inputs)}
+        counts = {"fan_out": 2, "take": 1, "linear_loss": f"len(notes[{i}].places)"}
         count = f"len(notes[{i}].saving.saved)" if step.kind == "op" else counts.get(step.kind)
         if count:
             self.lines.append(f"start = len(saved) - {count}")

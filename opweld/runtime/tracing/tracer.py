@@ -35,6 +35,8 @@ class TracedCall(NamedTuple):
     program: Program
     parameters: tuple[tuple[Any, ...], ...]
     """For each step, an op's attributes or a primitive's other arguments."""
+    inputs: tuple[tuple[Any, ...] | None, ...] = ()
+    """The shape and the dtype of each."""
 
 
 class ResultError(ValueError):
@@ -133,7 +135,8 @@ def trace(
                 output = tracing.record("copy", [output], [Meta(output.shape, output.dtype)])[0]
             held.append(output)
         results.append(tracing.slot_of(output))
-    return tracing.graph(results, first, {tracer.memory[0] for tracer in held})
+    graph = tracing.graph(results, first, {tracer.memory[0] for tracer in held})
+    return graph._replace(inputs=tuple((x.shape, x.dtype) if x else None for x in metas))
 
 
 def _is_float(meta: Meta | None) -> bool:

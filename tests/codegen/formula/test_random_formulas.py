@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from importlib import import_module
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,6 +11,10 @@ import pytest
 from opweld.codegen.formula.calls import ARITY
 from opweld.kernels.tape import Tape
 from opweld.runtime.cuda import nvrtc
+from opweld.tangents import tangents_of
+from opweld.testing import check_call
+from opweld.testing.cases import Case
+from opweld.testing.higher_order import check_higher_order
 from support import backends, formulas, planning
 from support.cases import STATE, epsilon
 
@@ -72,6 +77,25 @@ def test_derived_gradients_match_finite_differences(library, seed):
         direction = rng.standard_normal(grad.shape)
         slope = (loss(name, step * direction) - loss(name, -step * direction)) / (2 * step)
         assert (grad * direction).sum() == pytest.approx(slope, rel=1e-6, abs=1e-6), name
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [pytest.param(seed, marks=() if seed in SAMPLE[::3] else pytest.mark.slow) for seed in SEEDS],
+)
+def test_tangents_and_their_gradients(library, seed):
+    op, arguments, _ = prepare(library, seed, (2, 3, 7), "float64")
+    check_higher_order(Case(op, arguments))
+
+
+@backends.needs_nvrtc
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", SAMPLE)
+def test_the_kernels_of_the_tangents(library, seed):
+    op, arguments, _ = prepare(library, seed, (2, 3, 40), "float64")
+    made = tangents_of(vars(op)["op"], frozenset(["x"]))
+    function = getattr(import_module(f"{made.package}.api"), made.name)
+    check_call(function, **arguments, x_tangent=np.cos(arguments["x"]))
 
 
 @pytest.mark.parametrize("seed", SEEDS)

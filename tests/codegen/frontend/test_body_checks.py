@@ -26,7 +26,7 @@ def faults(run, make_library):
 def test_every_key_that_names_a_function_has_a_convention():
     tables = (*keys.FORWARD.items(), *keys.BACKWARD.items())
     functions = {name for name, key in tables if key.form.startswith("function")}
-    assert functions == set(bodies.CONVENTIONS)
+    assert functions | {"twin"} == set(bodies.CONVENTIONS)
 
 
 def test_a_missing_composite_function(faults):

@@ -157,17 +157,20 @@ def test_a_frozen_layer_of_an_mlp(frozen):
     assert_same(step(fast, batch()), step(plain, batch()))
 
 
-def test_an_mlp_keeps_two_wide_tensors_and_refuses_a_second_derivative():
-    mlp, x = twins(tiny())[1].model.layers[0].mlp, torch.randn(5, 16, requires_grad=True)
-    shapes = []
+def test_an_mlp_keeps_two_wide_tensors_and_has_a_second_derivative():
+    plain, mlp = (model.model.layers[0].mlp for model in twins(tiny()))
+    x, shapes = torch.randn(5, 16, requires_grad=True), []
     with torch.autograd.graph.saved_tensors_hooks(
         lambda t: shapes.append(t.shape) or t, lambda t: t
     ):
         y = mlp(x)
     assert shapes.count((5, 24)) == 2
-    (grad,) = torch.autograd.grad(y.sum(), x, create_graph=True)
-    with pytest.raises(NotImplementedError, match=MLP):
-        torch.autograd.grad(grad.square().sum(), x)
+
+    def second(y, mlp):
+        (grad,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+        return torch.autograd.grad(1e9 * grad.square().sum(), [x, *mlp.parameters()])
+
+    torch.testing.assert_close(second(y, mlp), second(plain(x), plain), rtol=1e-3, atol=1e-2)
 
 
 @pytest.mark.parametrize("is_before", [False, True])

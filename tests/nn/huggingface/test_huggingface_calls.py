@@ -170,7 +170,7 @@ def test_a_mask_for_other_lengths_is_used_whole():
 
 
 @pytest.mark.parametrize(("dynamic", "window"), [(False, 4), (True, None)])
-@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("padded", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_compiled_model_needs_no_dense_mask(padded, dynamic, window):
     config = transformers.MistralConfig(**SIZES, num_key_value_heads=2, sliding_window=window)
     (ours, theirs), inputs = pair(config), batch()

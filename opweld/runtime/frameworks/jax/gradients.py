@@ -1,4 +1,4 @@
-"""An op and its gradient op as a `jax.custom_vjp`."""
+"""An op's derivatives under JAX. Reverse mode runs its gradient op, and the rest its tangents."""
 
 from __future__ import annotations
 
@@ -8,74 +8,185 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
+from ... import derivatives, registry
+from ...derivatives import of_some, scattered
 from ...dtype_names import FLOAT_NAMES
+from ...meta import Meta
 from ...op import Op
-from ...spec import Mask, Saving
+from ...spec import Mask
 from ...unrolling import grad_name
-from .staging import stage
+from . import linear
+from .staging import stage, varying_alike
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class _Saved:
-    arrays: tuple[jax.Array, ...]
+class _Point:
+    """What a call's derivatives are taken at. An array that none of them reads is only a `Meta`."""
+
+    arrays: list[Any]
+    """The inputs and then the outputs, or None."""
     state: Any
-    saving: Saving = field(metadata={"static": True})
-    needs: Mask = field(metadata={"static": True})
+    op: Op = field(metadata={"static": True})
+    attributes: Any = field(metadata={"static": True})
+    metas: tuple[Meta | None, ...] = field(metadata={"static": True})
+
+    @property
+    def values(self) -> list[Any]:
+        return [meta if x is None else x for x, meta in zip(self.arrays, self.metas, strict=True)]
+
+    @property
+    def inputs(self) -> list[Any]:
+        own = self.values[: len(self.op.inputs)]
+        return [jnp.zeros(x.shape, x.dtype) if isinstance(x, Meta) else x for x in own]
+
+    def tangents(self, inputs: Sequence[Any], directions: Sequence[Any], what: str) -> list[Any]:
+        """Those of the outputs, at these inputs. None is no direction, and no tangent."""
+        op, attributes = self.op, self.attributes
+        if not op.is_smooth:
+            raise derivatives.refusal(op, what)
+        *arrays, state = varying_alike([*inputs, *directions, self.state])
+        inputs, directions = arrays[: len(inputs)], arrays[len(inputs) :]
+        if op.twin:
+            twin = partial(derivatives.run_twin, op, attributes=attributes, state=state)
+            found = linear.push_forward(twin, inputs, directions)[1]
+        else:
+            framework = registry.find(op.name, "inputs", inputs[op.anchor])
+            made, operands = derivatives.tangent_call(op, framework, inputs, directions)
+            results = differentiate(made, varying_alike(operands), attributes, state)
+            named = dict(zip(made.output_names, results, strict=True))
+            found = [named.get(name) for name in op.output_names]
+        moving = self.moving_outputs
+        return [tangent if i in moving else None for i, tangent in enumerate(found)]
+
+    @property
+    def moving_outputs(self) -> list[int]:
+        metas = zip(self.metas[len(self.op.inputs) :], self.op.public, strict=True)
+        return [
+            i for i, (y, shown) in enumerate(metas) if shown and y and y.dtype.name in FLOAT_NAMES
+        ]
+
+    def bend(self, directions: Sequence[Any], cotangents: Sequence[Any], at: list[int]) -> Any:
+        """The gradients of the tangents along the directions, for the inputs at those positions."""
+        if not at or all(direction is None for direction in directions):
+            return [None] * len(at)
+
+        def used(inputs: list[Any]) -> list[Any]:
+            pairs = zip(self.tangents(inputs, directions, "second"), cotangents, strict=True)
+            return [tangent for tangent, cotangent in pairs if cotangent is not None]
+
+        inputs = varying_alike([*self.inputs, *cotangents])[: len(self.op.inputs)]
+        _, pullback = jax.vjp(of_some(used, inputs, at), *(inputs[i] for i in at))
+        return pullback([cotangent for cotangent in cotangents if cotangent is not None])
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0, 2))
-def _call(op: Op, tensors: Sequence[Any], attributes: Sequence[Any], state: Any) -> list[Any]:
-    return stage(op, tensors, attributes, state, op.public)
+def _moving(tangents: Sequence[Any]) -> list[int]:
+    return [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero | None)]
 
 
-def _forward(
-    op: Op, primals: Sequence[Any], attributes: Sequence[Any], state: Any
-) -> tuple[list[Any], _Saved]:
-    assert op.wiring is not None
-    tensors = [primal and primal.value for primal in primals]
-    state = state and state.value
-    outputs = stage(op, tensors, attributes, state, op.kept)
-    values = (*tensors, *outputs)
-    saving = op.wiring.saving(values)
-    # Not just the `perturbed` inputs: JAX 0.10 keeps one trace of this rule for each set of them,
-    # but only the last one's static fields. Gradients that nothing reads are dropped later.
-    needs = tuple(tensor is not None and tensor.dtype.name in FLOAT_NAMES for tensor in tensors)
-    shown = [output if public else None for output, public in zip(outputs, op.public, strict=True)]
-    return shown, _Saved(saving.select(values), state, saving, needs)
-
-
-def _backward(
-    op: Op, attributes: Sequence[Any], saved: _Saved, grads: Sequence[Any]
-) -> tuple[tuple[Any, ...], None]:
-    assert op.gradient is not None and op.wiring is not None
-    cotangents = [
-        None
-        if isinstance(grad, SymbolicZero | None) or grad.dtype.name not in FLOAT_NAMES
-        else grad
-        for grad in grads
+def _or_zeros(arrays: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
+    return [
+        SymbolicZero(jax.typeof(y).to_tangent_aval()) if y is not None and t is None else t
+        for y, t in zip(arrays, tangents, strict=True)
     ]
-    if all(cotangent is None for cotangent in cotangents):
-        return (None,) * len(op.inputs), None
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def _call(op: Op, attributes: Any, wanted: Mask, tensors: Sequence[Any], state: Any) -> list[Any]:
+    return stage(op, tensors, attributes, state, wanted)
+
+
+def _call_jvp(op: Op, attributes: Any, wanted: Mask, primals: Any, tangents: Any) -> Any:
+    assert op.wiring is not None and op.gradient is not None
+    (tensors, state), names, count = primals, [*op.inputs], len(op.inputs)
+    outputs = _call(op, attributes, op.kept, tensors, state)
+    saving = op.wiring.saving(values := (*tensors, *outputs))
+    kept = {*saving.saved, *(() if saving.has_inputs or not op.is_smooth else saving.lent)}
+    metas = tuple(None if x is None else Meta(x.shape, x.dtype) for x in values)
+    point = _Point(
+        [x if i in kept else None for i, x in enumerate(values)], state, op, attributes, metas
+    )
+    sources = [i for i in _moving(tangents[0]) if names[i] in op.gradient.sources]
+    targets = point.moving_outputs if sources else []
+
+    def forward(point: _Point, vectors: list[Any]) -> list[Any]:
+        found = point.tangents(point.inputs, scattered(vectors, sources, count), "forward-mode")
+        return [found[i] for i in targets]
+
+    def transposed(point: _Point, vectors: list[Any]) -> list[Any]:
+        return _gradients(tuple(sources), point, scattered(vectors, targets, len(outputs)))
+
+    vectors, like = [tangents[0][i] for i in sources], [outputs[i] for i in targets]
+    found = linear.apply(forward, transposed, point, vectors, like) if targets else []
+    outputs = [y if is_wanted else None for y, is_wanted in zip(outputs, wanted, strict=True)]
+    return outputs, _or_zeros(outputs, scattered(found, targets, len(outputs)))
+
+
+_call.defjvp(_call_jvp, symbolic_zeros=True)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _gradients(needed: tuple[int, ...], point: _Point, cotangents: list[Any]) -> list[Any]:
+    """Those of the inputs at these positions."""
+    op, values = point.op, tuple(point.values)
+    assert op.gradient is not None and op.wiring is not None
     # An output goes back in the order it was written in, so that XLA cancels the transposes.
     layouts = {**op.layouts, **{grad_name(name): order for name, order in op.layouts.items()}}
-    operands = saved.saving.gather((*cotangents, *saved.arrays, *saved.saving.metas))
-    wanted, route = op.wiring.routes(saved.needs)
-    results = stage(op.gradient.op, operands, attributes, saved.state, wanted, layouts)
-    return route(results, cotangents), None
+    saving = op.wiring.saving(values)
+    operands = saving.gather((*cotangents, *saving.select(values), *saving.metas))
+    wanted, route = op.wiring.routes(tuple(i in needed for i in range(len(op.inputs))))
+    results = stage(op.gradient.op, operands, point.attributes, point.state, wanted, layouts)
+    gradients = route(results, cotangents)
+    return [gradients[i] for i in needed]
 
 
-_call.defvjp(_forward, _backward, symbolic_zeros=True)
+def _gradients_jvp(needed: tuple[int, ...], primals: Any, tangents: Any) -> Any:
+    (point, cotangents), count = primals, len(primals[0].op.inputs)
+    if not point.op.is_smooth:
+        raise derivatives.refusal(point.op, "second")
+    gradients, names = _gradients(needed, point, cotangents), [*point.op.inputs]
+    present = [i for i, gradient in enumerate(gradients) if gradient is not None]
+    targets, by_cotangents = [needed[i] for i in present], _moving(tangents[1])
+    by_inputs = [
+        i for i in _moving(tangents[0].arrays[:count]) if names[i] in point.op.gradient.sources
+    ]
+
+    def forward(constants: Any, vectors: list[Any]) -> list[Any]:
+        (point, cotangents), split = constants, len(by_inputs)
+        terms = [point.bend(scattered(vectors[:split], by_inputs, count), cotangents, targets)]
+        if by_cotangents:
+            changes = scattered(vectors[split:], by_cotangents, len(cotangents))
+            terms.append(_gradients(tuple(targets), point, changes))
+        parts = ([term for term in own if term is not None] for own in zip(*terms, strict=True))
+        return [sum(own[1:], own[0]) if own else None for own in parts]
+
+    def transposed(constants: Any, vectors: list[Any]) -> list[Any]:
+        (point, cotangents), directions = constants, scattered(vectors, targets, count)
+        found = point.tangents(point.inputs, directions, "second") if by_cotangents else []
+        return [*point.bend(directions, cotangents, by_inputs), *(found[i] for i in by_cotangents)]
+
+    vectors = [
+        *(tangents[0].arrays[i] for i in by_inputs),
+        *(tangents[1][i] for i in by_cotangents),
+    ]
+    present = present if vectors else []
+    like = [gradients[i] for i in present]
+    found = linear.apply(forward, transposed, primals, vectors, like) if present else []
+    return gradients, _or_zeros(gradients, scattered(found, present, len(gradients)))
 
 
-# Outside `jit`, unread gradients would be computed, and `shard_map` refuses symbolic zeros.
+_gradients.defjvp(_gradients_jvp, symbolic_zeros=True)
+
+
+# Outside `jit`, `shard_map` refuses symbolic zeros.
 @partial(jax.jit, static_argnums=(0, 2, 3))
 def _traced(
     op: Op, tensors: Sequence[Any], attributes: Sequence[Any], attribute_text: str, state: Any
 ) -> list[Any]:
-    return _call(op, tensors, attributes, state)
+    return _call(op, attributes, op.public, tensors, state)
 
 
 def differentiate(

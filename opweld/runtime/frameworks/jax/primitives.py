@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,13 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from ...meta import acc
-from ...protocol import Primitives, Scan, Tensors
+from ...protocol import Primitives, Scan, State, Tensors
 from ...random import MULTIPLIER, increment
 from . import keys, linear_loss
 
 
 class JaxPrimitives(Primitives):
     product_name = "jax.numpy.matmul"
+    namespace = jnp
 
     def linear(self, x: Any, weight: Any, bias: Any, activation: str) -> Any:
         precision = _precision(x)
@@ -56,6 +57,14 @@ class JaxPrimitives(Primitives):
         return totals, jax.tree.map(
             lambda a, b: jnp.concatenate([a, b.reshape(count * size, *a.shape[1:])]), head, tail
         )
+
+    def matmul(self, a: Any, b: Any) -> Any:
+        return jnp.matmul(a, b, precision=_precision(a))
+
+    def recomputed(
+        self, function: Callable[..., Tensors], arrays: Tensors, state: State
+    ) -> Tensors:
+        return jax.checkpoint(function)(state, *arrays)
 
     def ones(self, like: Any) -> Any:
         return jnp.ones_like(like)

@@ -131,9 +131,7 @@ def _refuse_derivative(primals: object, tangents: object, *, call: Staged) -> An
     op = call.op
     if op.gradient is None and not op.gradient_of:
         raise NotImplementedError(f"{op.name}: its declaration has no `backward`")
-    raise NotImplementedError(
-        f"{op.name}: second derivatives are not supported, nor derivatives of `raw` or `opweld.vjp`"
-    )
+    raise NotImplementedError(f"{op.name}: JAX cannot differentiate `raw` or `opweld.vjp`")
 
 
 def _drop_unused(used: list[bool], *more: Any) -> tuple[list[bool], Any]:

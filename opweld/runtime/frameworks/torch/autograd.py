@@ -10,12 +10,16 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from ...composite import Composite, replay_saving
+from ...derivatives import refusal
 from ...op import Op
 from ...protocol import Tensors
 from ...spec import Attributes
 from ...tracing.graph import as_bits
-from . import internals, writing
+from . import internals, resuming, writing
 from .arrays import TorchArrays
+from .gradient import exclude_float8
+from .higher_order import with_memory
+from .internals import forward_ad_level, is_lazy_zero
 
 Node = Callable[[TorchArrays, Tensors, Attributes, Any], Tensors]
 
@@ -29,7 +33,7 @@ def node_for(op: Op) -> Node:
 
 
 def _op_node(op: Op) -> Node:
-    # A second derivative must find a path from the saved tensors to the inputs, so as to raise.
+    # A second derivative must find a path from the saved tensors to the inputs.
     # So one saved intermediate is returned beside the public outputs, and the others are not.
     hidden = [i for i, kept in enumerate(op.kept) if kept and not op.public[i]]
     anchor = next((i for i in hidden if op.output_names[i] not in op.conditional), None)
@@ -49,7 +53,7 @@ def _op_node(op: Op) -> Node:
         return tuple(outputs)
 
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Any, ...]:
-        return _gradients(op, ctx, ctx.saved_tensors, cotangents)
+        return _gradients(ctx, ctx.saved_tensors, cotangents)
 
     apply = _apply(op, forward, backward)
     return lambda framework, tensors, attributes, generator: apply(
@@ -60,7 +64,7 @@ def _op_node(op: Op) -> Node:
 def _composite_node(op: Composite) -> Node:
     def forward(ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> tuple[Any, ...]:
         outputs, saved, pullback = replay_saving(*call)
-        ctx.call = call[1], pullback
+        ctx.call = call[1], pullback, call[0].inputs, call[2][len(tensors) :]
         # Autograd forbids in-place work on an output that is a view, so each is detached.
         outputs = [None if output is None else output.detach() for output in outputs]
         exclude_float8(ctx, outputs)
@@ -73,9 +77,9 @@ def _composite_node(op: Composite) -> Node:
         *saved, anchor = ctx.saved_tensors
         internals.release_saved_tensors(ctx)  # The reverse pass then frees each after its last use.
         if not internals.is_autocasting():
-            return _gradients(op, ctx, saved, cotangents[:-1], anchor)
+            return _gradients(ctx, saved, cotangents[:-1], anchor)
         with internals.without_autocast():
-            return _gradients(op, ctx, saved, cotangents[:-1], anchor)
+            return _gradients(ctx, saved, cotangents[:-1], anchor)
 
     apply = _apply(op, forward, backward)
 
@@ -95,15 +99,9 @@ def _composite_node(op: Composite) -> Node:
     return node
 
 
-def exclude_float8(ctx: Any, outputs: Tensors) -> None:
-    """PyTorch would take them for floats, and give them a gradient."""
-    found = [output for output in outputs if output is not None and output.itemsize == 1]
-    ctx.mark_non_differentiable(*found)
-
-
 def _apply(op: Op, forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., Any]:
     def jvp(ctx: Any, *tangents: Tensor) -> None:
-        raise NotImplementedError(f"{op.name}: forward-mode derivatives are not supported")
+        raise refusal(op, "forward-mode")
 
     # A compiled function may call `backward()` on what ran eagerly. Dynamo would then turn a NumPy
     # reference into torch's functions, and unpack a checkpoint's saved tensors twice.
@@ -115,38 +113,24 @@ def _apply(op: Op, forward: Callable[..., Any], backward: Callable[..., Any]) ->
 
 
 def _gradients(
-    op: Op, ctx: Any, saved: Tensors, cotangents: Tensors, *anchors: Tensor
+    ctx: Any, saved: Tensors, cotangents: Tensors, anchor: Any = None
 ) -> tuple[Any, ...]:
-    needs = ctx.needs_input_grad[1:]
+    """Only a composite has an `anchor`."""
+    needs, (framework, pullback, *_) = ctx.needs_input_grad[1:], ctx.call
+    is_reached = False
     for cotangent in cotangents:
         if cotangent is not None:
-            break
+            is_reached = True
+            if is_lazy_zero(cotangent):
+                cotangents = with_memory(cotangents)
+    if not is_reached:
+        gradients: Tensors = [None] * len(needs)
+    elif not (is_grad_enabled() or forward_ad_level() >= 0):
+        gradients = pullback.backward(framework.for_backward(), saved, cotangents, needs)
+    elif anchor is None:
+        gradients = resuming.op_gradients(ctx, pullback, saved, cotangents)
     else:
-        return None, *[None] * len(needs)
-    framework, pullback = ctx.call
-    framework = framework.for_backward()
-    if not is_grad_enabled():
-        return None, *pullback.backward(framework, saved, cotangents, needs)
-    sources = *anchors, *saved, *cotangents
-    with torch.no_grad():
-        gradients = pullback.backward(framework, saved, cotangents, needs)
-    final: Any = Final
-    return None, *(None if g is None else final.apply(op.name, g, *sources) for g in gradients)
-
-
-class Final(torch.autograd.Function):
-    """Ties a gradient to all that it came from, so that a second derivative raises and is not 0."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(op: str, grad: Tensor, *sources: Tensor | None) -> Tensor:
-        return grad.clone()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.op = inputs[0]
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Any:
-        raise NotImplementedError(f"{ctx.op}: second derivatives are not supported")
+        gradients = resuming.composite_gradients(ctx, pullback, saved, cotangents, anchor)
+    if hasattr(ctx, "handed_over"):
+        gradients = resuming.with_handed_over(ctx, gradients)
+    return None, *gradients

@@ -7,17 +7,18 @@ from typing import Any
 
 from torch import Tensor, is_grad_enabled
 
-from ...checking import check_inputs
+from ...checking import check_inputs, infer
 from ...composite import Composite
 from ...op import Op
 from ...protocol import Framework, Handler, Runner, State, Tensors
-from ...random import RandomState
+from ...random import DeviceState, RandomState
 from ...spec import Attributes, Mask, OpSpec
-from . import autocast, autograd, dtensor, internals, kernels, library, modes, writing
+from . import autocast, autograd, dtensor, higher_order, internals, kernels, library, modes, writing
 from .arrays import TorchArrays
 from .internals import (
     any_requires_grad,
     dispatch_mode_count,
+    forward_ad_level,
     is_autocasting,
     is_forward_ad_active,
     is_functorch_active,
@@ -29,6 +30,8 @@ from .schema import Operands, can_be_mutable
 
 
 class TorchFramework(TorchArrays):
+    differentiates_again = True
+
     def handler(self, tensors: Tensors) -> Handler | None:
         first = tensors[0]
         if (
@@ -38,10 +41,10 @@ class TorchFramework(TorchArrays):
             or is_torch_function_mode_active()  # The only sign of `make_fx(pre_dispatch=True)`.
             or type(first) not in PLAIN_TYPES
             or first.is_meta
+            or forward_ad_level() >= 0
         ):
             return self._run_in_context
-        # Autograd must see a call under forward mode too, to refuse a tangent and not drop it.
-        if (any_requires_grad(*tensors) and is_grad_enabled()) or is_forward_ad_active():
+        if any_requires_grad(*tensors) and is_grad_enabled():
             return self._differentiate
         return None
 
@@ -70,6 +73,10 @@ class TorchFramework(TorchArrays):
         if not isinstance(op, Composite) and (mesh := dtensor.mesh_of(op.name, tensors)):
             draw = partial(self._visible_state, op, generator=generator)
             return dtensor.call(op, self, mesh, tensors, attributes, draw)
+        if op.is_smooth and higher_order.is_called_for(tensors):
+            attributes, state = self._checked(op, tensors, attributes, generator)
+            infer(op, check_inputs(op, self, tensors), attributes, op.public)
+            return higher_order.Call(op, attributes, state).outputs(tensors)
         is_seen = modes.needs_dispatcher(tensors)
         if is_seen and not isinstance(op, Composite):
             return self._dispatch(op, tensors, attributes, generator)
@@ -81,32 +88,38 @@ class TorchFramework(TorchArrays):
                 if modes.is_abstract(tensors) or modes.has_no_data(tensors):
                     return op.run(_SYMBOLIC, tensors, attributes, generator, op.public)
                 framework = _OBSERVED
+            # Autograd must see a call under forward mode too, to refuse a tangent and not drop it.
             if (any_requires_grad(*tensors) and is_grad_enabled()) or is_forward_ad_active():
                 return framework._differentiate(op, tensors, attributes, generator)
             return op.run(framework, tensors, attributes, generator, op.public)
 
-    def _dispatch(
+    def _checked(
         self, op: Op, tensors: Tensors, attributes: Attributes, generator: Any
-    ) -> Tensors:
+    ) -> tuple[Attributes, State]:
+        """The cast attributes and the random state of a call that others see."""
         check_inputs(op, self, tensors)
         for name, tensor in zip(op.inputs, tensors, strict=True):
             if tensor is None and name not in op.optional:
                 raise TypeError(f"{op.name}: `{name}` must be {self.array_name}, got None")
         attributes, draws = op.check_attributes(*attributes)
+        if not draws and generator is not None:
+            self.check_generator(op, generator)
+        return attributes, self._visible_state(op, tensors, generator) if draws else None
+
+    def _dispatch(
+        self, op: Op, tensors: Tensors, attributes: Attributes, generator: Any
+    ) -> Tensors:
+        attributes, state = self._checked(op, tensors, attributes, generator)
         call = Operands(op, tensors, attributes)
-        if draws:
+        if state is not None:
             # A graph keeps all its tensors on one device. A real call takes its state by value.
             device = kernels.device(op, tensors) if modes.is_abstract(tensors) else "cpu"
-            call = call._replace(
-                state=to_tensor(self._visible_state(op, tensors, generator), device)
-            )
-        elif generator is not None:
-            self.check_generator(op, generator)
+            call = call._replace(state=to_tensor(state, device))
         return library.register(op).public(call)
 
     def _visible_state(self, op: Op, tensors: Tensors, generator: Any) -> State:
         """The state of a call that others see. It is a `TensorState` if it has no value."""
-        if isinstance(generator, RandomState | TensorState):
+        if isinstance(generator, RandomState | DeviceState | TensorState):
             return generator
         device = kernels.device(op, tensors)
         if device.type != "meta" and not modes.is_abstract(tensors):

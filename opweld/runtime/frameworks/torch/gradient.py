@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ...spec import OpSpec
 from . import internals
-from .autograd import exclude_float8
 from .kernels import decomposed
 from .overload import Overload
 from .schema import Operands
@@ -35,6 +34,12 @@ def kernel(
     return autograd
 
 
+def exclude_float8(ctx: Any, outputs: Sequence[Any]) -> None:
+    """PyTorch would take them for floats, and give them a gradient."""
+    found = [output for output in outputs if output is not None and output.itemsize == 1]
+    ctx.mark_non_differentiable(*found)
+
+
 def _function(name: str, saving: Overload, gradient: Overload | None) -> Any:
     """It returns the saved intermediates too, which ties a second derivative to the inputs."""
 
@@ -57,7 +62,7 @@ def _function(name: str, saving: Overload, gradient: Overload | None) -> Any:
         if all(cotangent is None for cotangent in cotangents):
             return (None,) * (2 + len(op.inputs))
         if op.gradient_of:
-            raise NotImplementedError(f"{name}: second derivatives are not supported")
+            raise NotImplementedError(_unsupported(name, "second"))
         if op.wiring is None or gradient is None:
             raise NotImplementedError(f"{name}: its declaration has no `backward`")
         for output, cotangent in zip(op.output_names, cotangents, strict=True):
@@ -73,8 +78,15 @@ def _function(name: str, saving: Overload, gradient: Overload | None) -> Any:
         return None, None, *route(results, cotangents)
 
     def jvp(ctx: Any, *tangents: Tensor) -> None:
-        raise NotImplementedError(f"{name}: forward-mode derivatives are not supported")
+        raise NotImplementedError(_unsupported(name, "forward-mode"))
 
     methods: dict[str, Any] = {"forward": forward, "backward": backward, "jvp": jvp}
     body = {key: staticmethod(method) for key, method in methods.items()}
     return type(name, (internals.SingleLevelFunction,), body)
+
+
+def _unsupported(name: str, what: str) -> str:
+    return (
+        f"{name}: {what} derivatives need a formula or a `twin` in its declaration, and a call to "
+        "its own function that is neither compiled nor exported"
+    )

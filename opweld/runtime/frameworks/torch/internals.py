@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,10 +31,14 @@ empty_strided_cuda = _C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-
 is_capturing: Any = getattr(_C, "_cuda_isCurrentStreamCapturing", None)
 increment_versions = _C._increment_version
 is_deterministic = _C._get_deterministic_algorithms
+is_lazy_zero = Tensor._is_zerotensor
+"""Autograd makes zeros that have no memory, until the dispatcher hands them to a kernel."""
 
 # What is at work around a call.
 dispatch_mode_count = _C._len_torch_dispatch_stack
 dispatch_modes = _get_current_dispatch_mode_stack
+backward_pass = _C._current_graph_task_id
+forward_ad_level = partial(getattr, forward_ad, "_current_level")
 is_autocasting = _C._is_any_autocast_enabled
 is_fake = _is_fake
 is_functorch_active = _C._are_functorch_transforms_active
@@ -55,6 +60,24 @@ wrapper_subclass = Tensor._make_wrapper_subclass
 
 def is_forward_ad_active() -> bool:
     return forward_ad._current_level >= 0
+
+
+def is_forward_mode() -> bool:
+    """Whether PyTorch's functions would now carry tangents."""
+    return is_forward_ad_active() and _C._is_fwd_grad_enabled()
+
+
+def reverse_levels(tensors: Sequence[Any]) -> int:
+    """How many times over a call is recorded for reverse mode: by `torch.func`, and by autograd."""
+    functorch, bases = _C._functorch, []
+    for tensor in (tensor for tensor in tensors if isinstance(tensor, Tensor)):
+        base = tensor
+        while functorch.is_functorch_wrapped_tensor(base):
+            base = functorch.get_unwrapped(base)
+        bases.append(base)
+    stack = functorch.get_interpreter_stack() or ()
+    levels = sum(interpreter.key() == functorch.TransformType.Grad for interpreter in stack)
+    return (levels + any_requires_grad(*bases)) * torch.is_grad_enabled()
 
 
 def base_of(tensor: Tensor) -> Tensor:
@@ -96,7 +119,7 @@ def is_intercepted() -> bool:
 
 
 def is_in_backward() -> bool:
-    return _C._current_graph_task_id() != -1
+    return backward_pass() != -1
 
 
 def is_faking() -> bool:
@@ -114,6 +137,10 @@ def is_recording() -> bool:
 
 def with_forward_ad() -> AbstractContextManager[Any]:
     return forward_ad._set_fwd_grad_enabled(True)
+
+
+def without_forward_ad() -> AbstractContextManager[Any]:
+    return forward_ad._set_fwd_grad_enabled(False)
 
 
 def without_dispatch_key(name: str) -> AbstractContextManager[Any]:

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...derivatives import scattered
 from ...linear_loss import LinearLoss, Pullback, dtypes_of
 from ...protocol import Tensors
 from ...spec import Mask
-from . import library
-from .autograd import Final
+from . import internals, library, recomputing
 from .primitives import TorchPrimitives
 from .schema import Operands
 
@@ -31,6 +31,8 @@ _ARRAYS = _Functional()
 
 
 def apply(loss: LinearLoss, tensors: Tensors) -> Tensor:
+    if internals.is_forward_mode():
+        return loss.smooth(_ARRAYS, tensors)
     needs = tuple(tensor is not None and tensor.requires_grad for tensor in tensors)
     if not (torch.is_grad_enabled() and any(needs)):
         return loss.value(_ARRAYS, tensors)
@@ -80,16 +82,22 @@ class _Function(torch.autograd.Function):
         loss, needs = ctx.call.loss, ctx.call.needs
         if cotangent is None:
             return None, *[None] * len(needs)
-        kept = ctx.saved_tensors
-        tensors, saved = kept[: len(needs)], kept[-len(needs) :]
-        with torch.no_grad():
-            gradients = loss.backward(
-                _ARRAYS, saved, dtypes_of(tensors), cotangent, needs, ctx.call.differentiate
+        given = *ctx.saved_tensors, cotangent
+
+        def fast(_: None, *given: Tensor) -> Tensors:
+            saved, dtypes = given[-len(needs) - 1 : -1], dtypes_of(given[: len(needs)])
+            return loss.backward(_ARRAYS, saved, dtypes, given[-1], needs, ctx.call.differentiate)
+
+        def smooth(_: None, *given: Tensor) -> Tensors:
+            needed = [i for i, is_needed in enumerate(needs) if is_needed]
+            found = recomputing.pull_back(
+                lambda *tensors: [loss.smooth(_ARRAYS, tensors)],
+                needed,
+                given[: len(needs)],
+                given[-1:],
             )
-        if torch.is_grad_enabled():
-            final: Any = Final
-            sources = cotangent, *tensors
-            gradients = [
-                g if g is None else final.apply("linear_loss", g, *sources) for g in gradients
-            ]
-        return None, *gradients
+            return scattered(found, needed, len(needs))
+
+        if not (torch.is_grad_enabled() or internals.is_forward_mode()):
+            return None, *fast(None, *given)
+        return None, *recomputing.call(smooth, given, None, fast)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor, distributed
 from ...meta import Size
 from ...protocol import EagerPrimitives, Group, State, Tensors
 from ...random import MULTIPLIER, RandomState, fold, increment
-from . import dtensor, groups, internals, modes
+from . import dtensor, groups, internals, modes, recomputing
 from .random import TensorState, from_tensor
 
 _SUM_GROUPS = 128
@@ -25,6 +26,7 @@ _GPU_EPILOGUES = _CPU_EPILOGUES | {("gelu_tanh", 2)}
 
 class TorchPrimitives(EagerPrimitives):
     product_name = "torch.addmm"
+    namespace = torch
     # These are torch's own functions, with no frame of Python's around them.
     multiply = staticmethod(torch.mm)  # type: ignore[assignment]
     permute = staticmethod(Tensor.permute)  # type: ignore[assignment]
@@ -81,6 +83,13 @@ class TorchPrimitives(EagerPrimitives):
         if mesh := dtensor.mesh_of("linear_loss", tensors):
             return dtensor.linear_loss(loss, mesh, tensors, partial(apply, loss))
         return apply(loss, tensors)
+
+    def recomputed(
+        self, function: Callable[..., Tensors], arrays: Tensors, state: State
+    ) -> Tensors:
+        if not internals.reverse_levels(arrays):  # Forward mode keeps nothing.
+            return function(state, *arrays)
+        return recomputing.call(function, arrays, state)
 
     def ones(self, like: Tensor) -> Tensor:
         return torch.ones_like(like)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -80,3 +80,14 @@ def check_tensor(op: OpSpec, state: Tensor | None, device: torch.device) -> Tens
             f"got {state.device}"
         )
     return state
+
+
+def split_state(state: Any) -> tuple[RandomState | None, Tensor | None]:
+    """The state by value, or else as a tensor, which a transform has to see among the inputs."""
+    if isinstance(state, RandomState | None):
+        return state, None
+    return None, to_tensor(state, "cpu")
+
+
+def join_state(state: RandomState | None, words: Tensor | None) -> Any:
+    return state if words is None else TensorState(words)

@@ -195,9 +195,15 @@ def test_every_head_size_fits_in_shared_memory(device):
     ("device", "options"),
     [
         (H100, {"backend": "hopper", "D": 128, "is_causal": True, "dropout_p": 0.1}),
-        (H100, {"heads": (132,), "L": 384, "attn_mask": Meta((384,), "bool")}),
+        pytest.param(
+            H100,
+            {"heads": (132,), "L": 384, "attn_mask": Meta((384,), "bool")},
+            marks=pytest.mark.slow,
+        ),
         (H100, {"D": 256, "window": (100, 0), "softcap": 30.0}),
-        (H100, {"backend": "flash", "L": 1, "S": 8192, "D": 128}),
+        pytest.param(
+            H100, {"backend": "flash", "L": 1, "S": 8192, "D": 128}, marks=pytest.mark.slow
+        ),
         (A100, {"backend": "flash", "dropout_p": 0.1, "attn_mask": Meta((1024,), "bool")}),
         pytest.param(RTX_3090, {"backend": "math", "dtype": "float32"}, marks=pytest.mark.slow),
     ],

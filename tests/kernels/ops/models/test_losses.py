@@ -220,15 +220,3 @@ def test_linear_loss_needs_one_value_for_each_row():
         ValueError, match=r"one float for each of the 4 rows, but gives float64\[4, 5"
     ):
         linear_loss(opweld.fused_swiglu, X, WEIGHT, up=np.ones((4, 5)))
-
-
-def test_a_second_derivative_raises():
-    x, weight = (torch.tensor(array, requires_grad=True) for array in (X, WEIGHT))
-
-    def loss(x):
-        return opweld.linear_cross_entropy(x, weight, torch.tensor(TARGET))
-
-    with pytest.raises(NotImplementedError, match="second derivatives"):
-        torch.func.jacrev(torch.func.grad(loss))(x)
-    with pytest.raises(NotImplementedError, match="second derivatives"):
-        torch.autograd.grad(loss(x), x, create_graph=True)[0].sum().backward()

@@ -11,3 +11,9 @@ def backend(request):
 @pytest.fixture(params=backends.parameters(["numpy", "torch-cuda", "emulated"]))
 def body(request):
     return backends.get(request.param)
+
+
+@pytest.fixture(params=backends.parameters(["torch-cuda", "emulated"]))
+def card(request):
+    """For what only a kernel could get wrong."""
+    return backends.get(request.param)

@@ -59,8 +59,8 @@ def test_widths(body, case, dtype, width):
 
 @every_op
 @pytest.mark.parametrize("shape", [(70001, 24), (40003, 37), (2999, 1001)])
-def test_more_rows_than_the_card_holds_at_once(body, case, shape):
-    check(body, case, case.arguments(shape, "float16"))
+def test_more_rows_than_the_card_holds_at_once(card, case, shape):
+    check(card, case, case.arguments(shape, "float16"))
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case.full != ("a",)], ids=name_of)

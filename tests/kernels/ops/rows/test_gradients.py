@@ -56,11 +56,11 @@ def test_the_bias_gradient_follows_the_mask(backend, case):
 
 @pytest.mark.parametrize("case", [case for case in CASES if case.weights], ids=name_of)
 @pytest.mark.parametrize("shape", [(9001, 197), (2000, 1024)])
-def test_weight_gradients_repeat_bit_for_bit(body, case, shape):
+def test_weight_gradients_repeat_bit_for_bit(card, case, shape):
     arguments, output_grads = case.arguments(shape), case.output_grads(shape, "float32")
-    first = run(body, case, arguments, output_grads)
+    first = run(card, case, arguments, output_grads)
     for _ in range(3):
-        assert_identical(run(body, case, arguments, output_grads), first)
+        assert_identical(run(card, case, arguments, output_grads), first)
 
 
 def test_a_pullback_can_be_called_again(backend):

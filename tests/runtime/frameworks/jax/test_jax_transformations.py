@@ -206,19 +206,9 @@ def test_sharded_arrays_outside_shard_map(on_cpu):
         opweld.raw.fused_rms_norm(placed(AxisType.Explicit, P("ranks"))[0])
 
 
-def test_other_derivatives_raise(on_cpu):
+def test_raw_has_no_derivative(on_cpu):
     x = normal(4)
-
-    def loss(x):
-        return opweld.fused_swiglu(x, x).sum()
-
-    for wrap in (lambda f: f, jax.jit):
-        with pytest.raises(TypeError, match="forward-mode"):
-            wrap(jax.jacfwd(loss))(x)
-        for second in (jax.hessian(loss), jax.grad(lambda x: jax.grad(loss)(x).sum())):
-            with pytest.raises(NotImplementedError, match=r"^fused_swiglu.*second derivatives"):
-                wrap(second)(x)
-    with pytest.raises(NotImplementedError, match="nor derivatives of `raw`"):
+    with pytest.raises(NotImplementedError, match="cannot differentiate `raw`"):
         jax.grad(lambda x: opweld.raw.fused_swiglu(x, x).out.sum())(x)
 
 

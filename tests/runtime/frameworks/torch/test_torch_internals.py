@@ -43,6 +43,7 @@ STATES = {
     "is_deterministic": deterministically,
     "is_faking": within(FakeTensorMode),
     "is_forward_ad_active": within(forward_ad.dual_level),
+    "is_forward_mode": within(forward_ad.dual_level),
     "is_functorch_active": lambda probe: torch.vmap(lambda x: probe() or x)(X),
     "is_in_backward": in_backward,
     "is_jit_tracing": lambda probe: torch.jit.trace(lambda x: probe() or x, X, check_trace=False),
@@ -76,6 +77,17 @@ def test_the_facts_that_a_write_needs():
     seen = []
     torch.vmap(lambda x: seen.extend(map(internals.is_batched, (x, X))) or x)(X)
     assert seen == [True, False]
+
+
+def test_the_facts_that_a_higher_derivative_needs():
+    leaf, seen = X.clone().requires_grad_(), []
+    assert (internals.reverse_levels([X, None]), internals.reverse_levels([leaf])) == (0, 1)
+    torch.func.grad(lambda x: seen.append(internals.reverse_levels([x])) or x.sum())(leaf)
+    with forward_ad.dual_level(), internals.without_forward_ad():
+        seen += [internals.forward_ad_level(), internals.is_forward_mode()]
+    assert seen == [2, 0, False]
+    (zeros,) = torch.autograd.grad(leaf.sgn().sum(), leaf)
+    assert internals.is_lazy_zero(zeros) and not internals.is_lazy_zero(X)
 
 
 def test_products():

@@ -140,12 +140,11 @@ def test_vmap_follows_its_randomness(device):
         torch.vmap(drop)(x)
 
 
-@pytest.mark.parametrize("norm", [opweld.skip_layernorm, lambda *args: OPS.skip_layernorm(*args)])
-def test_other_derivatives_raise_and_are_not_zero(norm):
+def test_other_derivatives_of_a_registered_op_raise_and_are_not_zero():
     x, y, weight = torch.randn(3, 8)
 
     def loss(x):  # Linear in the output, so only the saved intermediates lead back to `x`.
-        return norm(x, y) @ weight
+        return OPS.skip_layernorm(x, y) @ weight
 
     for forward_mode in (torch.func.jacfwd(loss), torch.func.hessian(loss)):
         with pytest.raises(NotImplementedError, match="skip_layernorm: forward-mode"):
