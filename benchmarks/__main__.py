@@ -23,6 +23,7 @@ from . import (
     model_ops,
     report,
     timing,
+    transforms,
     variants,
     workloads,
 )
@@ -33,6 +34,7 @@ MODULES = {
     "decoding": decoding,
     "host": host,
     "models": model_ops,
+    "transforms": transforms,
     "variants": variants,
 }
 """The sections that have a module of their own, with `measure(peers)` and `markdown(rows)`."""
