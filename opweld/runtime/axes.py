@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from .bodies import on_demand
 from .checking import Checked, infer
 from .meta import Meta
 from .rules import cdiv
@@ -117,6 +118,27 @@ class Joined(NamedTuple):
     apart: Shape
     """Its shape with the samples along `axis`. The axes beside it may be padding, or broadcast."""
     shape: Shape
+
+
+def joining(
+    op: Any,
+    metas: Metas,
+    attributes: Attributes,
+    wanted: Mask,
+    mapped: Sequence[str],
+    count: int,
+    may_generate: bool = True,
+) -> tuple[Any, dict[str, Joined]] | None:
+    """The op that takes all the samples, and its plan from `joined`.
+
+    Where samples have their own weights, or gradients of those, it is another form of a formula.
+    """
+    if (plan := joined(op, metas, attributes, wanted, mapped, count)) is not None:
+        return op, plan
+    if may_generate and op.is_formula and op.independent and (other := on_demand().per_sample(op)):
+        plan = joined(other, metas, attributes, wanted, mapped, count)
+        return None if plan is None else (other, plan)
+    return None
 
 
 def joined(

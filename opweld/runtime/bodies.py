@@ -38,3 +38,8 @@ def by_name(op: str, path: str, result: Any, outputs: Sequence[str]) -> Mapping[
             f"{op}: `{path}` returned {len(values)} values for the outputs {list(outputs)}"
         )
     return dict(zip(outputs, values, strict=True))
+
+
+def on_demand() -> Any:
+    """That module runs the generator, which lies above the runtime and takes a while to import."""
+    return import_module("opweld.on_demand")

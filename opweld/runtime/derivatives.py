@@ -11,7 +11,7 @@ from importlib import import_module
 from itertools import compress
 from typing import Any
 
-from .bodies import by_name, resolve
+from .bodies import by_name, on_demand, resolve
 from .op import Op
 from .protocol import Framework, State, Tensor, Tensors
 from .spec import Attributes
@@ -41,8 +41,7 @@ def tangent_call(
         for (name, tangent), tensor in zip(pairs, tensors, strict=True)
         if declared_name(name) in moving
     ]
-    # It runs the generator, which lies above the runtime and takes a while to import.
-    made = import_module("opweld.tangents").tangents_of(op.declared.writer or op.declared, moving)
+    made = on_demand().tangents_of(op.declared.writer or op.declared, moving)
     return made.unroll(*op.unrolled[1:]) if op.unrolled else made, [*tensors, *further]
 
 

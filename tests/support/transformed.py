@@ -17,7 +17,14 @@ MAPPED = {
     "rows": (opweld.fused_rms_norm, {"x": (3, 8), "weight": (8,)}, {}, "x", True),
     "one row": (opweld.fused_rms_norm, {"x": (8,), "weight": (8,)}, {}, "x", True),
     "a shared residual": (opweld.fused_rms_norm, {"x": (3, 8), "residual": (3, 8)}, {}, "x", True),
-    "an ensemble": (opweld.fused_rms_norm, {"x": (3, 8), "weight": (8,)}, {}, "weight", False),
+    "an ensemble": (opweld.fused_rms_norm, {"x": (3, 8), "weight": (8,)}, {}, "weight", True),
+    "an ensemble, by hand": (
+        opweld.skip_layernorm,
+        {"x": (3, 8), "scale": (8,)},
+        {},
+        "scale",
+        False,
+    ),
     "biases of a pointwise op": (
         opweld.fused_dropout_act_bias,
         {"x": (3, 8), "bias": (8,)},

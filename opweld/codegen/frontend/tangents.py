@@ -15,20 +15,13 @@ from ..ir.ops import Op, Tensor
 from ..source.diagnostics import Report
 from ..source.names import Namespace
 from .backward import may_be_float
-from .derive import derive
-from .formulas import fits_a_kernel, module_of
+from .rederiving import names_of, rederived
 
 
 def tangent_op(op: Op, moving: Collection[str]) -> Op:
     """Its further inputs are the tangents of those in `moving`. Its outputs keep their names."""
     assert op.formula is not None
-    report, formula = Report(), op.formula
-    names = Namespace(report)
-    tensors = (*op.inputs, *op.public_outputs)
-    symbols = (name for tensor in tensors for dim in tensor.dims for name in dim.size.names)
-    own = (arg.name for arg in (*op.args, *op.public_outputs))
-    for name in {*own, *symbols, *dict(op.lets), *dict(op.dtypes)}:
-        names.claim(name, "a name of the op", op.span)
+    formula, names = op.formula, names_of(op, Report())
     tangents = {t.name: _tangent(t, names) for t in op.inputs if t.name in moving}
     outputs = tuple(output for output in op.public_outputs if may_be_float(output.dtype, op))
     results = tangents_of(formula, {name: tangent.name for name, tangent in tangents.items()})
@@ -42,25 +35,9 @@ def tangent_op(op: Op, moving: Collection[str]) -> Op:
         saved=(),
         order=formula.order + 1,
     )
-    name = f"{op.name}_jvp"
-    made = replace(
-        op,
-        name=name,
-        args=tuple(replace(arg, keyword_only=True) for arg in (*op.args, *tangents.values())),
-        outputs=outputs,
-        kernel=f"{module_of(name)}.forward",
-        reference=f"{module_of(name)}.reference",
-        formula=formula,
-        aliases=(),
-        arg_aliases=(),
-        inplace=(),
-        autocast="keep",
-        gradient=None,
-    )
-    derived = fits_a_kernel(formula, op.span, report) and derive(made, op.span, names, report)
-    if not derived or report.errors:
-        raise NotImplementedError(f"{name}: {report.diagnostics[0].message}")
-    return derived
+    args = (*op.args, *tangents.values())
+    changed = replace(op, args=args, outputs=outputs, formula=formula, gradient=None)
+    return rederived(changed, f"{op.name}_jvp")
 
 
 def _tangent(tensor: Tensor, names: Namespace) -> Tensor:

@@ -7,11 +7,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 from opweld.codegen.formula.calls import ARITY
 from opweld.kernels.tape import Tape
+from opweld.on_demand import tangents_of
 from opweld.runtime.cuda import nvrtc
-from opweld.tangents import tangents_of
 from opweld.testing import check_call
 from opweld.testing.cases import Case
 from opweld.testing.higher_order import check_higher_order
@@ -86,6 +87,24 @@ def test_derived_gradients_match_finite_differences(library, seed):
 def test_tangents_and_their_gradients(library, seed):
     op, arguments, _ = prepare(library, seed, (2, 3, 7), "float64")
     check_higher_order(Case(op, arguments))
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=() if seed in (1, 5) else pytest.mark.slow) for seed in SEEDS]
+)
+def test_the_gradients_of_each_sample(library, seed):
+    op, arguments, _ = prepare(library, seed, (2, 3, 7), "float64")
+    arguments = backends.get("torch-cpu").arrays(arguments)
+    floats = {k: v for k, v in arguments.items() if torch.is_tensor(v) and v.is_floating_point()}
+    samples = torch.stack([arguments["x"], arguments["x"].cos()])
+
+    @torch.func.grad
+    def grad(floats, x):
+        return sum(y.sin().sum() for y in op(**arguments | floats | {"x": x}))
+
+    got = torch.vmap(grad, (None, 0))(floats, samples)
+    for i, x in enumerate(samples):
+        torch.testing.assert_close({k: v[i] for k, v in got.items()}, grad(floats, x))
 
 
 @backends.needs_nvrtc

@@ -10,7 +10,7 @@ from torch import func
 from torch.autograd import gradcheck, gradgradcheck
 
 import opweld
-from opweld import tangents
+from opweld import on_demand
 from opweld.testing import Fault
 from support import formulas, jax_backend, state
 from support.backends import needs_nvrtc
@@ -138,7 +138,7 @@ def test_tangents_come_only_from_the_formula_that_runs(tmp_path, spoil, kind, wo
 @pytest.mark.parametrize("name", ["fused_rms_norm", "fused_glu"])
 def test_the_kernels_of_the_tangents(name):
     """They and their gradient are held to their own reference, which the tests above check."""
-    made = tangents.tangents_of(vars(getattr(opweld, name))["op"], frozenset(["x"]))
+    made = on_demand.tangents_of(vars(getattr(opweld, name))["op"], frozenset(["x"]))
     function = getattr(import_module(f"{made.package}.api"), made.name)
     x, direction = state.normal((3, 40), (3, 40))
     result = opweld.testing.check_call(function, x=x, x_tangent=direction)

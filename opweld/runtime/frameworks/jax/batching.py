@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -34,9 +35,11 @@ def _folded(
     bind: Bind, call: Staged, operands: Sequence[Any], mapped: dict[int, Any]
 ) -> list[Any] | None:
     count, names = next(iter(mapped.values())).shape[0], [call.orders[i][0] for i in mapped]
-    plan = axes.joined(call.op, call.metas, call.attributes, call.wanted, names, count)
-    if plan is None:
+    if not (
+        joining := axes.joining(call.op, call.metas, call.attributes, call.wanted, names, count)
+    ):
         return None
+    call, plan = replace(call, op=joining[0]), joining[1]
     whole, arrays = call.resized({name: tensor.shape for name, tensor in plan.items()}), []
     for i, (name, order) in enumerate(call.orders):
         array = operands[i]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,9 +17,11 @@ from .overload import Overload
 from .schema import Operands
 
 
-def rule(entry: Overload, info: Any, dims: Sequence[Any], *args: Any) -> tuple[Any, Any]:
+def rule(
+    register: Callable[[Any], Any], entry: Overload, info: Any, dims: Sequence[Any], *args: Any
+) -> tuple[Any, Any]:
     call = entry.schema.unpack(args)
-    outputs = _folded(call, entry, info.batch_size, dims)
+    outputs = _folded(register, call, entry, info.batch_size, dims)
     if outputs is None:
         stacked = _looped(entry.overload, info.batch_size, dims, args)
         return stacked, internals.tree_map_only(Tensor, lambda _: 0, stacked)
@@ -28,7 +30,7 @@ def rule(entry: Overload, info: Any, dims: Sequence[Any], *args: Any) -> tuple[A
 
 
 def _folded(
-    call: Operands, entry: Overload, count: int, dims: Sequence[Any]
+    register: Callable[[Any], Any], call: Operands, entry: Overload, count: int, dims: Sequence[Any]
 ) -> list[tuple[Tensor | None, int]] | None:
     """One call for all samples. A mask follows its own state, so a call that draws cannot be."""
     op, mapped = call.op, dict(zip(entry.schema.names, dims, strict=False))
@@ -39,8 +41,14 @@ def _folded(
     dim_of = {name: dim for name in tensors if isinstance(dim := mapped.get(name), int)}
     metas = [_sample(tensor, dim_of.get(name)) for name, tensor in tensors.items()]
     wanted = entry.wanted(call)
-    if (plan := axes.joined(op, metas, attributes, wanted, [*dim_of], count)) is None:
+    # Another process that loads a compiled graph would lack an op that was generated for it.
+    is_eager = not (internals.is_recording() or internals.is_faking())
+    if not (joining := axes.joining(op, metas, attributes, wanted, [*dim_of], count, is_eager)):
         return None
+    whole, plan = joining
+    if whole is not op:
+        registered = register(whole)
+        entry = registered.public if op.gradient_of or wanted == op.public else registered.saving
     for name in plan.keys() & tensors.keys():
         tensor, (axis, apart, shape) = tensors[name], plan[name]
         if isinstance(tensor, Meta):
@@ -51,7 +59,7 @@ def _folded(
             )
             padded = (*apart[:axis], tensor.shape[axis], *apart[axis + 1 :])
             tensors[name] = tensor.reshape(padded).expand(apart).reshape(shape)
-    results = entry(call._replace(tensors=[*tensors.values()]))
+    results = entry(call._replace(op=whole, tensors=[*tensors.values()]))
     samples, found = infer(op, metas, attributes, wanted).outputs, []
     for name, result in zip(op.output_names, results, strict=True):
         axis = 0

@@ -101,7 +101,9 @@ class Registered:
         library.impl(overload, autograd, "Autograd", with_keyset=True)
         torch.library.register_fake(overload, kernel(kernels.fake), lib=library)
         if not op.writes:
-            torch.library.register_vmap(overload, partial(batching.rule, entry), lib=library)
+            torch.library.register_vmap(
+                overload, partial(batching.rule, register, entry), lib=library
+            )
         if op.flops:
             flops.register(self.schema, overload.overloadpacket)
         if not op.gradient_of:

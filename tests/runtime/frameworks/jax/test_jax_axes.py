@@ -33,6 +33,14 @@ def test_vmap_gives_what_a_loop_does(name):
     assert ("scan" not in program) == MAPPED[name][-1]
 
 
+def test_a_formulas_weights_have_each_samples_gradient_with_no_loop():
+    x, weight = jnp.arange(24.0).reshape(3, 2, 4), jnp.ones(4)
+    grad = jax.grad(lambda x, weight: jnp.sin(opweld.fused_rms_norm(x, weight)).sum(), 1)
+    mapped = jax.jit(jax.vmap(grad, (0, None)))
+    assert "scan" not in str(jax.make_jaxpr(mapped)(x, weight))
+    assert_close(mapped(x, weight), jnp.stack([grad(sample, weight) for sample in x]))
+
+
 def placed(mesh, array, axis):
     return jax.device_put(
         array, NamedSharding(mesh, P() if axis is None else P(*[None] * axis, "ranks"))

@@ -45,6 +45,22 @@ def test_a_jacobian_takes_one_call_of_the_gradient_op():
     torch.testing.assert_close(got, want)
 
 
+@pytest.mark.parametrize("weights", [None, 0], ids=["shared", "mapped"])
+def test_a_formulas_weights_have_each_samples_gradient_from_one_call(device, weights):
+    x, weight = torch.randn(3, 2, 4, device=device), torch.randn(3, 4, device=device)
+    weight = weight[0] if weights is None else weight
+
+    def gradients(norm):
+        grad = torch.func.grad(lambda x, weight: norm(x, weight).sin().sum(), (0, 1))
+        return torch.vmap(grad, (0, weights))(x, weight)
+
+    with references_run() as calls:
+        got = gradients(opweld.fused_rms_norm)
+    assert [shape for _, shape in calls] == [(3, 2, 4)] * 2 * (device == "cpu")
+    want = gradients(lambda x, weight: weight * (x.square().mean(-1, True) + 1e-6).rsqrt() * x)
+    torch.testing.assert_close(got, want)
+
+
 def test_it_compiles_and_takes_no_samples():
     mapped, x = torch.vmap(opweld.fused_rms_norm), torch.randn(3, 2, 4)
     compiled = torch.compile(mapped, backend="aot_eager", fullgraph=True, dynamic=True)

@@ -1,7 +1,7 @@
-"""Generate the op that gives a formula's tangents, when a derivative first needs it.
+"""Generate an op from a formula when a transform first needs it.
 
-There is one for each set of inputs that have a tangent, and for each order. `opweld gen` could not
-know which of those a program will use.
+There is one for each set of inputs that have a tangent, for each order, and for weights that differ
+between samples. `opweld gen` could not know which of those a program will use.
 """
 
 from __future__ import annotations
@@ -13,10 +13,12 @@ import sys
 import tempfile
 import threading
 from functools import cache
+from itertools import count
 from pathlib import Path
 
 from .codegen.emit import render
 from .codegen.frontend.library import load_documents
+from .codegen.frontend.samples import per_sample_op
 from .codegen.frontend.tangents import tangent_op
 from .codegen.ir import ops as ir
 from .codegen.source import project
@@ -25,38 +27,54 @@ from .codegen.source.nodes import Mapping, Scalar, Sequence, read_file
 from .runtime.abi import IMPORTED_DIGESTS, declarations_digest
 from .runtime.op import Op
 
-_declarations: dict[Op, ir.Op] = {}
-_generated: dict[tuple[Op, frozenset[str]], Op] = {}
-_generating = threading.Lock()
+_declarations: dict[tuple[str | None, str], ir.Op] = {}
+"""By package and name, the ops that have been generated here."""
+_numbers = count()
+_generating = threading.RLock()
 
 
+@cache
 def tangents_of(op: Op, moving: frozenset[str]) -> Op:
-    """See `tangent_op`. `op` is as it was declared, or is one of these."""
+    """See `tangent_op`."""
     with _generating:
-        if (op, moving) not in _generated:
-            if op not in _declarations:
-                _declarations[op] = _read(op)
-            declared = tangent_op(_declarations[op], moving)
-            _generated[op, moving] = made = _import(declared, f"opweld_tangents{len(_generated)}")
-            _declarations[made] = declared
-        return _generated[op, moving]
+        return _import(tangent_op(_declaration(op, op.name), moving))
 
 
-def _read(op: Op) -> ir.Op:
+@cache
+def per_sample(op: Op) -> Op | None:
+    """See `per_sample_op`. `op` may be a derived gradient. The result has the same tensors."""
+    forward = op.name.removesuffix("_grad") if op.gradient_of else op.name
+    if (
+        not (op.generated_folder.parent / project.OPS_FILE).is_file()
+        and (op.package, forward) not in _declarations
+    ):
+        return None
+    with _generating:
+        made = (declared := per_sample_op(_declaration(op, forward))) and _import(declared)
+    made = made.gradient.op if made and made.gradient and op.gradient_of else made
+    is_alike = made and (*made.inputs, *made.output_names) == (*op.inputs, *op.output_names)
+    return made if made and is_alike else None
+
+
+def _declaration(op: Op, name: str) -> ir.Op:
+    return _declarations.get((op.package, name)) or _read(op.generated_folder.parent, name)
+
+
+def _read(folder: Path, name: str) -> ir.Op:
     """It leaves out the library's other entries, which would take seconds to check."""
-    folder, report = op.generated_folder.parent, Report()
+    report = Report()
     if not (folder / project.OPS_FILE).is_file():
         raise NotImplementedError(
-            f"{op.name}: forward-mode and second derivatives are made from its formula, but its "
+            f"{name}: forward-mode and second derivatives are made from its formula, but its "
             f"library was installed without {folder / project.OPS_FILE}"
         )
     if declarations_digest(folder) != IMPORTED_DIGESTS[folder]:
-        raise ImportError(f"{op.name}: the YAML in {folder} has changed since it was imported")
+        raise ImportError(f"{name}: the YAML in {folder} has changed since it was imported")
     documents = [read_file(path, report) for path in project.library_files(folder)]
     for root in (document.root for document in documents if document):
         entries = root.pairs.get("ops", (None, None))[1] if isinstance(root, Mapping) else None
         if isinstance(entries, Sequence):
-            entries.items = [entry for entry in entries.items if _owner(entry) == op.name]
+            entries.items = [entry for entry in entries.items if _owner(entry) == name]
     library = load_documents(documents, report).library
     assert library is not None, report.diagnostics
     return library.ops[0]
@@ -68,7 +86,8 @@ def _owner(entry: object) -> str:
     return name.text if isinstance(name, Scalar) else ""
 
 
-def _import(op: ir.Op, package: str) -> Op:
+def _import(op: ir.Op) -> Op:
+    package = f"opweld_on_demand{next(_numbers)}"
     folder = _scratch() / package
     for name, text in render.render(ir.Library(package, (op,)), folder).items():
         (folder / "generated" / name).parent.mkdir(parents=True, exist_ok=True)
@@ -78,6 +97,7 @@ def _import(op: ir.Op, package: str) -> Op:
     spec.submodule_search_locations = [str(folder)]
     sys.modules[package] = importlib.util.module_from_spec(spec)
     found: Op = getattr(importlib.import_module(f"{package}.generated.ops"), op.name)
+    _declarations[found.package, op.name] = op
     return found
 
 
