@@ -253,6 +253,7 @@ class Op(OpSpec):
 
     def operands(self, framework: Framework, tensors: Tensors) -> list[Tensor]:
         """The tensors outside autograd, with a `Meta` for each whose data is not read."""
+        writing.refuse_tracked(self, framework, tensors)
         return [
             (framework.detach if self.reads(name, tensors) else framework.meta)(tensor)
             if framework.owns(tensor)

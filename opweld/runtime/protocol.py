@@ -17,6 +17,8 @@ from .spec import Attributes, Mask, OpSpec
 
 Tensor: TypeAlias = Any
 """An array of some framework."""
+Memory: TypeAlias = tuple[int, tuple[int, ...], tuple[int, ...]]
+"""An address, a shape, and strides in bytes."""
 Tensors: TypeAlias = Sequence[Tensor]
 """An op's inputs or outputs, in their declared order, with None for one that is absent."""
 State: TypeAlias = Any
@@ -133,9 +135,13 @@ class Framework:
     is_mutable = True
     """Otherwise an output that is declared in place is a new array."""
 
-    def memory(self, tensor: Tensor) -> tuple[int, tuple[int, ...]] | None:
-        """Its address and its strides in bytes, or None if it stands for other arrays."""
-        return self.address(tensor), tensor.strides
+    def memory(self, tensor: Tensor) -> Memory | None:
+        """Where it lies, with all that a transform has mapped. None if that cannot be known."""
+        return self.address(tensor), tensor.shape, tensor.strides
+
+    def is_tracked(self, tensor: Tensor) -> bool:
+        """Whether the framework's autograd would have to see a write to it."""
+        return False
 
     def forbids_writing(self, tensor: Tensor) -> str:
         """Why it may not be written to, if so."""

@@ -83,6 +83,8 @@ class OpSpec:
     intermediate: tuple[str, ...] = ()
     inplace: Mapping[str, str] = field(default_factory=dict)
     """Each input that is written to, and its output."""
+    constant: tuple[str, ...] = ()
+    """Those outputs that no gradient passes through, such as a running average."""
     writer: OpSpec | None = None
     """If there is one, this op gives that one's results as new arrays, and writes to no input."""
     lists: tuple[str, ...] = ()

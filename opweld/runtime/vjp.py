@@ -74,6 +74,7 @@ def differentiate(
             ]
         if targets:
             outputs = targets.write_back(operands, outputs)
+    like = None if outputs else next(x for x in operands if framework.owns(x))
     shown = {
         name: (framework.meta(output), framework.place(output))
         for name, output, public in zip(op.output_names, outputs, op.public, strict=True)
@@ -83,6 +84,9 @@ def differentiate(
     returned = [name for name in whole if name not in op.declared.intermediate]
     returned = [name for name in returned if op.returns_all or whole[name] is not None]
     offered = [*dict.fromkeys(map(declared_name, differentiable))]
+    if op.unrolled and not op.unrolled.length:
+        empty = [name for name in op.declared.inputs if name in op.lists]
+        offered += [name for name in empty if name not in op.unrolled.absent]
 
     def pullback(*output_grads: Any, needs: Sequence[str] | None = None) -> dict[str, Any]:
         if len(output_grads) > len(returned) or all(grad is None for grad in output_grads):
@@ -121,7 +125,7 @@ def differentiate(
             for name in entries:
                 if gradients[name] is None:  # No output that got a gradient depends on this input.
                     arrays = framework.primitives
-                    zeros = arrays.zeros(inputs[name].shape, next(iter(given.values())))
+                    zeros = arrays.zeros(inputs[name].shape, next(iter(given.values()), like))
                     gradients[name] = arrays.cast(zeros, inputs[name].dtype)
         nested = op.arguments([*gradients.values()], attributes)
         return {name: nested[name] for name in needs}

@@ -51,7 +51,7 @@ class Targets:
         for i, tensor in enumerate(tensors):
             if not (framework.owns(tensor) and (memory := framework.memory(tensor))):
                 continue
-            extent = self._extents[i] = _Extent((*tensor.shape,), memory[1], tensor.dtype.itemsize)
+            extent = self._extents[i] = _Extent(*memory[1:], tensor.dtype.itemsize)
             if 0 not in extent.shape:
                 if i in self._written and extent.may_repeat():
                     raise refusal(op, i, "its strides let its elements overlap each other")
@@ -93,6 +93,14 @@ class Targets:
 
 def refusal(op: OpSpec, target: int, reason: str, kind: type[Exception] = ValueError) -> Exception:
     return kind(f"{op.name}: cannot write `{[*op.inputs][target]}` in place: {reason}")
+
+
+def refuse_tracked(op: OpSpec, framework: Framework, tensors: Tensors) -> None:
+    """For `raw` and `vjp`, which work outside the framework's autograd."""
+    for i, _ in op.aliased if op.writes else ():
+        if framework.owns(tensors[i]) and framework.is_tracked(tensors[i]):
+            reason = "it requires a gradient, and autograd does not see this call. Detach it"
+            raise refusal(op, i, reason, RuntimeError)
 
 
 def in_place(op: OpSpec, framework: Framework, run: Runner) -> Runner:

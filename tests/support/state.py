@@ -28,6 +28,13 @@ ENTRIES = """
   inplace: {x: y}
   compute: y = x * x * w
   backward: auto
+- op: average_
+  dtypes: *floats
+  args: {x: "T[*S]", average: "T[*S]"}
+  output: {y: "T[*S]", average_out: "T[*S]"}
+  inplace: {average: average_out}
+  compute: "y = x * average\\naverage_out = stop_gradient((x + average) / 2)"
+  backward: auto
 - op: swap_halves_
   dtypes: *floats
   args: {x: "T[*B, H]"}

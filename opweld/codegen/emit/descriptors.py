@@ -36,6 +36,7 @@ def op_descriptor(op: Op, forward: Op, library: str) -> Code:
         "outputs": f"_outputs.{outputs_class(op)}",
         "intermediate": _names(output for output in op.outputs if output.intermediate),
         "inplace": _mapping(op.inplace),
+        "constant": literal(_constant(op) or None),
         "lists": literal(op.lists or None),
         "positionwise": "True" if op.lists and op.formula else None,
         "dtypes": _table((name, tuple_of(map(_dtype, choices))) for name, choices in op.dtypes),
@@ -63,6 +64,15 @@ def op_descriptor(op: Op, forward: Op, library: str) -> Code:
     given = [keyword(name, value) for name, value in fields.items() if value and value != "None"]
     kind = "ListOp" if op.lists else "Composite" if op.composite else "Op"
     return call(f"{op.name} = {kind}", *given)
+
+
+def _constant(op: Op) -> tuple[str, ...]:
+    formula = op.gradient and op.gradient.op.formula
+    if not (op.gradient and formula):
+        return ()
+    read = {node.value for node in formula.nodes if node.op == "tensor"}
+    read |= {source for _, source in op.gradient.sources}
+    return tuple(output for _, output in op.inplace if f"{output}_grad" not in read)
 
 
 def _shapes(op: Op, forward: Op) -> Code | None:

@@ -22,6 +22,12 @@ class Arithmetic:
     def rounded(self, x: Any, like: Any) -> Any:
         return self.arrays.cast(x, as_dtype(like.dtype))
 
+    def moved(self, x: Any, source: int, destination: int) -> Any:
+        """This is `moveaxis`, which `torch.vmap` has no rule for."""
+        axes = [axis for axis in range(x.ndim) if axis != source % x.ndim]
+        axes.insert(destination % x.ndim, source % x.ndim)
+        return self.arrays.permute(x, tuple(axes))
+
     def softmax(self, scores: Any, visible: Any) -> tuple[Any, Any]:
         """The weights and the logsumexp of each row. What is hidden reaches no derivative."""
         xp, visible = self.xp, visible & (scores != -math.inf)

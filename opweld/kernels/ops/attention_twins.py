@@ -78,8 +78,9 @@ def _attend(
         return product.reshape((*rows.shape[:-1], matrices.shape[-1]))
 
     def some_rows(state: Any, key: Any, value: Any, spoilt: Any, sinks: Any, *rows: Any) -> Any:
-        part, bias, token, index, start, stop, first, end = rows
-        part, own = _finite(f, xp.moveaxis(part, 0, -2))
+        common, part, bias, token, index, start, stop, first, end = rows
+        bias = common if bias is None else f.moved(bias, 0, -2)
+        part, own = _finite(f, f.moved(part, 0, -2))
         scores = times(part, key.swapaxes(-1, -2)) * settings.scale_for(width)
         if settings.softcap:
             scores = settings.softcap * xp.tanh(scores / settings.softcap)
@@ -92,9 +93,9 @@ def _attend(
         if band.right is not None:
             visible = visible & (diagonal <= min(band.right, queries + keys))
         if bias is not None and is_keeping:
-            visible = visible & xp.moveaxis(bias, 0, -2)
+            visible = visible & bias
         elif bias is not None:
-            bias = f.wide(xp.moveaxis(bias, 0, -2))
+            bias = f.wide(bias)
             visible, scores = visible & (bias != -math.inf), scores + bias
         scores = xp.where(visible, scores, -math.inf)
         if sinks is not None:
@@ -109,26 +110,23 @@ def _attend(
             )
             keep = ops.attention_keep_mask(*places, queries, keys, rate, generator=state)  # type: ignore[call-arg, misc]
             weights = xp.where(keep.reshape(weights.shape), weights / (1 - rate or 1), 0)
-        return [xp.moveaxis(times(weights, value), -2, 0), xp.moveaxis(lse, -1, 0)]
+        return [f.moved(times(weights, value), -2, 0), f.moved(lse, -1, 0)]
 
     is_keeping = mask is not None and "bool" in str(mask.dtype)
-    if mask is not None:
-        mask = mask.reshape((1,) * (2 - mask.ndim) + tuple(mask.shape))
-        mask = xp.moveaxis(
-            xp.broadcast_to(mask, (*mask.shape[:-2], queries, mask.shape[-1])), -2, 0
-        )
+    is_by_row = mask is not None and mask.ndim > 1 and mask.shape[-2] > 1
+    common, mask = (None, f.moved(mask, -2, 0)) if is_by_row else (mask, None)
     (key, in_key), (value, in_value) = _finite(f, key), _finite(f, value)
-    shared = [key, value, in_key + in_value, sinks]
+    shared = [key, value, in_key + in_value, sinks, common]
     _, (out, lse) = f.arrays.scan_rows(
         lambda totals, rows: (
             totals,
             f.arrays.recomputed(some_rows, [*shared, *rows], options["generator"]),
         ),
         [],
-        [xp.moveaxis(query, -2, 0), mask, f.arrays.arange(query, queries), *sequences],
+        [f.moved(query, -2, 0), mask, f.arrays.arange(query, queries), *sequences],
         max(_SCORES_AT_ONCE // max(heads * keys, 1), _LEAST_ROWS),
     )
-    return f.rounded(xp.moveaxis(out, 0, -2), query), xp.moveaxis(lse, 0, -1)
+    return f.rounded(f.moved(out, 0, -2), query), f.moved(lse, 0, -1)
 
 
 def _finite(f: Arithmetic, x: Any) -> tuple[Any, Any]:

@@ -13,7 +13,7 @@ from ...runtime import registry
 from ...runtime.frameworks.numpy.primitives import NumpyPrimitives
 from ...runtime.meta import Meta
 from ...runtime.plan import VECTOR_BYTES
-from ...runtime.protocol import EagerPrimitives, Framework, Tensors, foreign_layout
+from ...runtime.protocol import EagerPrimitives, Framework, Memory, Tensors, foreign_layout
 from .arrays import Array
 from .gpu import GPUS, EmulatedGpu
 
@@ -119,8 +119,8 @@ class EmulatedFramework(Framework):
                 key.append(foreign_layout(tensor))
         return addresses
 
-    def memory(self, tensor: Array) -> tuple[int, tuple[int, ...]]:
-        return tensor.address, tensor.strides
+    def memory(self, tensor: Array) -> Memory:
+        return tensor.address, tensor.shape, tensor.strides
 
     def broadcast(self, tensor: Array, shape: Sequence[int]) -> Array:
         return tensor.broadcast_to(tuple(shape))

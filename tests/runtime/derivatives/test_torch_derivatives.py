@@ -101,7 +101,8 @@ def test_a_hessian_under_vmap(device, name):
 
     want = torch.autograd.functional.hessian(loss, x)
     torch.testing.assert_close(func.hessian(loss)(x.detach()), want)
-    torch.testing.assert_close(func.jacrev(func.jacrev(loss))(x.detach()), want)
+    mapped = torch.vmap(func.jacrev(func.jacrev(loss)))(torch.stack([x.cos(), x]).detach())
+    torch.testing.assert_close(mapped[1], want)
 
 
 @pytest.mark.parametrize("name", ["fused_scale_mask_softmax", "fused_feedforward"])

@@ -87,6 +87,11 @@ def test_lists_have_gradients(anywhere, stateful, shifts):
     assert_close(get(anywhere, got), want)
 
 
+def test_the_gradients_of_empty_lists(stateful):
+    _, pullback = opweld.vjp(stateful.normalize_each, [], None, LR)
+    assert pullback([]) == {"xs": [], "gain": 0}
+
+
 def test_an_output_that_is_not_used_adds_no_gradient(stateful):
     xs, gain = [torch.ones(2, requires_grad=True) for _ in "ab"], torch.tensor(1.0).requires_grad_()
     stateful.normalize_each(xs, None, gain)[1].sum().backward()

@@ -1,5 +1,7 @@
 """Writes in place: what they go through, what refuses them, and who sees them."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -129,6 +131,39 @@ class TestTorch:
         assert torch.equal(x, given[0]) and torch.equal(frozen, x)
         with torch.no_grad():
             assert stateful.gate_(x, w) is x
+
+    @pytest.mark.usefixtures("fresh_compiler")
+    @pytest.mark.parametrize(
+        "transform",
+        [
+            torch.vmap,
+            torch.func.functionalize,
+            partial(torch.compile, backend="aot_eager"),
+            partial(torch.compile, backend="aot_eager", dynamic=True),
+        ],
+        ids=["vmap", "functionalize", "compile", "dynamic"],
+    )
+    def test_overlap_is_refused_under_a_transform(self, stateful, given, transform):
+        x = given[0].clone()
+        with pytest.raises((ValueError, RuntimeError), match="shares memory with"):
+            transform(stateful.average_)(x[:3], x[1:])
+        assert torch.equal(x, given[0])
+        transform(stateful.average_)(x[:2], x[2:])
+        torch.testing.assert_close(x[2:], (given[0][:2] + given[0][2:]) / 2)
+
+    def test_no_call_outside_autograd_writes_to_what_it_tracks(self, stateful, given):
+        h = given[0].requires_grad_() * 1
+        for call in (stateful.raw.gate_, partial(opweld.vjp, stateful.gate_)):
+            with pytest.raises(RuntimeError, match="autograd does not see this call"):
+                call(h, given[1])
+        assert torch.equal(h, given[0])
+
+    def test_a_running_average_stays_out_of_the_graph(self, stateful, given):
+        x, average = given[1].requires_grad_(), torch.ones_like(given[1])
+        for _ in range(2):
+            stateful.average_(x, average)[0].sum().backward()
+        assert not average.requires_grad
+        torch.testing.assert_close(x.grad, 1.5 + x / 2)
 
     def test_a_saved_tensor_is_seen_to_change(self, stateful, given):
         x, w = given

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
+from itertools import compress
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from ... import derivatives, registry
+from ...checking import infer
 from ...derivatives import of_some, scattered
 from ...dtype_names import FLOAT_NAMES
 from ...meta import Meta
@@ -96,7 +98,7 @@ def _or_zeros(arrays: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
 def _call(op: Op, attributes: Any, wanted: Mask, tensors: Sequence[Any], state: Any) -> list[Any]:
-    return stage(op, tensors, attributes, state, wanted)
+    return stage(op, tensors, attributes, state, wanted, again=_call)
 
 
 def _call_jvp(op: Op, attributes: Any, wanted: Mask, primals: Any, tangents: Any) -> Any:
@@ -117,7 +119,9 @@ def _call_jvp(op: Op, attributes: Any, wanted: Mask, primals: Any, tangents: Any
         return [found[i] for i in targets]
 
     def transposed(point: _Point, vectors: list[Any]) -> list[Any]:
-        return _gradients(tuple(sources), point, scattered(vectors, targets, len(outputs)))
+        # JAX would drop the rule of a bare call, when it hoists code out of a loop.
+        gradients = jax.checkpoint(partial(_gradients, tuple(sources)), prevent_cse=False)
+        return gradients(point, scattered(vectors, targets, len(outputs)))
 
     vectors, like = [tangents[0][i] for i in sources], [outputs[i] for i in targets]
     found = linear.apply(forward, transposed, point, vectors, like) if targets else []
@@ -138,9 +142,35 @@ def _gradients(needed: tuple[int, ...], point: _Point, cotangents: list[Any]) ->
     saving = op.wiring.saving(values)
     operands = saving.gather((*cotangents, *saving.select(values), *saving.metas))
     wanted, route = op.wiring.routes(tuple(i in needed for i in range(len(op.inputs))))
-    results = stage(op.gradient.op, operands, point.attributes, point.state, wanted, layouts)
+    again = _again(op) if saving.has_inputs and not op.lists else None
+    results = stage(op.gradient.op, operands, point.attributes, point.state, wanted, layouts, again)
     gradients = route(results, cotangents)
     return [gradients[i] for i in needed]
+
+
+@cache
+def _again(op: Op) -> Callable[..., list[Any]]:
+    """`Staged.again` for the gradient op of `op`."""
+
+    def again(grad_op: Op, attributes: Any, wanted: Mask, operands: Any, state: Any) -> list[Any]:
+        given = dict(zip(grad_op.inputs, operands, strict=True))
+        values = [*map(given.get, (*op.inputs, *op.output_names))]
+        metas = [None if x is None else Meta(x.shape, x.dtype) for x in values[: len(op.inputs)]]
+        metas += map(infer(op, metas, attributes, op.kept).outputs.get, op.output_names)
+        arrays = [None if isinstance(x, Meta) else x for x in values]
+        # Each result is the gradient of the first input that is present and has it.
+        places = {name: i for i, name in enumerate(op.inputs)}
+        owners = [
+            next((places[name] for name in names if metas[places[name]]), None)
+            for names in compress(grad_op.gradient_of.values(), wanted)
+        ]
+        needed = tuple(dict.fromkeys(i for i in owners if i is not None))
+        cotangents = [given.get(grad_name(name)) for name in op.output_names]
+        found = _gradients(needed, _Point(arrays, state, op, attributes, (*metas,)), cotangents)
+        by_owner = (None if i is None else found[needed.index(i)] for i in owners)
+        return [next(by_owner) if is_wanted else None for is_wanted in wanted]
+
+    return again
 
 
 def _gradients_jvp(needed: tuple[int, ...], primals: Any, tangents: Any) -> Any:

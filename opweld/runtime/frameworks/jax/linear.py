@@ -46,7 +46,7 @@ def _forward(*operands: Any, maps: tuple[Map, Map], count: int, types: Any) -> l
 def _transpose(
     cotangents: Sequence[Any], *operands: Any, maps: tuple[Map, Map], count: int, types: Any
 ) -> list[Any]:
-    given = [None if type(cotangent) is ad.Zero else cotangent for cotangent in cotangents]
+    given = without_zeros(cotangents)
     if all(cotangent is None for cotangent in given):
         return [None] * len(operands)
     found = zip(maps[1]([*operands[:count]], given), operands[count:], strict=True)
@@ -54,8 +54,12 @@ def _transpose(
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **parameters: Any) -> Any:
-    given = [None if type(tangent) is ad.Zero else tangent for tangent in tangents]
+    given = without_zeros(tangents)
     return push_forward(lambda operands: _forward(*operands, **parameters), primals, given)
+
+
+def without_zeros(vectors: Sequence[Any]) -> list[Any]:
+    return [None if type(vector) is ad.Zero else vector for vector in vectors]
 
 
 def push_forward(function: Callable[[list[Any]], Any], primals: Any, tangents: Any) -> Any:

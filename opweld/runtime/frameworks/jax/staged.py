@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -36,6 +36,9 @@ class Staged:
     """The attributes as text, in which NaN equals NaN and 0.0 differs from -0.0."""
     draws: bool
     wanted: tuple[bool, ...]
+    again: Callable[..., list[Any]] | None = None
+    """It takes the op, the attributes, `wanted`, the tensors and the state, and makes the same call
+    under its rules. JAX drops those when it hoists code out of a loop."""
 
     def __repr__(self) -> str:
         values = zip(self.op.attributes, self.attributes, strict=True)

@@ -16,7 +16,7 @@ from ...meta import Meta
 from ...op import Op
 from ...plan import memory_order
 from ...unrolling import declared_name
-from . import cpu, gpu, partitioning
+from . import cpu, gpu, linear, partitioning
 from .batching import batch
 from .staged import Staged, from_memory, to_memory
 
@@ -33,6 +33,7 @@ def stage(
     state: Any,
     wanted: tuple[bool, ...],
     layouts: Mapping[str, tuple[int, ...]] | None = None,
+    again: Callable[..., list[Any]] | None = None,
 ) -> list[Any]:
     """Every output, with None for those not wanted. The attributes are already checked.
 
@@ -53,7 +54,7 @@ def stage(
     )
     attributes = tuple(attributes)
     staged = _shared(
-        Staged(op, metas, orders, attributes, repr(attributes), state is not None, wanted)
+        Staged(op, metas, orders, attributes, repr(attributes), state is not None, wanted, again)
     )
     if not staged.results:
         return [None] * len(wanted)
@@ -127,8 +128,23 @@ def _bind(operands: Sequence[Any], call: Staged) -> Any:
     return _primitive.bind(*operands, call=_shared(call))
 
 
-def _refuse_derivative(primals: object, tangents: object, *, call: Staged) -> Any:
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: Staged) -> Any:
     op = call.op
+
+    def again(operands: list[Any]) -> list[Any]:
+        assert call.again is not None
+        pairs = zip(call.orders, operands, strict=False)
+        arrays = {name: from_memory(operand, order) for (name, order), operand in pairs}
+        tensors, state = (
+            [*map(arrays.get, op.inputs, call.metas)],
+            operands[-1] if call.draws else None,
+        )
+        outputs = call.again(op, call.attributes, call.wanted, tensors, state)
+        found = dict(zip(op.output_names, outputs, strict=True))
+        return [to_memory(found[name], order) for name, order in call.results.items()]
+
+    if call.again:
+        return linear.push_forward(again, primals, linear.without_zeros(tangents))
     if op.gradient is None and not op.gradient_of:
         raise NotImplementedError(f"{op.name}: its declaration has no `backward`")
     raise NotImplementedError(f"{op.name}: JAX cannot differentiate `raw` or `opweld.vjp`")
@@ -158,5 +174,5 @@ _primitive.def_abstract_eval(_types)
 mlir.register_lowering(_primitive, _lower)
 partitioning.ask_for_mesh(_primitive)
 batching.primitive_batchers[_primitive] = partial(batch, _bind)
-ad.primitive_jvps[_primitive] = _refuse_derivative
+ad.primitive_jvps[_primitive] = _jvp
 partial_eval.dce_rules[_primitive] = _drop_unused

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ... import dlpack
-from ...protocol import Tensors, foreign_layout
+from ...protocol import Memory, Tensors, foreign_layout
 from ..borrowing import BorrowingFramework
 from .primitives import NumpyPrimitives
 
@@ -41,8 +41,8 @@ class NumpyFramework(BorrowingFramework):
     def broadcast(self, tensor: NDArray[Any], shape: Sequence[int]) -> NDArray[Any]:
         return np.broadcast_to(tensor, shape)
 
-    def memory(self, tensor: NDArray[Any]) -> tuple[int, tuple[int, ...]]:
-        return tensor.ctypes.data, tensor.strides
+    def memory(self, tensor: NDArray[Any]) -> Memory:
+        return tensor.ctypes.data, tensor.shape, tensor.strides
 
     def forbids_writing(self, tensor: NDArray[Any]) -> str:
         return "" if tensor.flags.writeable else "it is read-only"

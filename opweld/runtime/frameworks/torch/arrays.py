@@ -16,7 +16,7 @@ from ... import dlpack
 from ...cuda import driver
 from ...dtype_names import DTYPE_NAMES
 from ...plan import VECTOR_BYTES
-from ...protocol import Framework, Gpu, Guard, State, Tensors, foreign_layout
+from ...protocol import Framework, Gpu, Guard, Memory, State, Tensors, foreign_layout
 from ...random import Generator, RandomState
 from ...spec import Mask, OpSpec
 from . import internals
@@ -124,11 +124,21 @@ class TorchArrays(Framework):
     def broadcast(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
         return tensor.expand(shape)
 
-    def memory(self, tensor: Tensor) -> tuple[int, tuple[int, ...]] | None:
-        if internals.is_fake(tensor) or not (_has_memory(tensor) or 0 in tensor.shape):
+    def memory(self, tensor: Tensor) -> Memory | None:
+        tensor = internals.unwrapped(tensor)
+        if 0 in (shape := internals.examples(tensor.shape) or ()):
+            return 0, shape, (0,) * len(shape)
+        layout = internals.examples((*tensor.stride(), tensor.storage_offset()))
+        if layout is None or len(shape) != tensor.ndim:
             return None
-        strides = tuple(stride * tensor.itemsize for stride in tensor.stride())
-        return 0 if 0 in tensor.shape else tensor.data_ptr(), strides
+        *strides, offset = (step * tensor.itemsize for step in layout)
+        if start := internals.imagined_address(tensor):
+            return start + offset, shape, (*strides,)
+        is_real = not internals.is_fake(tensor) and _has_memory(tensor)
+        return (tensor.data_ptr(), shape, (*strides,)) if is_real else None
+
+    def is_tracked(self, tensor: Tensor) -> bool:
+        return tensor.requires_grad and torch.is_grad_enabled()
 
     def forbids_writing(self, tensor: Tensor) -> str:
         if tensor.is_inference() and not torch.is_inference_mode_enabled():

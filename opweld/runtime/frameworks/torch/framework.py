@@ -79,6 +79,8 @@ class TorchFramework(TorchArrays):
             return higher_order.Call(op, attributes, state).outputs(tensors)
         is_seen = modes.needs_dispatcher(tensors)
         if is_seen and not isinstance(op, Composite):
+            if op.writes:  # A compiler may hand the kernel copies, which would no longer overlap.
+                writing.check(op, self, tensors)
             return self._dispatch(op, tensors, attributes, generator)
         with internals.without_autocast():  # The declaration now decides every dtype.
             if is_seen:

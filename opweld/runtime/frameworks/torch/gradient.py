@@ -88,5 +88,5 @@ def _function(name: str, saving: Overload, gradient: Overload | None) -> Any:
 def _unsupported(name: str, what: str) -> str:
     return (
         f"{name}: {what} derivatives need a formula or a `twin` in its declaration, and a call to "
-        "its own function that is neither compiled nor exported"
+        "its own function that is not traced, as by `torch.compile` or `linearize`"
     )

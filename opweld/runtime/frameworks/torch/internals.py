@@ -11,6 +11,7 @@ import torch
 from torch import _C, Tensor
 from torch._compile import _disable_dynamo
 from torch._functorch.utils import enable_single_level_autograd_function
+from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.fake_tensor import is_fake as _is_fake
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
@@ -69,15 +70,30 @@ def is_forward_mode() -> bool:
 
 def reverse_levels(tensors: Sequence[Any]) -> int:
     """How many times over a call is recorded for reverse mode: by `torch.func`, and by autograd."""
-    functorch, bases = _C._functorch, []
-    for tensor in (tensor for tensor in tensors if isinstance(tensor, Tensor)):
-        base = tensor
-        while functorch.is_functorch_wrapped_tensor(base):
-            base = functorch.get_unwrapped(base)
-        bases.append(base)
+    functorch = _C._functorch
+    bases = [unwrapped(tensor) for tensor in tensors if isinstance(tensor, Tensor)]
     stack = functorch.get_interpreter_stack() or ()
     levels = sum(interpreter.key() == functorch.TransformType.Grad for interpreter in stack)
     return (levels + any_requires_grad(*bases)) * torch.is_grad_enabled()
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The tensor under those of `torch.func`."""
+    while _C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def examples(sizes: Sequence[Any]) -> tuple[int, ...] | None:
+    """The values that symbolic sizes have in the traced call, if all have one. It adds no guard."""
+    found = tuple(size if isinstance(size, int) else size.node.hint for size in sizes)
+    return None if None in found else found
+
+
+def imagined_address(tensor: Tensor) -> int:
+    """For a fake or a meta tensor, one that only views of it come near. Otherwise 0."""
+    is_imagined = isinstance(tensor, FakeTensor) or tensor.is_meta
+    return tensor.untyped_storage()._cdata << 64 if is_imagined else 0
 
 
 def base_of(tensor: Tensor) -> Tensor:

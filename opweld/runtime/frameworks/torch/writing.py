@@ -10,6 +10,7 @@ from ...checking import check_inputs
 from ...op import Op
 from ...protocol import Framework, Tensors
 from ...spec import Attributes
+from ...unrolling import declared_name
 from ...writing import Targets, refusal
 from . import internals
 
@@ -19,11 +20,15 @@ def is_followed(tensors: Tensors) -> bool:
     return is_tracked or internals.is_forward_ad_active() or internals.is_functorch_active()
 
 
+def check(op: Op, framework: Framework, tensors: Tensors) -> None:
+    check_inputs(op, framework, tensors)
+    Targets(op, framework, tensors).check(tensors)
+
+
 def through_copies(
     op: Op, framework: Framework, tensors: Tensors, attributes: Attributes, generator: Any
 ) -> Tensors:
-    check_inputs(op, framework, tensors)
-    Targets(op, framework, tensors).check(tensors)
+    check(op, framework, tensors)
     pairs, operands = [(i, o) for i, o in op.aliased if tensors[i] is not None], [*tensors]
     is_tracked = is_grad_enabled() and internals.any_requires_grad(*tensors)
     for i, _ in pairs:
@@ -36,7 +41,8 @@ def through_copies(
         if internals.is_batched(outputs[o]) > internals.is_batched(tensors[i]):
             raise refusal(op, i, "`vmap` maps its new values, but not it", RuntimeError)
     for i, o in pairs:
-        outputs[o] = tensors[i].copy_(outputs[o])
+        is_constant = declared_name(op.output_names[o]) in op.constant
+        outputs[o] = tensors[i].copy_(outputs[o].detach() if is_constant else outputs[o])
     return outputs
 
 

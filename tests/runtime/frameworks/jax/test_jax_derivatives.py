@@ -90,6 +90,28 @@ def test_a_hessian_of_a_mapped_and_sharded_call():
     assert_close(hessian(opweld.fused_rms_norm), hessian(rms_norm), 1e-10)
 
 
+def loss_times(x):
+    return x * opweld.linear_cross_entropy(x[None], jnp.eye(3, 4), jnp.ones(1, int))
+
+
+@pytest.mark.parametrize("op", [opweld.fused_rms_norm, opweld.skip_layernorm, loss_times])
+def test_a_hessian_through_a_scan(op):
+    x = jnp.linspace(-1, 2, 4)
+    scanned = jax.hessian(lambda x: jax.lax.scan(lambda h, _: (op(h * x), None), x, None, 2)[0][0])
+    unrolled = jax.hessian(lambda x: op(op(x * x) * x)[0])
+    assert_close(jax.jit(scanned)(x), jax.jit(unrolled)(x), 1e-10)
+
+
+def test_attention_under_a_padding_mask_takes_linear_memory():
+    def temporaries(length):
+        x, mask = (jax.ShapeDtypeStruct(s, np.float32) for s in [(1, length, 8), (1, 1, length)])
+        attend = lambda x, mask: opweld.scaled_dot_product_attention(x, x, x, mask)  # noqa: E731
+        push = jax.jit(lambda *given: jax.jvp(attend, given, given))
+        return push.lower(x, mask).compile().memory_analysis().temp_size_in_bytes
+
+    assert temporaries(2**16) < 4 * 2**32 / 10
+
+
 def test_lists(stateful):
     a, b = jax.device_put(state.normal((2, 3), 3, dtype="float64"))
 

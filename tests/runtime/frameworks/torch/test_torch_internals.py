@@ -72,6 +72,9 @@ def test_the_facts_that_a_write_needs():
     base = X.clone().requires_grad_() * 2
     assert internals.base_of(base[:1]) is internals.base_of(base) is base
     assert internals.is_ordinary_view(base[:1]) and not internals.is_ordinary_view(base.split(1)[0])
+    fake = FakeTensorMode().from_tensor(X)
+    assert internals.imagined_address(fake[1:]) == internals.imagined_address(fake) > 0
+    assert (internals.imagined_address(X), internals.examples(fake.shape)) == (0, (2,))
     internals.increment_versions([base])
     assert base._version == 1
     seen = []
