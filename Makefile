@@ -12,7 +12,7 @@ CUDA_SOURCES = $(shell find opweld examples tests \( -name '*.cu' -o -name '*.cu
 # The packages are installed with no bytecode. Each test process would otherwise compile PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-newest-jax lint bench
+.PHONY: run test test-end-to-end test-newest-jax lint bench
 
 run: $(VENV)/.runtime
 	$(BIN)/opweld check
@@ -21,6 +21,10 @@ run: $(VENV)/.runtime
 
 test: $(VENV)/.development
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto
+
+# The tutorial, the wheels, several ranks, and caches that outlive a process.
+test-end-to-end: $(VENV)/.development
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto -m "end_to_end and not slow"
 
 # The newest JAX needs a later Python than the oldest that opweld supports. This takes micromamba.
 test-newest-jax: $(NEWEST)/bin/python

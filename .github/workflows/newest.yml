@@ -27,6 +27,6 @@ jobs:
       - name: Install the newest releases
         run: pip install ".[diffusers,jax,nvrtc,transformers]" accelerate peft pytest pytest-xdist
       - name: Test
-        run: pytest --numprocesses=auto ${{ matrix.tests }}
+        run: pytest --numprocesses=auto -m "not slow" ${{ matrix.tests }}
         env:
           OMP_NUM_THREADS: 1

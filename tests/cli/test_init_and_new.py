@@ -132,6 +132,7 @@ def test_new_writes_through_a_link(library, command, tmp_path):
 
 
 @needs_nvrtc
+@pytest.mark.end_to_end
 def test_init_makes_a_project_whose_workflow_passes(command, tmp_path, monkeypatch, commit):
     assert command("init", "a folder/my-ops").status == 0
     monkeypatch.chdir(project := tmp_path / "a folder" / "my-ops")

@@ -91,6 +91,7 @@ assert cli.run(["init", "fresh"]) == cli.run(["new", "gain", "fresh/fresh"]) == 
 
 
 @needs_nvrtc
+@pytest.mark.end_to_end
 def test_the_wheels_work_outside_the_checkout(tmp_path):
     ignore = shutil.ignore_patterns("__pycache__", "build", "*.egg-info")
     sources = [tmp_path / "sources" / name for name in ("opweld", "rotary")]

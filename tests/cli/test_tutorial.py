@@ -3,6 +3,8 @@
 import re
 import shlex
 
+import pytest
+
 from support.backends import HAS_GPU, needs_nvrtc
 from support.libraries import ROOT, change, python
 
@@ -10,6 +12,7 @@ BLOCKS = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs" / "tutorial.md").read_
 
 
 @needs_nvrtc
+@pytest.mark.end_to_end
 def test_the_tutorial(tmp_path):
     folder, printed = tmp_path, ""
 

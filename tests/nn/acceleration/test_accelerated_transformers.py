@@ -209,6 +209,7 @@ def test_torch_compile():
     assert_same((*got[:2], gradients(fast)), step(plain, batch()))
 
 
+@pytest.mark.end_to_end
 def test_ddp_and_fsdp2_on_two_ranks(tmp_path):
     on_two_ranks(Path(__file__).with_name("data_parallel.py"), tmp_path / "store")
 

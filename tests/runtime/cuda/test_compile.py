@@ -86,6 +86,7 @@ def output(process):
     return lines
 
 
+@pytest.mark.end_to_end
 def test_a_second_process_compiles_nothing_until_a_header_changes(unit, tmp_path):
     said, digest = output(start(unit))
     assert said == "compiled"
@@ -96,6 +97,7 @@ def test_a_second_process_compiles_nothing_until_a_header_changes(unit, tmp_path
     assert other != digest
 
 
+@pytest.mark.end_to_end
 def test_eight_processes_on_an_empty_cache(unit):
     processes = [start(unit) for _ in range(8)]
     assert len({output(process)[-1] for process in processes}) == 1

@@ -40,6 +40,7 @@ def run_together(*commands, on_gpu):
 
 @pytest.mark.parametrize("subject", ["groups", "training"])
 @pytest.mark.parametrize("name", backends.parameters(["torch-cpu", "torch-cuda"]))
+@pytest.mark.end_to_end
 def test_two_ranks_under_gloo_match_one_process(name, subject, tmp_path):
     script, store = Path(__file__).with_name("two_ranks.py"), (tmp_path / "store").as_uri()
     commands = ([script, rank, store, name, subject] for rank in (0, 1))

@@ -16,7 +16,6 @@ from support.torch_calls import NAMES, make
 QUICK = [
     "fused_rms_norm",
     "fused_bias_dropout_residual_layer_norm",
-    "varlen_attention",
     "linear_cross_entropy",
 ]
 

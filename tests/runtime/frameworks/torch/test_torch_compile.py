@@ -192,6 +192,7 @@ assert torch.equal(loaded(x), want)
 """
 
 
+@pytest.mark.end_to_end
 def test_a_fresh_process_compiles_its_first_call_and_loads_an_exported_program(tmp_path):
     def model(x):
         y = opweld.fused_rms_norm(opweld.fused_dropout_add(x, x), x[0])

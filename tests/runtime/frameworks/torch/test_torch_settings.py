@@ -78,6 +78,7 @@ def test_inputs_and_results_can_still_be_resized():
     assert [tensor.resize_(100).numel() for tensor in (x, weight, y)] == [100] * 3
 
 
+@pytest.mark.end_to_end
 def test_the_graph_cache_is_used_and_sees_an_edited_body(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.syspath_prepend(tmp_path)
