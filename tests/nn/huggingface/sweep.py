@@ -207,6 +207,8 @@ def _forward(inputs, **more):
         keep = inputs.get("attention_mask")
         if keep is None or keep.all():
             return outputs
+        if model.config.model_type.startswith("videoprism"):  # It appends a token of its own.
+            keep = torch.nn.functional.pad(keep, (0, 1), value=1)
         # Padding may see no key. There the op gives zeros, and "eager" a mean of all the values.
         tokens = {k: v[keep.bool()] for k, v in outputs.items() if v.shape[:2] == keep.shape}
         may_pool_padding = tokens and not keep[:, 0].all() and "decoder_input_ids" not in inputs
