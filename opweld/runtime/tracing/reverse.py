@@ -19,6 +19,8 @@ from ..unrolling import grad_name
 from .graph import ABSENT, Step, as_bits
 from .replay import Program
 
+_SAVED_INPUTS = {"fan_out": (0, 1), "take": (1,)}
+
 
 @dataclass(slots=True)
 class SavedReplay:
@@ -33,14 +35,8 @@ class SavedReplay:
     def exposed(self) -> Sequence[bool]:
         topology, slots = self.program.topology, []
         for step, note in zip(topology.steps, self.notes, strict=True):
-            if note is not None and step.kind == "op":
-                slots += [(*step.inputs[:-1], *step.outputs)[i] for i in note.saving.saved]
-            elif note is not None and step.kind == "fan_out":
-                slots += step.inputs[:2]
-            elif note is not None and step.kind == "take":
-                slots += step.inputs[1:]
-            elif note is not None and step.kind == "linear_loss":
-                slots += [-1 if at is None else step.inputs[at] for at in note.places]
+            tensors = (*step.inputs[:-1], *step.outputs) if step.kind == "op" else step.inputs
+            slots += [-1 if at is None else tensors[at] for at in saved_places(step, note)]
         return [slot in topology.exposed for slot in slots]
 
     def backward(
@@ -54,6 +50,16 @@ class SavedReplay:
         given = tuple([cotangent is not None for cotangent in cotangents])
         reverse = _reverse_pass(self.program, self.needs, needs, given, exclusive)
         return reverse(framework, self.parameters, self.notes, saved, cotangents)
+
+
+def saved_places(step: Step, note: Any) -> Sequence[int | None]:
+    """Where each tensor that a step has saved lies among its inputs, and then an op's outputs."""
+    if note is None:
+        return ()
+    if step.kind in ("op", "linear_loss"):
+        places: Sequence[int | None] = note.saving.saved if step.kind == "op" else note.places
+        return places
+    return _SAVED_INPUTS.get(step.kind, ())
 
 
 @lru_cache(maxsize=1024)
@@ -101,8 +107,8 @@ class _Writer:
         """Each step takes its saved tensors off the end of the list, which frees them after it."""
         arriving = [f"g{slot}" if slot in self.owned else "None" for slot in step.outputs]
         given = [cotangent for cotangent in arriving if cotangent != "None"]
-        counts = {"fan_out": 2, "take": 1, "linear_loss": f"len(notes[{i}].places)"}
-        count = f"len(notes[{i}].saving.saved)" if step.kind == "op" else counts.get(step.kind)
+        noted = {"op": f"len(notes[{i}].saving.saved)", "linear_loss": f"len(notes[{i}].places)"}
+        count = noted.get(step.kind) or len(_SAVED_INPUTS.get(step.kind, ()))
         if count:
             self.lines.append(f"start = len(saved) - {count}")
         if given:

@@ -6,7 +6,7 @@ node, which adds it to the real input's.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +20,7 @@ from ...protocol import Tensors
 from ...spec import Mask
 from ...tracing.graph import ABSENT
 from ...tracing.replay import plain_step
-from ...tracing.reverse import SavedReplay
+from ...tracing.reverse import SavedReplay, saved_places
 from . import internals
 from .arrays import DTYPES
 from .higher_order import Call
@@ -73,14 +73,13 @@ def composite_gradients(
         remaining = iter(saved)
         for i, (step, note) in enumerate(zip(topology.steps, call.notes, strict=True)):
             given = [values[slot] for slot in step.inputs]
+            known = [(at, next(remaining)) for at in saved_places(step, note)]
             if note is not None and step.kind == "op":
-                results = _resume_op(note, given[:-1], [next(remaining) for _ in note.saving.saved])
+                results = _resume_op(note, given[:-1], dict(known))
             else:
-                places = {"fan_out": (0, 1), "take": (1,)}.get(step.kind, ())
-                places = note.places if note is not None and step.kind == "linear_loss" else places
-                for at in places if note is not None else ():
-                    if (known := next(remaining)) is not None and at is not None:
-                        given[at] = _restored(given[at], known)
+                for at, value in known:
+                    if at is not None and value is not None:
+                        given[at] = _restored(given[at], value)
                 results = plain_step(step, framework, call.parameters[i], given)
             values |= {
                 slot: y for slot, y in zip(step.outputs, results, strict=True) if slot != ABSENT
@@ -114,8 +113,8 @@ def _resumed(call: SavedCall, needs: Mask = ()) -> Call:
     return Call(call.op, call.attributes, call.state, needs, resumes=not call.saving.has_inputs)
 
 
-def _resume_op(call: SavedCall, tensors: Tensors, saved: Tensors) -> Tensors:
-    known, count = dict(zip(call.saving.saved, saved, strict=True)), len(tensors)
+def _resume_op(call: SavedCall, tensors: Tensors, known: Mapping[Any, Tensor]) -> Tensors:
+    count = len(tensors)
     tensors = [
         x
         if x is None
