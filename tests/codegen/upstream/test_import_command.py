@@ -175,12 +175,12 @@ def test_wrong_usage(run, args, words):
     assert words in err
 
 
-def fill(folder):
+def fill(folder, size="N"):
     for path in folder.glob("*.yaml"):
         text = (
             path.read_text()
-            .replace(TENSOR, "float32[N]")
-            .replace("output: TODO", "output: {z: 'float32[N]'}")
+            .replace(TENSOR, f"float32[{size}]")
+            .replace("output: TODO", f"output: {{z: 'float32[{size}]'}}")
         )
         text = re.sub(r"(kernel|reference|infer_meta): TODO", r"\1: bodies.\1", text)
         text = re.sub(r" *(backward|random|saves|inplace): TODO\n", "", text)
@@ -224,6 +224,7 @@ def test_the_real_files_import_and_lack_only_their_marks(
     assert [fault["code"] for fault in found if fault["severity"] == "error"] == [
         "unfilled"
     ] * marks
-    fill(tmp_path / "new")
+    # A list would bind a name anew at each position, and a single output cannot read such a name.
+    fill(tmp_path / "new", size=4)
     status, _, err = run("check", "new")
     assert status == 0, err
