@@ -232,8 +232,9 @@ def _functions(shape, state):
         "max": reduction(torch.amax),
         "min": reduction(torch.amin),
         "logsumexp": reduction(torch.logsumexp),
-        "softmax": functools.partial(torch.softmax, dim=-1),
-        "log_softmax": functools.partial(torch.log_softmax, dim=-1),
+        # `torch.softmax` sums in sequence, and is a hundred roundings off on a wide row.
+        "softmax": lambda x: (x - x.logsumexp(-1, keepdim=True)).exp(),
+        "log_softmax": lambda x: x - x.logsumexp(-1, keepdim=True),
         "gelu": functional.gelu,
         "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
         "silu": functional.silu,

@@ -13,8 +13,8 @@ def strategy(case, dtype, width, device):
     """What decides which code runs, short of the tile's exact numbers."""
     found = []
     arguments = case.arguments((2, width), dtype)
-    for _, _, plan in planning.plans(case, arguments, device):
-        tile = dict(re.findall(r"\.(\w+) = ([\w:]+)", plan.declarations[0]))
+    for planned in planning.plans(case, arguments, device):
+        tile = dict(re.findall(r"\.(\w+) = ([\w:]+)", planned.plan.declarations[0]))
         lanes = int(tile["lanes"])
         reduction = (lanes >= 32) + (lanes > 32) + (lanes > 256)
         flags = (tile[name] != "0" for name in ("staged_bytes", "staged_stores", "prefetch"))

@@ -183,7 +183,8 @@ def fill(folder, size="N"):
             .replace("output: TODO", f"output: {{z: 'float32[{size}]'}}")
         )
         text = re.sub(r"(kernel|reference|infer_meta): TODO", r"\1: bodies.\1", text)
-        text = re.sub(r" *(backward|random|saves|inplace|grads): TODO\n", "", text)
+        text = re.sub(r" *(backward|random|saves|inplace): TODO\n", "", text)
+        text = text.replace("grads: TODO", "grads: [x]")
         text = re.sub(r"TODO(?= = (true|false))", "bool", text)
         path.write_text(text.replace("TODO", "float"))
     (folder / "bodies.py").write_text(
