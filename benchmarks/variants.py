@@ -71,7 +71,7 @@ def _packed(tokens: int, longest: int, device: str) -> Workload:
     document = torch.bucketize(torch.arange(tokens, device=device), offsets, right=True)
 
     def ours(*heads: Tensor) -> Tensor:
-        query, key, value = (x[0].transpose(0, 1) for x in heads)
+        query, key, value = (x.squeeze(0).transpose(0, 1) for x in heads)
         out = opweld.varlen_attention(query, key, value, offsets, offsets, 0, 0, is_causal=True)
         return out.transpose(0, 1)[None]
 

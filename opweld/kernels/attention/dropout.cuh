@@ -123,4 +123,8 @@ inline Block drop(const Block& weights, const Block& keep) {
   return generate<4>([&](int w) { return weights[w] & keep[w]; });
 }
 
+inline SplitBlock drop(const SplitBlock& weights, const Block& keep) {
+  return generate<kTerms>([&](int term) { return drop(weights[term], keep); });
+}
+
 }  // namespace opweld::attention

@@ -12,18 +12,21 @@ from ...runtime.rules import cdiv
 from ..tiles import WARP
 from . import tensor_cores
 from .problem import Problem
-from .tensor_cores import tile_bytes
 
 _FORWARD = Path(__file__).with_name("flash_forward.cu")
 _BACKWARD = Path(__file__).with_name("flash_backward.cu")
 
 FEW_QUERIES = 32
+_DTYPES = "float16", "bfloat16", "float32"
+_TERMS = 3
+"""The bfloat16 numbers that a float32 is split into."""
 _FEW_KEYS = 384
 """Up to here a block spends much of its life on its first loads, which more blocks hide."""
 _MAX_SPLITS = 64
 _MIN_TILES_IN_SPLIT = 4
 _BLOCK_RESERVE = 1024
 """The shared memory that the driver keeps for each block."""
+_TOO_WIDE = Unsupported("its tiles of such wide float32 heads do not fit in shared memory")
 
 
 class Tiling(NamedTuple):
@@ -49,7 +52,7 @@ class Tiling(NamedTuple):
 
 
 def forward(problem: Problem) -> Plan | NeedsCopy | Unsupported:
-    if unsupported := tensor_cores.unsupported(problem):
+    if unsupported := tensor_cores.unsupported(problem, *_DTYPES):
         return unsupported
     if problem.is_empty:
         return Plan(_FORWARD, ())
@@ -58,6 +61,8 @@ def forward(problem: Problem) -> Plan | NeedsCopy | Unsupported:
     call = problem.call
     packs_gqa = problem.queries <= FEW_QUERIES and not (call.random or problem.is_packed)
     tiling, shared_bytes = _forward_tiling(problem, packs_gqa)
+    if shared_bytes > call.device.shared_bytes:
+        return _TOO_WIDE
     arguments, launches = problem.begin(tiling.queries, tiling.keys)
     members = _packable_heads(problem, tiling.queries) if packs_gqa else 1
     query_tiles, heads = (
@@ -100,19 +105,28 @@ def forward(problem: Problem) -> Plan | NeedsCopy | Unsupported:
         notes.append("the keys are split among several blocks, to fill the GPU")
     constants = tiling.constants(problem) | {"kPacksGqa": packs_gqa, "kSplits": splits > 1}
     return problem.plan(
-        _FORWARD, launches, constants, arguments=arguments, notes=tuple(notes), rounds_operands=True
+        _FORWARD,
+        launches,
+        constants,
+        arguments=arguments,
+        notes=tuple(notes),
+        rounds_operands=not _is_split(problem),
     )
 
 
 def backward(problem: Problem) -> Plan | NeedsCopy | Unsupported:
-    if unsupported := tensor_cores.unsupported(problem):
+    if unsupported := tensor_cores.unsupported(problem, *_DTYPES):
         return unsupported
     if problem.is_empty:
         return Plan(_BACKWARD, ())
     if copies := tensor_cores.required_copies(problem):
         return copies
     depth = cdiv(max(problem.width, problem.value_width), 32) * 32
-    tiling, shared_bytes = _backward_tiling(problem, depth)
+    if _is_split(problem) and depth == 96:  # Tiles of 32 queries need four warps across.
+        depth = 128
+    if not (found := _backward_tiling(problem, depth)):
+        return _TOO_WIDE
+    tiling, shared_bytes = found
     threads = tiling.warps * WARP
     for_keys, for_queries = tensor_cores.walks_keys(problem), problem.wants("query_grad")
     sums = for_keys and for_queries and not problem.deterministic
@@ -131,7 +145,7 @@ def backward(problem: Problem) -> Plan | NeedsCopy | Unsupported:
         main = Launch("key_gradients", jobs, threads, shared_bytes)
         launches += [*tensor_cores.scattering(problem, arguments, [main]), *adding]
     if sums:
-        staged = tile_bytes(tiling.queries, depth)
+        staged = _tile_bytes(problem, tiling.queries, depth)
         launches.append(Launch("round_query_sums", heads * query_tiles, threads, staged))
         notes.append("the queries' gradient is summed atomically, in no fixed order")
     elif for_queries:
@@ -149,8 +163,16 @@ def backward(problem: Problem) -> Plan | NeedsCopy | Unsupported:
         constants,
         arguments=arguments,
         notes=tuple(notes),
-        rounds_operands=True,
+        rounds_operands=not _is_split(problem),
     )
+
+
+def _is_split(problem: Problem) -> bool:
+    return problem.dtype.name == "float32"
+
+
+def _tile_bytes(problem: Problem, rows: int, columns: int) -> int:
+    return tensor_cores.tile_bytes(rows, columns) * (_TERMS if _is_split(problem) else 1)
 
 
 def _resident(tiling: Tiling, shared_bytes: int, device: Device) -> int:
@@ -164,9 +186,14 @@ def _forward_tiling(problem: Problem, packs_gqa: bool) -> tuple[Tiling, int]:
 
     It takes two stages, unless that costs a resident block.
     """
-    if packs_gqa or problem.value_width > 128:
+    widest = max(problem.width, problem.value_width)
+    if _is_split(problem):  # Its loads are not asynchronous, so only a second block hides them.
+        tiling = Tiling(64, 32, 4, 1) if widest > 64 else Tiling(64 if packs_gqa else 128, 64, 4, 1)
+    elif packs_gqa and widest <= 64 and _fills_the_gpu(problem):  # Enough bytes are then in flight.
+        tiling = Tiling(64, 128, 4, 2)
+    elif packs_gqa or problem.value_width > 128:
         tiling = Tiling(64, 64, 4, 2)
-    elif max(problem.width, problem.value_width) > 64:
+    elif widest > 64:
         tiling = Tiling(128, 64, 4, 2)
     elif problem.seen_keys <= _FEW_KEYS:
         tiling = Tiling(64, 64, 4, 2, resident=4)
@@ -174,11 +201,11 @@ def _forward_tiling(problem: Problem, packs_gqa: bool) -> tuple[Tiling, int]:
         tiling = Tiling(128, 128, 4, 2)
 
     def shared_bytes(tiling: Tiling) -> int:
-        stage = tile_bytes(tiling.keys, problem.width) + tile_bytes(
-            tiling.keys, problem.value_width
+        stage = _tile_bytes(problem, tiling.keys, problem.width) + _tile_bytes(
+            problem, tiling.keys, problem.value_width
         )
-        inputs = tile_bytes(tiling.queries, problem.width) + tiling.stages * stage
-        return max(inputs, tile_bytes(tiling.queries, problem.value_width))
+        inputs = _tile_bytes(problem, tiling.queries, problem.width) + tiling.stages * stage
+        return max(inputs, _tile_bytes(problem, tiling.queries, problem.value_width))
 
     candidates = [tiling, tiling._replace(stages=1), Tiling(64, 64, 4, 1)]
     device = problem.call.device
@@ -186,16 +213,27 @@ def _forward_tiling(problem: Problem, packs_gqa: bool) -> tuple[Tiling, int]:
     return best, shared_bytes(best)
 
 
-def _backward_tiling(problem: Problem, depth: int) -> tuple[Tiling, int]:
+def _fills_the_gpu(problem: Problem) -> bool:
+    """Whether few queries have a block for each multiprocessor, with their keys not split."""
+    blocks: int = problem.heads.count // _packable_heads(problem, 64)
+    return blocks >= problem.call.device.multiprocessors
+
+
+def _backward_tiling(problem: Problem, depth: int) -> tuple[Tiling, int] | None:
     """The largest tiles whose sums fit in registers, and whose operands in shared memory."""
     shapes = [(rows, 128, 8) for rows, deepest in ((128, 64), (64, 128)) if depth <= deepest]
-    for queries, keys, warps in [*shapes, (64, 64, 8), (32, 32, 4)]:
+    shapes = [(64, 64, 8)] if _is_split(problem) else [*shapes, (64, 64, 8)]
+    shapes += [(32, 64, 8)] if _is_split(problem) and depth == 128 else []
+    for queries, keys, warps in [*shapes, (32, 32, 4)]:
         for stages in (2, 1):
-            stage = 2 * tile_bytes(queries, depth) + tensor_cores.facts_bytes(queries)
-            size = 2 * (tile_bytes(keys, depth) + tile_bytes(queries, keys)) + stages * stage
+            stage = 2 * _tile_bytes(problem, queries, depth) + tensor_cores.facts_bytes(queries)
+            size = (
+                2 * (_tile_bytes(problem, keys, depth) + _tile_bytes(problem, queries, keys))
+                + stages * stage
+            )
             if size <= problem.call.device.shared_bytes:
                 return Tiling(queries, keys, warps, stages), size
-    raise AssertionError("the last tiling fits in the shared memory of any supported GPU")
+    return None
 
 
 def _packable_heads(problem: Problem, rows: int) -> int:

@@ -78,12 +78,12 @@ class FlashBackward {
   using KeyPart = WarpPart<C::kKeys, C::kDepth, C::kWarps / 4, 2, true>;
   using QueryPart = WarpPart<C::kQueries, C::kDepth, C::kWarps / kQueryAcross, kQueryAcross, true>;
 
-  using QueryTile = SharedTile<C::kQueries, C::kDepth>;
-  using KeyTile = SharedTile<C::kKeys, C::kDepth>;
-  using ScoreTile = SharedTile<C::kQueries, C::kKeys>;
-  using Facts = RowFacts<C::kQueries>;
-  using QueryCopy = TileCopy<kThreads, C::kQueries>;
-  using KeyCopy = TileCopy<kThreads, C::kKeys>;
+  using QueryTile = TileOf<T, C::kQueries, C::kDepth>;
+  using KeyTile = TileOf<T, C::kKeys, C::kDepth>;
+  using ScoreTile = TileOf<T, C::kQueries, C::kKeys>;
+  using Facts = FactsOf<Params>;
+  using QueryCopy = CopyOf<T, kThreads, C::kQueries>;
+  using KeyCopy = CopyOf<T, kThreads, C::kKeys>;
   using QueryGrads = typename QueryPart::Bands;
 
   // Keys, values, P, dS, each stage's queries and out_grad, and each stage's facts.

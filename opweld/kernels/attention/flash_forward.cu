@@ -65,12 +65,12 @@ class FlashForward {
   static constexpr int kDepth = round_up(C::kWidth, 16);
   static constexpr int kValueDepth = round_up(C::kValueWidth, 16);
 
-  using QueryTile = SharedTile<C::kQueries, kDepth>;
-  using KeyTile = SharedTile<C::kKeys, kDepth>;
-  using ValueTile = SharedTile<C::kKeys, kValueDepth>;
-  using OutTile = SharedTile<C::kQueries, kValueDepth>;  // Over the others, once they are done.
-  using QueryCopy = TileCopy<kThreads, C::kQueries>;
-  using KeyCopy = TileCopy<kThreads, C::kKeys>;
+  using QueryTile = TileOf<T, C::kQueries, kDepth>;
+  using KeyTile = TileOf<T, C::kKeys, kDepth>;
+  using ValueTile = TileOf<T, C::kKeys, kValueDepth>;
+  using OutTile = TileOf<T, C::kQueries, kValueDepth>;  // Over the others, once they are done.
+  using QueryCopy = CopyOf<T, kThreads, C::kQueries>;
+  using KeyCopy = CopyOf<T, kThreads, C::kKeys>;
   using Scores = Vec<Band<C::kKeys>, kBands>;
   using Source = Choose<C::kPaged, PagedMatrix<const T>, Matrix<const T>>;
 
@@ -239,7 +239,7 @@ class FlashForward {
   Vec<int, KeyCopy::kPasses> pages_;
   const Word start_ = shared_address(dynamic_shared());
   const int first_row_ = warp_index() * kBands * kBandRows;
-  OnlineSoftmax<kBands> softmax_{pending_scale<Params>(a_)};
+  OnlineSoftmax<kBands, false, kIsExact<Params>> softmax_{pending_scale<Params>(a_)};
   Vec<Band<kValueDepth>, kBands> out_ = {};
 };
 

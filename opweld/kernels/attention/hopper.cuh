@@ -45,19 +45,22 @@ inline Visit uniform(Visit visit) {
   return visit;
 }
 
+// A plan has up to two launches that queue for their jobs.
 template <class Params, class Arguments>
-void open_queue(const Params& p, const Arguments& a) {
-  *scratch<Word>(p, a.queue_offset) = a.blocks;
+void open_queues(const Params& p, const Arguments& a) {
+  *scratch<uint2>(p, a.queues_offset) = {};
 }
 
 // Calls f(work) on each of this block's jobs. Jobs whose lengths vary widely are queued for. Others
 // are dealt out, each round from one place further on, so that no block gets every last tile.
-template <class Params, class Arguments, class F>
-void each_job(const Params& p, const Arguments& a, F f) {
-  for (Word index = blockIdx.x, place = index; index < Word(a.jobs);) {
-    f(scheduled(a.schedule, index));
+template <class Params, class Arguments, class Jobs, class Schedule, class F>
+void each_job(const Params& p, const Arguments& a, const Jobs& jobs, const Schedule& schedule,
+              F f) {
+  for (Word index = blockIdx.x, place = index; index < Word(jobs.count);) {
+    f(scheduled(schedule, index));
     if constexpr (Config<Params>::kQueues) {
-      index = uniform(lane_index() == 0 ? atomicAdd(scratch<Word>(p, a.queue_offset), 1) : 0);
+      Word* const taken = scratch<Word>(p, a.queues_offset) + jobs.queue;
+      index = gridDim.x + uniform(lane_index() == 0 ? atomicAdd(taken, 1) : 0);
     } else {
       const Word round = index - place + gridDim.x;
       place = place + 1 < gridDim.x ? place + 1 : 0;
@@ -114,12 +117,11 @@ class Loader {
   }
 
   // `bytes` more land beside the tiles.
-  template <class Start, class... Tiles>
+  template <int kRows, class Start, class... Tiles>
   void load_queries(Barrier& full, int bytes, const Sequence& s, int first, Start start,
                     Tiles... tiles) {
     const auto is_foreign = [&](int row) { return first + row >= s.queries; };
-    load<C::kQueries>(full, bytes, C::kPacked && is_foreign(C::kQueries - 1), is_foreign, start,
-                      tiles...);
+    load<kRows>(full, bytes, C::kPacked && is_foreign(kRows - 1), is_foreign, start, tiles...);
   }
 
  private:
@@ -179,6 +181,19 @@ void specialize(Init init, Load load, Compute compute) {
     take_registers<kRegisters>();
     compute(warp - kGroupWarps);
   }
+}
+
+// A backward's block has two computing warpgroups, and one warp that loads.
+constexpr int kBackwardWarps = 2 * kGroupWarps;
+
+template <class Block>
+void run_backward(Block block) {
+  const auto load = [&](int warp) {
+    if (warp == 0) {
+      block.load();
+    }
+  };
+  specialize<2, 24>([&] { block.init(); }, load, [&](int warp) { block.compute(warp); });
 }
 
 }  // namespace opweld::attention

@@ -23,8 +23,11 @@ from .tensor_cores import CHUNK, PANEL_COLUMNS, tile_bytes
 
 _FORWARD = Path(__file__).with_name("hopper_forward.cu")
 _BACKWARD = Path(__file__).with_name("hopper_backward.cu")
+_TWO_PASSES = Path(__file__).with_name("hopper_two_passes.cu")
 
-_MAX_BACKWARD_WIDTH = 128
+_MAX_WIDTH_IN_ONE_PASS = 128
+_NARROW_COLUMNS = 96
+_MAX_STAGES = 4
 _KEYS = 128
 _GROUP_ROWS = 64
 _GROUP_THREADS = 128
@@ -56,21 +59,30 @@ class _Tiling(NamedTuple):
 
 def _forward_tiling(problem: Problem) -> _Tiling:
     columns = cdiv(problem.value_width, PANEL_COLUMNS) * PANEL_COLUMNS
-    if max(problem.width, problem.value_width) > PANEL_COLUMNS:
+    widest = max(problem.width, problem.value_width)
+    if PANEL_COLUMNS < widest <= _NARROW_COLUMNS and _takes_three_groups(problem):
+        # Rows that end inside a panel are slow to load, so more queries share each tile of keys.
+        return _Tiling(192, 64, 4, 1, PANEL_COLUMNS)
+    if widest > PANEL_COLUMNS:
         # With wider values, their sums leave the registers no room for the scores of 128 keys.
         shapes = [(_KEYS, 2, 2, columns), (_KEYS, 2, 1, PANEL_COLUMNS)] if columns <= 128 else []
         tilings = (_Tiling(128, *shape) for shape in (*shapes, (64, 2, 1, PANEL_COLUMNS)))
         return next(
             t for t in tilings if t.shared_bytes(problem) <= problem.call.device.shared_bytes
         )
-    # A third warpgroup hides more exponentials, so its rounds take only a quarter longer. It leaves
-    # no registers to draw dropout ahead, or to read a mask that has rows. In a window or a short
-    # sequence, taller tiles hold more scores that are hidden.
+    return _Tiling(192 if _takes_three_groups(problem) else 128, _KEYS, 4, 2, columns)
+
+
+def _takes_three_groups(problem: Problem) -> bool:
+    """A third warpgroup hides more exponentials, so its rounds take only a quarter longer.
+
+    It leaves no registers to draw dropout ahead, or to read a mask that has rows. In a window or a
+    short sequence, taller tiles hold more scores that are hidden.
+    """
     rounds = [_rounds(problem, cdiv(problem.queries, size)) for size in (128, 192)]
     is_busy = problem.call.random or problem.mask_has_rows or problem.formulas
     is_short = problem.is_packed or problem.settings.band.left is not None
-    takes_three = not (is_busy or is_short) and rounds[1] < rounds[0]
-    return _Tiling(192 if takes_three else 128, _KEYS, 4, 2, columns)
+    return not (is_busy or is_short) and rounds[1] < rounds[0]
 
 
 def forward(problem: Problem) -> Plan | NeedsCopy | Unsupported:
@@ -85,7 +97,8 @@ def forward(problem: Problem) -> Plan | NeedsCopy | Unsupported:
     launches += tensor_cores.block_mask(problem, arguments, queries, keys)
     threads = (1 + queries // _GROUP_ROWS) * _GROUP_THREADS
     main = Launch("forward", heads * tiles, threads, tiling.shared_bytes(problem))
-    launches += (persistent := _persistent(problem, arguments, main))
+    opening, persistent = _persistent(problem, arguments, main)
+    launches += opening + persistent
     boxes = {"query": queries, "key": keys, "value": keys, "out": _BAND_ROWS}
     constants = {
         "kQueries": queries,
@@ -93,7 +106,7 @@ def forward(problem: Problem) -> Plan | NeedsCopy | Unsupported:
         "kJobStages": job_stages,
         "kStages": stages,
         "kOutColumns": out_columns,
-        "kQueues": len(persistent) > 1,
+        "kQueues": bool(opening),
     }
     return _plan(problem, _FORWARD, launches, arguments, boxes, constants)
 
@@ -101,12 +114,18 @@ def forward(problem: Problem) -> Plan | NeedsCopy | Unsupported:
 def backward(problem: Problem) -> Plan | NeedsCopy | Unsupported:
     if answer := _early_answer(problem):
         return answer
-    narrow = max(problem.width, problem.value_width) <= PANEL_COLUMNS
+    if _has_padding_by_head(problem):
+        reason = "heads that share their keys have different padding"
+        return _from_flash(flash.backward(problem), reason)
+    widest = max(problem.width, problem.value_width)
+    if widest > _MAX_WIDTH_IN_ONE_PASS or not tensor_cores.walks_keys(problem):
+        return _in_two_passes(problem)
+    narrow = widest <= PANEL_COLUMNS
     queries, depth, job_stages, stages = (128, 64, 2, 2) if narrow else (64, 128, 1, 2)
     sums = problem.wants("query_grad")
     whole = sums and _takes_whole_heads(problem, depth)
-    if reason := _why_flash_differentiates(problem, unordered=sums and not whole):
-        return _from_flash(flash.backward(problem), reason)
+    if problem.deterministic and sums and not whole:  # Bulk reductions have no fixed order.
+        return _in_two_passes(problem)
     shared_bytes = (
         job_stages * 2 * tile_bytes(_KEYS, depth)
         + stages * (2 * tile_bytes(queries, depth) + tensor_cores.facts_bytes(queries))
@@ -126,8 +145,8 @@ def backward(problem: Problem) -> Plan | NeedsCopy | Unsupported:
         problem, arguments, problem.keys if whole else _KEYS, depth
     )
     main = Launch("key_gradients", jobs, 3 * _GROUP_THREADS, shared_bytes)
-    persistent = _persistent(problem, arguments, main)
-    launches += tensor_cores.scattering(problem, arguments, persistent) + adding
+    opening, persistent = _persistent(problem, arguments, main)
+    launches += opening + tensor_cores.scattering(problem, arguments, persistent) + adding
     if sums and not whole:
         tiles = arguments["heads"] * problem.tiles(problem.queries, queries)
         staged = tile_bytes(queries, depth)
@@ -145,16 +164,62 @@ def backward(problem: Problem) -> Plan | NeedsCopy | Unsupported:
         "kWholeHeads": whole,
         "kSplits": bool(adding),
         "kScattersMask": tensor_cores.scatters_mask(problem),
-        "kQueues": len(persistent) > 1,
+        "kQueues": bool(opening),
     }
     return _plan(problem, _BACKWARD, launches, arguments, boxes, constants)
+
+
+def _in_two_passes(problem: Problem) -> Plan:
+    queries, keys = 2 * _GROUP_ROWS, _GROUP_ROWS
+    key_bytes, value_bytes = tile_bytes(keys, problem.width), tile_bytes(keys, problem.value_width)
+    pair, facts = key_bytes + value_bytes, tensor_cores.facts_bytes(queries)
+    room = problem.call.device.shared_bytes - _RING_BYTES
+    job_stages = 2 if 2 * pair + 3 * (pair + facts) <= room else 1
+    stages = min((room - job_stages * pair) // (pair + facts), _MAX_STAGES)
+    # The second pass holds its keys for longer than its values.
+    streamed = room - facts - 2 * pair
+    value_stages = min(streamed // pair, _MAX_STAGES)
+    key_stages = min((streamed - value_stages * value_bytes) // key_bytes, _MAX_STAGES)
+    depth = cdiv(max(problem.width, problem.value_width), PANEL_COLUMNS) * PANEL_COLUMNS
+
+    arguments, launches = problem.begin(queries, keys)
+    launches += [
+        *tensor_cores.block_mask(problem, arguments, queries, keys),
+        *tensor_cores.prepare(problem, arguments, queries, 0),
+    ]
+    jobs, adding = {}, list[Launch]()
+    if tensor_cores.walks_keys(problem):
+        jobs["key_gradients"], adding = tensor_cores.key_jobs(problem, arguments, keys, depth)
+    if problem.wants("query_grad"):
+        heads, tiles = arguments["heads"], problem.tiles(problem.queries, queries)
+        arguments["query_schedule"] = problem.schedule(heads, tiles, problem.seen_keys)
+        jobs["query_gradient"] = heads * tiles
+    passes = (Launch(*named, 3 * _GROUP_THREADS, room + _RING_BYTES) for named in jobs.items())
+    opening, persistent = _persistent(problem, arguments, *passes)
+    launches += opening + tensor_cores.scattering(problem, arguments, persistent) + adding
+    constants = {
+        "kQueries": queries,
+        "kKeys": keys,
+        "kDepth": depth,
+        "kJobStages": job_stages,
+        "kStages": stages,
+        "kKeyStages": key_stages,
+        "kValueStages": value_stages,
+        "kSumsQueries": False,
+        "kWholeHeads": False,
+        "kSplits": bool(adding),
+        "kScattersMask": tensor_cores.scatters_mask(problem),
+        "kQueues": bool(opening),
+    }
+    boxes = dict.fromkeys(("query", "out_grad", "key", "value"), _GROUP_ROWS)
+    return _plan(problem, _TWO_PASSES, launches, arguments, boxes, constants)
 
 
 def _early_answer(problem: Problem) -> Plan | NeedsCopy | Unsupported | None:
     call = problem.call
     if (capability := call.device.capability) != 90:
         return Unsupported(f"it needs compute capability 9.0, not {capability / 10}")
-    if unsupported := tensor_cores.unsupported(problem):
+    if unsupported := tensor_cores.unsupported(problem, "float16", "bfloat16"):
         return unsupported
     if problem.is_empty:
         return Plan(_FORWARD, ())
@@ -193,18 +258,12 @@ def _takes_whole_heads(problem: Problem, depth: int) -> bool:
     )
 
 
-def _why_flash_differentiates(problem: Problem, unordered: bool) -> str:
-    if max(problem.width, problem.value_width) > _MAX_BACKWARD_WIDTH:
-        return f"its own backward takes head sizes up to {_MAX_BACKWARD_WIDTH}"
-    if not tensor_cores.walks_keys(problem):
-        return "neither `key` nor `value` needs a gradient"
-    if problem.deterministic and unordered:
-        return "bulk reductions have no fixed order"
-    if problem.mask and not problem.mask_has_rows:
-        steps = zip(problem.head_strides["attn_mask"], problem.own_steps("key"), strict=True)
-        if any(mask and not key for mask, key in steps):
-            return "heads that share their keys have different padding"
-    return ""
+def _has_padding_by_head(problem: Problem) -> bool:
+    """Whether a mask with no rows differs among heads that share their keys."""
+    if not problem.mask or problem.mask_has_rows:
+        return False
+    steps = zip(problem.head_strides["attn_mask"], problem.own_steps("key"), strict=True)
+    return any(mask and not key for mask, key in steps)
 
 
 def _from_flash(
@@ -216,15 +275,18 @@ def _from_flash(
     return replace(plan, notes=(note, *plan.notes), defers=reason)
 
 
-def _persistent(problem: Problem, arguments: dict[str, Any], each_job: Launch) -> list[Launch]:
-    """A block on each multiprocessor, after the launch that opens their queue if they need one."""
-    blocks = min(each_job.blocks, problem.call.device.multiprocessors)
-    arguments |= {"jobs": each_job.blocks, "blocks": blocks}
-    launch = each_job._replace(blocks=blocks, takes_maps=True)
-    if blocks == each_job.blocks or not (problem.is_uneven or problem.mask):
-        return [launch]
-    arguments["queue_offset"] = problem.reserve(4)
-    return [Launch("open_queue", 1, 1), launch]
+def _persistent(
+    problem: Problem, arguments: dict[str, Any], *each_job: Launch
+) -> tuple[list[Launch], list[Launch]]:
+    """Any launch that opens their queues, and those launches with a block to a multiprocessor."""
+    most, launches = problem.call.device.multiprocessors, []
+    for queue, launch in enumerate(each_job):
+        arguments[launch.function] = {"count": launch.blocks, "queue": queue}
+        launches.append(launch._replace(blocks=min(launch.blocks, most), takes_maps=True))
+    if all(launch.blocks <= most for launch in each_job) or not (problem.is_uneven or problem.mask):
+        return [], launches
+    arguments["queues_offset"] = problem.reserve(8)
+    return [Launch("open_queues", 1, 1)], launches
 
 
 def _matrix_axes(problem: Problem, name: str) -> tuple[tuple[int, int], ...]:
@@ -257,16 +319,18 @@ def _plan(
     constants: dict[str, int],
 ) -> Plan:
     maps = {name: _tensor_map(problem, arguments, name, rows) for name, rows in boxes.items()}
-    main = next(launch for launch in launches if launch.takes_maps)
+    shared_bytes = max(launch.shared_bytes for launch in launches)
     few = problem.queries <= flash.FEW_QUERIES
     notes = [f"tiles of {constants['kQueries']} queries and {constants['kKeys']} keys"]
     if constants.get("kWholeHeads"):
         notes.append("each block takes whole heads, so the queries' gradient has a fixed order")
+    if source == _TWO_PASSES:
+        notes.append("the queries' gradient has a pass of its own, and so a fixed order")
     sizes = {"kWidth": problem.width, "kValueWidth": problem.value_width}
     return problem.plan(
         source,
         launches,
-        constants | sizes | {"kSharedBytes": main.shared_bytes},
+        constants | sizes | {"kSharedBytes": shared_bytes},
         arguments=arguments,
         tensor_maps=maps,
         specific=True,

@@ -20,7 +20,7 @@ class HopperForward {
 
   static constexpr int kWarps = C::kQueries / kBandRows;
   static constexpr int kDepth = round_up(C::kWidth, 16);
-  static constexpr int kValueDepth = round_up(C::kValueWidth, kPanelColumns);
+  static constexpr int kValueDepth = product_columns(C::kValueWidth);
   static constexpr int kBlocks = C::kKeys / 16;
   static constexpr int kJobStages = C::kJobStages;
 
@@ -64,7 +64,7 @@ class HopperForward {
   }
 
   void load_queries_and_keys() {
-    each_job(p_, a_, [&](Work work) {
+    each_job(p_, a_, a_.forward, a_.schedule, [&](Work work) {
       const Tile found =
           tile_of_queries(p_, a_, work.head, int(a_.query_tiles.value) - 1 - work.rank);
       if (!exists<Params>(found)) {
@@ -167,9 +167,11 @@ class HopperForward {
       store_rows<C::kValueWidth>(target, query, sequence.queries, out[0]);
     } else {
       RowIn target = row_in(maps_.out, a_.out, head, sequence.first_query + query);
-      unroll<kValueDepth / C::kOutColumns>([&](int piece) {
+      unroll<ceil_div(kValueDepth, C::kOutColumns)>([&](int piece) {
         constexpr int kHeld = C::kOutColumns / 2;
-        const auto part = generate<kHeld>([&](int i) { return out[0][piece * kHeld + i]; });
+        const auto part = generate<kHeld>([&](int i) {
+          return 2 * (piece * kHeld + i) < kValueDepth ? out[0][piece * kHeld + i] : 0;
+        });
         target.column = piece * C::kOutColumns;
         outlet.store<OutTile>(target, [&](OutTile tile) { store_band<T>(tile, 0, 0, part); });
       });

@@ -17,9 +17,8 @@ namespace opweld::attention {
 // A computing warp's band of a tile of the gradient.
 template <class C>
 struct QueryBand {
-  static constexpr int kWarps = 2 * kGroupWarps;
   static constexpr int kVectors = kBandRows * kPanelColumns / 4;
-  static_assert(C::kQueries * C::kDepth == kWarps * kBandRows * kPanelColumns);
+  static_assert(C::kQueries * C::kDepth == kBackwardWarps * kBandRows * kPanelColumns);
 
   using Grads = Band<kPanelColumns>;
 
@@ -80,7 +79,7 @@ void round_query_sums(const Params& p, const Arguments& a) {
   const SharedTile<C::kQueries, C::kDepth> tile = {shared_address(dynamic_shared())};
   store_band<Element<Params>>(tile, Part::row(warp), Part::column(warp),
                               grads * (dropout_gain<float>(p) * float(a.scale)));
-  store_query_grads<Part::kWarps * kWarpSize>(p, a, tile, head, query_tile);
+  store_query_grads<kBackwardWarps * kWarpSize>(p, a, tile, head, query_tile);
 }
 
 }  // namespace opweld::attention

@@ -58,10 +58,8 @@ void add_partials(const Params& p, const Arguments& a) {
         const float* const row = partial_key_row(p, a, key_matrix * parts + i, key, for_values);
         sum = sum + unpack(load_aligned<kChunkColumns, Reuse::kAtEnds>(row + column));
       }
-      const auto words = pack<Element<Params>>(sum * factor);
       auto* const chunk = &matrix(grad, layout, reader(a.key_readers, key_matrix, 0))(key, column);
-      *reinterpret_cast<uint4*>(chunk) = {words.words[0], words.words[1], words.words[2],
-                                          words.words[3]};
+      store_aligned(chunk, pack<Element<Params>>(sum * factor));
     }
   };
   if constexpr (kPresent<decltype(p.key_grad)>) {

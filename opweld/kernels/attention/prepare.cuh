@@ -10,8 +10,7 @@ constexpr int kPrepareThreads = 256;
 
 template <class Params, class Arguments>
 auto* row_facts(const Params& p, const Arguments& a, Word head, int query_tile) {
-  using Facts = RowFacts<Config<Params>::kQueries>;
-  return scratch<Facts>(p, a.facts_offset) + place_of_queries(p, a, head, query_tile);
+  return scratch<FactsOf<Params>>(p, a.facts_offset) + place_of_queries(p, a, head, query_tile);
 }
 
 // A tile of the queries' gradient, as float32 sums in the order that its kernel holds them.
@@ -119,7 +118,7 @@ void prepare(const Params& p, const Arguments& a) {
 template <int kThreads, class Params, class Arguments, class Staged>
 void store_query_grads(const Params& p, const Arguments& a, Staged tile, Word head,
                        int query_tile) {
-  using Copy = TileCopy<kThreads, Staged::kRows>;
+  using Copy = CopyOf<Element<Params>, kThreads, Staged::kRows>;
   const int query = query_tile * Staged::kRows;
   const Sequence sequence = sequence_of(p, a, head);
   __syncthreads();

@@ -1,8 +1,8 @@
 // One call, as every attention kernel sees it. problem.py beside this works out the arguments.
 #pragma once
 
-#include "opweld/mma.cuh"
 #include "opweld/scalars.cuh"
+#include "opweld/split_tile.cuh"
 
 namespace opweld::attention {
 

@@ -3,6 +3,7 @@
 // A weight is 2^(score * factor - shift), a multiply-add and an exponential. The shift is a rounded
 // product, and its error goes into the exponent. That is under 2^-15 while the shift is below
 // kLargestShift. Beyond, as with a mask of -1e9, a slower branch subtracts the maximum first.
+// float32 results would show even that error, so with kExact every row takes that branch.
 #pragma once
 
 #include "row_ends.cuh"
@@ -25,7 +26,7 @@ float pending_scale(const Arguments& a) {
 // An exponential takes 8 cycles, which hide a multiply-add and a sum if those come in between. With
 // no mma.sync to mix them with, the assembler puts all of one kind together. kPaces stops that: a
 // block's shift takes in 0 times the sum as it stood two blocks before.
-template <int kBands, bool kPaces = false>
+template <int kBands, bool kPaces, bool kExact = false>
 class OnlineSoftmax {
  public:
   using Rows = Vec<Vec<float, 2>, kBands>;
@@ -45,7 +46,7 @@ class OnlineSoftmax {
     if (__any_sync(kWholeWarp, moves)) {
       rescale(catch_up());
       shift = finite_base() * factor_;
-      bool large = false;
+      bool large = kExact;
       unroll<2 * kBands>([&](int i) { large |= fabsf(shift[i / 2][i % 2]) > kLargestShift; });
       large_ = __any_sync(kWholeWarp, large);
       if (large_) {
@@ -141,8 +142,9 @@ void scale_rows(Bands& bands, const Rows& factors) {
   each(bands, [&](float& value, int b, int i) { value *= factors[b][half_of(i)]; });
 }
 
-// What the backward needs to know of a tile of queries.
-template <int kQueries>
+// What the backward needs to know of a tile of queries. With kExact, `base` is always the maximum,
+// and `shift` is the reciprocal of the sum.
+template <int kQueries, bool kExact = false>
 struct alignas(16) RowFacts {
   float base[kQueries];   // The row's maximum if that is too large to go into the shift, else 0.
   float shift[kQueries];  // +inf for a row that sees nothing or does not exist.
@@ -151,9 +153,13 @@ struct alignas(16) RowFacts {
   int last_key_tile;
 
   void set(int row, float row_max, float row_sum, float row_delta) {
-    const bool large = row_sum != 0 && fabsf(row_max * kLog2E) > kLargestShift;
+    const bool large = row_sum != 0 && (kExact || fabsf(row_max * kLog2E) > kLargestShift);
     base[row] = large ? row_max : 0;
-    shift[row] = row_sum == 0 ? infinity() : fmaf(large ? 0 : row_max, kLog2E, log2f(row_sum));
+    if constexpr (kExact) {
+      shift[row] = normalizer(row_sum, 1.0f);
+    } else {
+      shift[row] = row_sum == 0 ? infinity() : fmaf(large ? 0 : row_max, kLog2E, log2f(row_sum));
+    }
     delta[row] = row_delta;
   }
 
@@ -167,6 +173,13 @@ struct alignas(16) RowFacts {
   // Turns masked scores into the forward's softmax. `row(band, i)` is an element's query.
   template <class Bands, class Row>
   void rebuild(Bands& scores, float scale, bool large, Row row) const {
+    if constexpr (kExact) {
+      each(scores, [&](float& score, int b, int i) {
+        const float below = __fmul_rn(score, scale) - base[row(b, i)];
+        score = approximate_exp2((below > 0 ? 0 : below) * kLog2E) * shift[row(b, i)];
+      });
+      return;
+    }
     if (large) {
       const float unscale = 1 / scale;
       each(scores, [&](float& score, int b, int i) {
@@ -195,5 +208,11 @@ struct alignas(16) RowFacts {
     });
   }
 };
+
+template <class Params>
+constexpr bool kIsExact = kSame<Element<Params>, float>;
+
+template <class Params>
+using FactsOf = RowFacts<Config<Params>::kQueries, kIsExact<Params>>;
 
 }  // namespace opweld::attention

@@ -27,10 +27,12 @@ _MIN_QUERIES_IN_PART = 512
 _MAX_ROW_STRIDE = 2**30
 
 
-def unsupported(problem: Problem) -> Unsupported | None:
+def unsupported(problem: Problem, *dtypes: str) -> Unsupported | None:
     """Why no layout of these inputs would do."""
-    if problem.dtype.name not in ("float16", "bfloat16"):
-        return Unsupported(f"it takes float16 and bfloat16, not {problem.dtype}")
+    if problem.dtype.name not in dtypes:
+        return Unsupported(
+            f"it takes {', '.join(dtypes[:-1])} and {dtypes[-1]}, not {problem.dtype}"
+        )
     for width in (problem.width, problem.value_width):
         if width % CHUNK or not 0 < width <= _MAX_WIDTH:
             return Unsupported(

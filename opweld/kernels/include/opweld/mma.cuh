@@ -31,10 +31,15 @@ void each(Vec<Vec<float, N>, kBands>& bands, F f) {
   unroll<N>([&](int i) { unroll<kBands>([&](int band) { f(bands[band][i], band, i); }); });
 }
 
+// For float, include split_tile.cuh.
 template <class T, int N>
-Block round_block(const Vec<float, N>& band, int block) {
-  return generate<4>(
-      [&](int w) { return round_pair<T>(band[8 * block + 2 * w], band[8 * block + 2 * w + 1]); });
+auto round_block(const Vec<float, N>& band, int block) {
+  if constexpr (kSame<T, float>) {
+    return split_block(band, block);
+  } else {
+    return generate<4>(
+        [&](int w) { return round_pair<T>(band[8 * block + 2 * w], band[8 * block + 2 * w + 1]); });
+  }
 }
 
 template <class T, int N>
@@ -72,9 +77,9 @@ auto operand(Tile tile, int first) {
   const int row = lane % 8 + (kLowerSecond ? lane / 8 % 2 : lane / 16) * 8;
   const int column = (kLowerSecond ? lane / 16 : lane / 8 % 2) * 8;
   const auto cursor = kDown ? tile.at(row, first + column) : tile.at(first + row, column);
-  return [cursor](int block, int step) {
-    return load_matrices<kDown>(kDown ? cursor.step(16 * step, kStride * block)
-                                      : cursor.step(kStride * block, 16 * step));
+  return [cursor](int block, int step, int bytes_further = 0) {
+    return load_matrices<kDown>(bytes_further + (kDown ? cursor.step(16 * step, kStride * block)
+                                                       : cursor.step(kStride * block, 16 * step)));
   };
 }
 
@@ -114,17 +119,21 @@ void mma(float* c, const Block& a, Word b0, Word b1) {
 #undef OPWELD_MMA
 }
 
+// 16 x 16 results += a times b.
+template <class T>
+void multiply_blocks(float* c, const Block& a, const Block& b) {
+  mma<T>(c, a, b[0], b[1]);
+  mma<T>(c + 4, a, b[2], b[3]);
+}
+
 // bands += left times right, over kDepth. Both are functions of (block, depth step).
 template <class T, int kDepth, int kBands, int N, class Left, class Right>
 void multiply(Vec<Vec<float, N>, kBands>& bands, Left left, Right right) {
   unroll<kDepth / 16>([&](int step) {
     const auto a = generate<kBands>([&](int band) { return left(band, step); });
     unroll<N / 8>([&](int block) {
-      const Block b = right(block, step);
-      unroll<kBands>([&](int band) {
-        mma<T>(&bands[band][8 * block], a[band], b[0], b[1]);
-        mma<T>(&bands[band][8 * block + 4], a[band], b[2], b[3]);
-      });
+      const auto b = right(block, step);
+      unroll<kBands>([&](int band) { multiply_blocks<T>(&bands[band][8 * block], a[band], b); });
     });
   });
 }

@@ -134,7 +134,7 @@ struct TileCopy {
     });
   }
 
- private:
+ protected:
   template <int kWidth, class Tile, class F>
   static void each_chunk(Tile tile, F f) {
     const auto cursor = tile.at(row(0), column());

@@ -78,8 +78,10 @@ TileOperand<kDepth, Tile> in_tile(Tile tile, Word first = 0) {
 #define OPWELD_32(d, i) OPWELD_8(d, i), OPWELD_8(d, i + 8), OPWELD_8(d, i + 16), OPWELD_8(d, i + 24)
 #define OPWELD_FIRST_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
     "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define OPWELD_NEXT_32 "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, " \
-    "%46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define OPWELD_FIRST_40 OPWELD_FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define OPWELD_FIRST_48 OPWELD_FIRST_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define OPWELD_FIRST_64 OPWELD_FIRST_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, " \
+    "%58, %59, %60, %61, %62, %63"
 #define OPWELD_TEXT(n, type, adds, operands)                                        \
   "{ .reg .pred adds; setp.ne.b32 adds, " adds ", 0;"                               \
   " wgmma.mma_async.sync.aligned.m64n" n "k16.f32." type "." type " " operands "; }"
@@ -98,8 +100,7 @@ void wgmma(Vec<float, N>& d, DoubleWord a, DoubleWord b, int adds) {
     OPWELD_WGMMA("64", "%34", "{" OPWELD_FIRST_32 "}, %32, %33, adds, 1, 1, %35, %36",
                  OPWELD_32(d, 0) : "l"(a), "l"(b), "r"(adds), "n"(kLeftDown), "n"(kRightDown))
   } else {
-    OPWELD_WGMMA("128", "%66",
-                 "{" OPWELD_FIRST_32 ", " OPWELD_NEXT_32 "}, %64, %65, adds, 1, 1, %67, %68",
+    OPWELD_WGMMA("128", "%66", "{" OPWELD_FIRST_64 "}, %64, %65, adds, 1, 1, %67, %68",
                  OPWELD_32(d, 0), OPWELD_32(d, 32)
                  : "l"(a), "l"(b), "r"(adds), "n"(kLeftDown), "n"(kRightDown))
   }
@@ -108,22 +109,29 @@ void wgmma(Vec<float, N>& d, DoubleWord a, DoubleWord b, int adds) {
 // The same, with the left operand in registers.
 template <class T, int kRightDown, int N>
 void wgmma(Vec<float, N>& d, const Block& a, DoubleWord b, int adds) {
-  static_assert(N == 32 || N == 64, "a product has 64 or 128 columns");
+#define OPWELD_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds), "n"(kRightDown)
   if constexpr (N == 32) {
     OPWELD_WGMMA("64", "%37", "{" OPWELD_FIRST_32 "}, {%32, %33, %34, %35}, %36, adds, 1, 1, %38",
-                 OPWELD_32(d, 0)
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds), "n"(kRightDown))
+                 OPWELD_32(d, 0) : OPWELD_INPUTS)
+  } else if constexpr (N == 40) {
+    OPWELD_WGMMA("80", "%45", "{" OPWELD_FIRST_40 "}, {%40, %41, %42, %43}, %44, adds, 1, 1, %46",
+                 OPWELD_32(d, 0), OPWELD_8(d, 32) : OPWELD_INPUTS)
+  } else if constexpr (N == 48) {
+    OPWELD_WGMMA("96", "%53", "{" OPWELD_FIRST_48 "}, {%48, %49, %50, %51}, %52, adds, 1, 1, %54",
+                 OPWELD_32(d, 0), OPWELD_8(d, 32), OPWELD_8(d, 40) : OPWELD_INPUTS)
   } else {
-    OPWELD_WGMMA("128", "%69",
-                 "{" OPWELD_FIRST_32 ", " OPWELD_NEXT_32 "}, {%64, %65, %66, %67}, %68, adds, 1, 1, %70",
-                 OPWELD_32(d, 0), OPWELD_32(d, 32)
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds), "n"(kRightDown))
+    static_assert(N == 64, "a product has 64, 80, 96 or 128 columns");
+    OPWELD_WGMMA("128", "%69", "{" OPWELD_FIRST_64 "}, {%64, %65, %66, %67}, %68, adds, 1, 1, %70",
+                 OPWELD_32(d, 0), OPWELD_32(d, 32) : OPWELD_INPUTS)
   }
+#undef OPWELD_INPUTS
 }
 
 #undef OPWELD_WGMMA
 #undef OPWELD_TEXT
-#undef OPWELD_NEXT_32
+#undef OPWELD_FIRST_64
+#undef OPWELD_FIRST_48
+#undef OPWELD_FIRST_40
 #undef OPWELD_FIRST_32
 #undef OPWELD_32
 #undef OPWELD_8
@@ -143,6 +151,11 @@ void start_product(Vec<float, N>& band, Left left, Right right) {
   start_steps<kDepth / 16>(band, [&](int step) {
     wgmma<T, Left::kTransposed, Right::kTransposed>(band, left[step], right[step], step > 0);
   });
+}
+
+// The fewest columns that `start_adding` can give, from `width` up.
+constexpr int product_columns(int width) {
+  return round_up(width, width > 64 && width <= 96 ? 16 : kPanelColumns);
 }
 
 // Starts band += left times right. `left` must stay as it is until the product is done. Over 128

@@ -26,6 +26,22 @@ CASES = {
     "decoding": {**GROUPED, "L": 2, "S": 1500, **ALL, **CORNER, "window": (900, 0)},
     "heads of 256": {"heads": (1,), "L": 140, "S": 150, "D": 256, "is_causal": True},
     "heads of 192 and 128": {"heads": (1,), "L": 140, "S": 150, "D": 192, "Dv": 128},
+    "wide heads with everything": {
+        **GROUPED,
+        "L": 200,
+        "S": 270,
+        "D": 136,
+        "dropout_p": 0.2,
+        **ALL,
+    },
+    "wide heads and a bias": {"heads": (1,), "L": 140, "D": 160, "mask": ("float32", (140, 56))},
+    "wide heads in parts": {"heads": (1, 8), "key_heads": (1, 1), "L": 130, "D": 136, "Dv": 72},
+    "repeatable": {"heads": (1,), "L": 330, "S": 270, "D": 72, "deterministic": True, **CORNER},
+    "values of 88": {"heads": (1,), "L": 140, "S": 150, "Dv": 88},
+    "float32 with everything": {**GROUPED, "L": 140, "dropout_p": 0.2, "dtype": "float32", **ALL},
+    "float32 decoding": {**GROUPED, "L": 2, "S": 600, "D": 128, "dtype": "float32"},
+    "float32 heads of 256": {"heads": (1,), "D": 256, "dtype": "float32", "deterministic": True},
+    "float32 in parts": {"heads": (1, 8), "key_heads": (1, 1), "L": 130, "dtype": "float32"},
     "values of 136": {"heads": (1,), "D": 72, "Dv": 136, "mask": ("bool", (56,)), "dropout_p": 0.1},
 }
 QUICK = {
@@ -33,6 +49,7 @@ QUICK = {
     "everything on flash",
     "window on hopper",
     "heads of 256 on hopper",
+    "float32 with everything on flash",
 }
 
 

@@ -116,6 +116,13 @@ def test_hopper_keeps_no_sums_for_each_head_where_keys_are_few(options, whole):
     assert (backward.plan.scratch_bytes < sums / 2) == whole
 
 
+@pytest.mark.parametrize("options", [{"D": 136}, {"D": 256}, {"deterministic": True}])
+def test_hopper_keeps_no_sums_in_two_passes(options):
+    _, backward = plans(**options)
+    assert backward.plan.source.name == "hopper_two_passes.cu"
+    assert backward.plan.scratch_bytes < np.prod(backward.call.inputs["query"].shape)
+
+
 def test_the_reference_stands_in_for_the_last_kernel():
     np.testing.assert_array_equal(OP(**arguments(backend="math")), OP(**arguments()))
 
@@ -129,7 +136,9 @@ def test_the_reference_stands_in_for_the_last_kernel():
         ({"D": 192, "Dv": 128}, "hopper", "tiles of 128 queries and 128 keys"),
         ({"D": 20}, "math", "`flash` was passed over: it takes head sizes"),
         ({"D": 264}, "math", "up to 256, not 264"),
-        ({"dtype": "float32"}, "math", "`flash` was passed over: it takes float16 and bfloat16"),
+        ({"dtype": "float32"}, "flash", "`hopper` was passed over: it takes float16 and bfloat16"),
+        ({"dtype": "float32", "D": 256, "device": RTX_3090}, "math", "do not fit in shared memory"),
+        ({"dtype": "float64"}, "math", "it takes float16, bfloat16 and float32, not float64"),
         ({"heads": (1,), "key_heads": (2,)}, "math", "`query` is broadcast"),
         ({"backend": "flash"}, "flash", "`hopper` was passed over: `backend` is 'flash'"),
         ({"L": 1, "S": 4096}, "flash", "the keys are split among"),
@@ -145,8 +154,8 @@ def test_explain_says_which_kernel_and_why_not_the_others(options, kernel, reaso
 
 
 def test_a_named_kernel_that_cannot_serve_says_why():
-    with pytest.raises(ValueError, match=r"backend 'flash' cannot serve this call: .* not float32"):
-        explained(dtype="float32", backend="flash")
+    with pytest.raises(ValueError, match=r"backend 'flash' cannot serve this call: .* not float64"):
+        explained(dtype="float64", backend="flash")
 
 
 @pytest.mark.parametrize("backend", ["hopper", "flash", "math"])

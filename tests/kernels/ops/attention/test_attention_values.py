@@ -61,20 +61,25 @@ CALLS = {
 }
 
 
+_SERVED = {"hopper": 2, "flash": 3, "math": 4}
+
+
 def _calls():
     for name, (emulated, options) in CALLS.items():
         on_cpu = itertools.product(["numpy:auto"], DTYPES)
         on_emulator = [
             (target, "float32" if "math" in target else "bfloat16") for target in EMULATED
         ]
+        on_emulator.append(("emulated:flash", "float32"))
         on_gpu = [
             (target, dtype)
             for target in REAL
-            for dtype in (DTYPES if target.endswith("math") else DTYPES[:2])
+            for dtype in DTYPES[: _SERVED[target.partition(":")[2]]]
             if target.startswith("torch") or dtype == "bfloat16"
         ]
         for target, dtype in [*on_cpu, ("torch-cpu:auto", "bfloat16"), *on_emulator, *on_gpu]:
-            marks = marks_of(target, quick=target.partition(":")[2] in emulated.split())
+            is_split = target.endswith("flash") and dtype == "float32"
+            marks = marks_of(target, not is_split and target.partition(":")[2] in emulated.split())
             label = f"{name}-{target}-{dtype}"
             yield pytest.param(target, options | {"dtype": dtype}, marks=marks, id=label)
 
