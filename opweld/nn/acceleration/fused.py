@@ -193,6 +193,23 @@ def linear_activation(linear: Any, activation: Any, x: Any) -> Any:
     return activation(linear(x))
 
 
+def linear_of_parts(linear: Any, a: Any, b: Any) -> Any:
+    """linear(cat([a, b], 2)). With no gradient, two products spare the copy.
+
+    In float16 the first could overflow where the whole does not.
+    """
+    if not (is_compiling() or torch.is_grad_enabled() or internals.is_autocasting()):
+        is_known = form_now(linear) == "linear" and not is_transformed()
+        if is_known and servable(a, b, weight := linear.weight, bias := linear.bias):
+            fits = a.ndim == b.ndim == 3 and a.shape[:2] == b.shape[:2] and a.dtype != torch.float16
+            fits = fits and a.dtype == b.dtype == weight.dtype == bias.dtype
+            if fits and (split := a.shape[2]) + b.shape[2] == weight.shape[1]:
+                out = torch.addmm(bias, a.flatten(0, 1), weight[:, :split].T)
+                out.addmm_(b.flatten(0, 1), weight[:, split:].T)
+                return out.view(*a.shape[:2], len(weight))
+    return linear(torch.cat([a, b], dim=2))
+
+
 # Rotary embeddings
 
 
@@ -214,9 +231,13 @@ def rotary(plain: Any, whole: bool, q: Any, k: Any, cos: Any, sin: Any) -> Any:
         # Wider tables would widen the results, but under autocast attention narrows them again.
         dtypes = cos.dtype, product_dtype(cos)
         if q.ndim == k.ndim == 4 and q.dtype in dtypes and k.dtype in dtypes:
+            op = ops.rotary_embedding
+            # One token needs no views, which would take as long as a call.
+            is_one = cos.shape[:2] == (1, 1) and q.shape[2] == k.shape[2] == 1
+            if is_one and _turns(q, cos, whole) and _turns(k, cos, whole):
+                return _as_given(op, q, cos, sin), _as_given(op, k, cos, sin)
             a, b, c, s = q.transpose(1, 2), k.transpose(1, 2), cos.unsqueeze(2), sin.unsqueeze(2)
             if _turns(a, c, whole) and _turns(b, c, whole):
-                op = ops.rotary_embedding
                 return _as_given(op, a, c, s).transpose(1, 2), _as_given(op, b, c, s).transpose(
                     1, 2
                 )

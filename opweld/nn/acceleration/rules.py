@@ -49,6 +49,11 @@ _STATEMENTS = (
     ),
     Rule(
         "gated residual",
+        "h = torch.cat([a, b], dim=2); g = g.unsqueeze(1); h = g * LINEAR(h); h = r + h",
+        "g = g.unsqueeze(1); h = _fused.add_gated(r, g, _fused.linear_of_parts(LINEAR, a, b))",
+    ),
+    Rule(
+        "gated residual",
         "g = g.unsqueeze(1); h = g * LINEAR(h); h = r + h",
         "g = g.unsqueeze(1); h = _fused.add_gated(r, g, LINEAR(h))",
     ),

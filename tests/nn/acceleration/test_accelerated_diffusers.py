@@ -101,6 +101,23 @@ def test_inference_in_bfloat16_is_as_near_to_float32_as_before(device, make):
     assert (after - exact).norm() <= 1.5 * (before - exact).norm()
 
 
+def test_inference_joins_no_parts_for_a_single_blocks_last_layer(monkeypatch):
+    (model, inputs), widths, cat = built(flux), [], torch.cat
+    plain, fast = twins(model)
+
+    def noted(*args, **options):
+        joined = cat(*args, **options)
+        widths.append(joined.shape[-1])
+        return joined
+
+    with torch.no_grad():
+        want = plain(**inputs).sample
+        monkeypatch.setattr(torch, "cat", noted)
+        assert_same(fast(**inputs).sample, want, 1e-4)
+    assert widths
+    assert model.single_transformer_blocks[0].proj_out.in_features not in widths
+
+
 def test_checkpointing_and_compiling_flux():
     model, inputs = built(flux)
     plain, fast = twins(model)
