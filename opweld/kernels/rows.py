@@ -131,6 +131,7 @@ def plan(
         one_pass=one_pass,
         short=vector < longest,
         heavy=heavy,
+        sums_by_group=bool(summed.rounds),
     )
     tile = (tiles.for_any_width if any_width else tiles.choose)(work, call.device)
 

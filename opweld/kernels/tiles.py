@@ -26,6 +26,7 @@ _STATIC_SHARED_BYTES = 2048  # The reductions' buffer, and as much again to spar
 # Shared memory comes out of L1. Past this, more rows at once cost more than they gain.
 _ROOMY_SHARED_BYTES = 194 * 1024
 _MAX_STAGED_STORES = 4
+_IDLE_WARP_DISCOUNT = 0.2
 _SPLIT_CHUNKS = 1280
 _ANY_WIDTH_LANES = 256
 _ROWS_AHEAD = 128  # About one for each multiprocessor.
@@ -59,6 +60,8 @@ class Work(NamedTuple):
     """Its chunks have fewer than 16 bytes."""
     heavy: bool = False
     """It has much to do once for each row."""
+    sums_by_group: bool = False
+    """Each group leaves partial sums of its own, so fewer groups leave less."""
 
 
 class Tile(NamedTuple):
@@ -167,7 +170,11 @@ def _with_column_sums(work: Work, device: Device, sweep: Sweep) -> Iterator[tupl
         if tile.shared_bytes(work) > limit:
             tile, cost = tile._replace(shared_sums=False), cost + 1
         if tile.shared_sums or sweep != "split":
-            tile = tile._replace(prefetch=int(tile.groups == 1 or (work.ragged and lanes > 4)))
+            is_widened = work.sums_by_group and chunks == 2 and _has_idle_warps(work, lanes, chunks)
+            prefetches = tile.groups == 1 or (work.ragged and lanes > 4) or is_widened
+            tile = tile._replace(prefetch=int(prefetches))
+            if is_widened:
+                cost -= _IDLE_WARP_DISCOUNT
             yield cost + 0.05 * abs(chunks - 2.4) + 0.3 * (1 - tile.threads / threads), tile
 
 
@@ -182,6 +189,11 @@ def _covers(work: Work) -> Iterator[tuple[int, int, float]]:
             scattered = {1: 1.0, 2: 0.5, 4: 0.03 if work.ragged else 0.3}.get(lanes, 0)
             # Each thread pays for a row's ends and its set-up, whatever its share.
             yield lanes, chunks, idle + scattered + (0.5 * work.ragged + 0.2 * work.heavy) / chunks
+
+
+def _has_idle_warps(work: Work, lanes: int, chunks: int) -> bool:
+    """Whether some whole warp has a chunk less, and none is spare. That costs only registers."""
+    return WARP <= lanes * chunks - work.chunks < WARP * chunks
 
 
 def _can_join_rows(work: Work, lanes: int) -> bool:
