@@ -84,7 +84,7 @@ def _attend(
         scores = times(part, key.swapaxes(-1, -2)) * settings.scale_for(width)
         if settings.softcap:
             scores = settings.softcap * xp.tanh(scores / settings.softcap)
-        scores = scores + own + times(xp.ones_like(own), spoilt.swapaxes(-1, -2))
+        scores = scores + (own + spoilt)
         columns = f.arrays.arange(part, keys)
         visible = (first[:, None] <= columns) & (columns < end[:, None])
         diagonal = columns - (token + (end - stop if band.bottom_right else first - start))[:, None]
@@ -116,7 +116,8 @@ def _attend(
     is_by_row = mask is not None and mask.ndim > 1 and mask.shape[-2] > 1
     common, mask = (None, f.moved(mask, -2, 0)) if is_by_row else (mask, None)
     (key, in_key), (value, in_value) = _finite(f, key), _finite(f, value)
-    shared = [key, value, in_key + in_value, sinks, common]
+    ones = xp.ones_like(f.wide(query[..., :1, :].sum(-1, keepdims=True)))
+    shared = [key, value, times(ones, (in_key + in_value).swapaxes(-1, -2)), sinks, common]
     _, (out, lse) = f.arrays.scan_rows(
         lambda totals, rows: (
             totals,
