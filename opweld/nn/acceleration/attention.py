@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ...generated import api as ops
+from . import originals
 from .fused import HALVES, product_dtype, servable
 
 _WIDEST_HEAD = 256
@@ -27,7 +27,7 @@ def attend(
     enable_gqa: bool = False,
 ) -> Tensor:
     """`torch.nn.functional.scaled_dot_product_attention`."""
-    op: Any = functional.scaled_dot_product_attention
+    op: Any = originals.attention
     is_usual = not (isinstance(scale, Tensor) or (is_causal and attn_mask is not None))
     if is_usual and not torch.compiler.is_exporting() and _serves(query, key, value, attn_mask):
         op = ops.scaled_dot_product_attention
@@ -54,7 +54,7 @@ class _Redirecting(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        is_attention = function is functional.scaled_dot_product_attention
+        is_attention = function is originals.attention
         return (attend if is_attention else function)(*args, **(kwargs or {}))
 
 

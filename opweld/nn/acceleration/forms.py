@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from ...runtime.frameworks.torch import internals
+from . import originals
 from .patterns import is_function
 from .source import Source, UnreadableError, read
 
@@ -124,6 +125,12 @@ _FUNCTIONS = {
     """,
 }
 
+_CALLED = {
+    **{form: form for form in ("linear", "dropout", "layer_norm", "rms_norm", "silu", "gelu")},
+    "silu_maybe_in_place": "silu",
+    "gelu_either": "gelu",
+}
+"""The function of `torch.nn.functional` that a form calls."""
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 
 _FORMS: dict[Any, str | None] = {}
@@ -143,8 +150,10 @@ def form_of(member: Any) -> str | None:
 
 
 def known_form(member: Any) -> str | None:
-    """The same, with nothing read. A class that has been patched since has none."""
+    """The same, with nothing read. It has none if its class or what it calls is patched."""
     form = _FORMS.get(_function(member))
+    if form in _CALLED:
+        return form if originals.is_in_place(_CALLED[form]) else None
     if form == "gemma_norm":
         return form if known_form(getattr(member, "_norm", None)) == "gemma_scaling" else None
     return form
@@ -164,7 +173,7 @@ def activation_of(form: str | None, member: Any) -> str | None:
         act = owner.act
         is_partial = type(act) is partial and not act.args and [*act.keywords] == ["approximate"]
         function, kind = (act.func, act.keywords["approximate"]) if is_partial else (act, "none")
-        return _GELUS.get(kind) if function is nn.functional.gelu else None
+        return _GELUS.get(kind) if function is originals.gelu else None
     if form == "gelu_either":
         return _GELUS.get(owner.approximate)
     if form == "silu_maybe_in_place":

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
-from torch.nn import functional
 
 from ... import primitives
 from ...generated import api as ops
 from ...runtime.frameworks.torch import internals
 from ...runtime.frameworks.torch.modes import PLAIN_TYPES
+from . import originals
 from .forms import activation_of, form_now, known_form
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -110,7 +110,7 @@ def _layer(norm: _Norm, x: Tensor) -> Tensor:
 def leaf(module: nn.Module, x: Any) -> Tensor | None:
     """The `forward` of a norm or of a GELU that is spelt out, or None."""
     if (form := known_form(module)) == "gelu_spelt_out":
-        return functional.gelu(x, approximate="tanh") if servable(x) else None
+        return originals.gelu(x, approximate="tanh") if servable(x) else None
     if norm := _norm(form, module, x):
         return _layer(norm, x) if norm.centred else _rms(norm, x)
     return None

@@ -19,6 +19,7 @@ from torch.nn import functional
 
 from ...generated import api as ops
 from ...runtime.frameworks.torch import internals
+from . import originals
 from .forms import form_now
 from .fused import is_transformed, product_dtype, servable
 
@@ -237,7 +238,7 @@ class _Product(torch.autograd.Function):
         ctx.save_for_backward(hidden, weight)
         ctx.set_materialize_grads(False)
         like = torch.empty(*hidden.shape[:-1], len(weight), dtype=weight.dtype, device="meta")
-        storage = _Storage(lambda: functional.linear(hidden, weight, bias))
+        storage = _Storage(lambda: originals.linear(hidden, weight, bias))
         return Logits(like, storage, _Head(hidden, weight, bias, []), weight.device)
 
     @staticmethod
@@ -255,6 +256,8 @@ class _Product(torch.autograd.Function):
 def head(linear: Any, hidden: Any, has_loss: bool) -> Any:
     """linear(hidden). It waits if a loss may follow, and the logits would outweigh the weight."""
     if not has_loss or is_transformed() or form_now(linear) != "linear":
+        return linear(hidden)
+    if not originals.is_in_place("cross_entropy"):
         return linear(hidden)
     tensors = [x for x in (hidden, linear.weight, linear.bias) if x is not None]
     if not servable(*tensors) or math.prod(hidden.shape[:-1]) <= hidden.shape[-1]:

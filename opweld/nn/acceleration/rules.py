@@ -11,9 +11,8 @@ from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn import functional
 
-from . import attention, fused, logits, mlp
+from . import attention, fused, logits, mlp, originals
 from .forms import helpers_of, kind_of_function
 from .patterns import Bindings, Match, filled, parse
 from .source import Source, UnreadableError, read
@@ -40,6 +39,25 @@ _STATEMENTS = (
     ),
     Rule(
         "adaLN", "h = BARE_NORM(X); h = h * (1 + S) + B", "h = _fused.modulate(BARE_NORM, X, S, B)"
+    ),
+    Rule(
+        "adaLN",
+        """
+        if m.norm_type == "ada_norm_continuous":
+            h = BARE_NORM(x, C)
+        elif not m.norm_type == "ada_norm_single":
+            h = BARE_NORM(x)
+        if m.norm_type == "ada_norm_zero":
+            h = h * (1 + S) + B
+        """,
+        """
+        if m.norm_type == "ada_norm_zero":
+            h = _fused.modulate(BARE_NORM, x, S, B)
+        elif m.norm_type == "ada_norm_continuous":
+            h = BARE_NORM(x, C)
+        elif not m.norm_type == "ada_norm_single":
+            h = BARE_NORM(x)
+        """,
     ),
     Rule(
         "gated residual",
@@ -213,7 +231,7 @@ def _library(module: str, name: str) -> Any:
 
 def _learn(found: Any) -> str | None:
     """A global's kind. What is to run in its place is noted."""
-    if found is functional.scaled_dot_product_attention:
+    if found is originals.attention:
         _SWAPS[found] = attention.attend
         return "ATTENTION"
     if found is _library("diffusers.models.attention_dispatch", "dispatch_attention_fn"):

@@ -58,7 +58,7 @@ def vae():
 OPS = {
     flux: {"adaptive_layer_norm", "fused_rms_norm", "rotary_embedding"},
     sd3: {"adaptive_layer_norm", "fused_rms_norm", "skip_layernorm"},
-    dit: {"adaptive_layer_norm", "skip_layernorm"},
+    dit: {"adaptive_layer_norm"},
     unet: {"fused_geglu", "skip_layernorm"},
     vae: set(),
 }

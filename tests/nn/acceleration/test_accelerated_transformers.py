@@ -1,6 +1,7 @@
 """`accelerate` on transformers' models, each against its untouched twin."""
 
 import copy
+import functools
 import logging
 import operator
 import pickle
@@ -183,6 +184,30 @@ def test_a_patch_for_the_whole_process_still_runs(name, is_before, monkeypatch):
     monkeypatch.setattr(f"{modeling_llama.__name__}.{name}", lambda *args: original(*args) / 2)
     fast = twins(plain)[1] if is_before else fast
     assert_same(step(fast, batch()), step(plain, batch()))
+
+
+@pytest.mark.parametrize(
+    ("model", "name"),
+    [
+        *(("llama", name) for name in (ATTENTION, "cross_entropy", "linear", "silu")),
+        *(("bert", name) for name in ("dropout", "layer_norm")),
+    ],
+)
+@pytest.mark.parametrize("is_before", [True, False])
+def test_a_function_of_pytorch_that_is_replaced_still_runs(model, name, is_before, monkeypatch):
+    own, calls = getattr(torch.nn.functional, name), []
+
+    @functools.wraps(own)
+    def halved(*args, **options):
+        calls.append(name)
+        return own(*args, **options) / 2
+
+    if is_before:
+        monkeypatch.setattr(torch.nn.functional, name, halved)
+    plain, fast = twins(tiny(model))
+    monkeypatch.setattr(torch.nn.functional, name, halved)
+    assert_same(step(fast, batch()), step(plain, batch()))
+    assert calls
 
 
 def test_a_method_that_one_norm_overrides_still_runs():

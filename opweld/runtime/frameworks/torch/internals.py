@@ -46,6 +46,8 @@ is_functorch_active = _C._are_functorch_transforms_active
 is_jit_tracing = _C._is_tracing
 is_torch_function_mode_active = _C._is_torch_function_mode_enabled
 
+built_in: Any = torch._C._nn
+"""The functions of `torch.nn.functional` that are written in C++."""
 addmm_activation = torch._addmm_activation
 assert_on_device = torch._assert_async
 check_value: Any = torch._check_value

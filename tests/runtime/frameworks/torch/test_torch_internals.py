@@ -95,6 +95,7 @@ def test_the_facts_that_a_higher_derivative_needs():
 
 def test_products():
     a = torch.eye(2)
+    assert internals.built_in.linear is torch.nn.functional.linear
     assert internals.addmm_activation(-X / 2, a, a).tolist() == [[0.5, 0], [0, 0.5]]
     with torch.autocast("cpu"):
         for context in (
