@@ -140,7 +140,8 @@ def _join(r: Reader, name: str, operands: Sequence[Operand]) -> Node:
 def _slice(r: Reader, value: Node, width: Size, index: ast.Slice, read: Read) -> Node:
     step = read(index.step).value if index.step else r.f.number(1)
     if index.step and (step.kind != Kind.INT or step.op != "number" or step.value not in (1, 2)):
-        r.refuse(index.step, "a step must be 1 or 2, not {}", "slice again, as in `v[::2][::2]`")
+        hint = "for 4, write `v[::2][::2]`; other steps need a hand-written kernel"
+        r.refuse(index.step, "a step must be 1 or 2, not {}", hint)
     start, stop = (
         r.size(read(bound)) if bound else default
         for bound, default in ((index.lower, ZERO), (index.upper, width))

@@ -28,6 +28,12 @@ _ARITHMETIC: dict[type[ast.operator], tuple[str, Callable[[float, float], float]
     ast.Pow: ("**", lambda a, b: math.pow(a, b) if b < 0 or b > 64 or b % 1 else a**b),
 }
 _CONSTANTS = {"inf": math.inf, "pi": math.pi}
+_ATTRIBUTE_HINTS = {
+    "detach": "write `stop_gradient(x)`",
+    "shape": "use the dimension's declared name, as in `H`",
+    **dict.fromkeys(("float", "half", "to", "astype"), "write `cast(x, T)`, with any dtype"),
+    **{name: f"write `{name}`" for name in _CONSTANTS},
+}
 _HINTS: dict[type, str] = {
     ast.List: "give the parts one by one, as in `concat(a, b)`",
     ast.Tuple: "give the parts one by one, as in `concat(a, b)`",
@@ -120,11 +126,7 @@ class Parser:
             case ast.Subscript(row, index):
                 return read_subscript(reader, read(row), index, read)
         culprit = getattr(node, "op", None) or getattr(node, "func", node)
-        hint = (
-            "give arguments by position"
-            if isinstance(culprit, ast.Name)
-            else _HINTS.get(type(culprit), "")
-        )
+        hint = _hint(node, culprit)
         self._parsed.reject(
             node,
             "unsupported-expression",
@@ -204,3 +206,14 @@ class Parser:
             )
         test = self._f.leaf("is", (enum.name, word))
         return Operand(test if symbol == "==" else self._f("logical_not", test), b)
+
+
+def _hint(node: ast.AST, culprit: ast.AST) -> str:
+    """For syntax that a formula does not have."""
+    if isinstance(node, ast.Call) and isinstance(culprit, ast.Name):
+        if any(keyword.arg in ("dim", "axis", "keepdim", "keepdims") for keyword in node.keywords):
+            return f"a function works along the row and takes no axis, as in `{culprit.id}(x)`"
+        return "give arguments by position"
+    if isinstance(culprit, ast.Attribute) and culprit.attr in _ATTRIBUTE_HINTS:
+        return _ATTRIBUTE_HINTS[culprit.attr]
+    return _HINTS.get(type(culprit), "")

@@ -415,4 +415,5 @@ def test_the_manuals_loss_behind_a_linear_layer(command, tmp_path):
         (tmp_path / "focal" / block.split()[1]).write_text(block)
     assert (command("check", "--strict", "focal").status, command("gen", "focal").status) == (0, 0)
     result = opweld.testing.check_op(tmp_path / "focal", "linear_focal_loss", kernels=False)
+    assert opweld.testing.check_op(tmp_path / "focal", "focal_loss", kernels=False).gradients
     assert result.gradients == ("weight", "x")
