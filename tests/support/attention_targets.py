@@ -57,5 +57,5 @@ def combinations(cases, quick):
         pytest.param(target, case, marks=marks_of(target, f"{case} on {target[9:]}" in quick))
         for case in cases
         for target in ALL
-        if not (case.startswith("float32") and target.endswith("hopper"))
+        if target.endswith("flash") or not case.startswith("split float32")
     ]

@@ -189,8 +189,6 @@ def _forward_tiling(problem: Problem, packs_gqa: bool) -> tuple[Tiling, int]:
     widest = max(problem.width, problem.value_width)
     if _is_split(problem):  # Its loads are not asynchronous, so only a second block hides them.
         tiling = Tiling(64, 32, 4, 1) if widest > 64 else Tiling(64 if packs_gqa else 128, 64, 4, 1)
-    elif packs_gqa and widest <= 64 and _fills_the_gpu(problem):  # Enough bytes are then in flight.
-        tiling = Tiling(64, 128, 4, 2)
     elif packs_gqa or problem.value_width > 128:
         tiling = Tiling(64, 64, 4, 2)
     elif widest > 64:
@@ -211,12 +209,6 @@ def _forward_tiling(problem: Problem, packs_gqa: bool) -> tuple[Tiling, int]:
     device = problem.call.device
     best = max(candidates, key=lambda tiling: _resident(tiling, shared_bytes(tiling), device))
     return best, shared_bytes(best)
-
-
-def _fills_the_gpu(problem: Problem) -> bool:
-    """Whether few queries have a block for each multiprocessor, with their keys not split."""
-    blocks: int = problem.heads.count // _packable_heads(problem, 64)
-    return blocks >= problem.call.device.multiprocessors
 
 
 def _backward_tiling(problem: Problem, depth: int) -> tuple[Tiling, int] | None:

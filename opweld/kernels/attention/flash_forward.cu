@@ -283,18 +283,28 @@ void combine(const Params& p, const Arguments& a) {
   const auto* partials =
       scratch<PartialRow<kValueWidth>>(p, a.split.offset) + Index(blockIdx.x) * splits;
   float row_max = -infinity();
-#pragma unroll 8
-  for (int split = 0; split < splits; ++split) {
-    row_max = Max::combine(row_max, partials[split].end.max);
-  }
-  const float base = row_max == -infinity() ? 0 : row_max;
   float row_sum = 0;
   float value = 0;
-#pragma unroll 8
-  for (int split = 0; split < splits; ++split) {
-    const float decay = approximate_exp2((partials[split].end.max - base) * kLog2E);
-    row_sum += decay * partials[split].end.sum;
-    value += decay * partials[split].values[threadIdx.x];
+  // The loads of a batch are in flight together. Past the last split they repeat it, with no
+  // weight.
+  constexpr int kBatch = 16;
+  for (int first = 0; first < splits; first += kBatch) {
+    const auto partial = [&](int i) -> auto& { return partials[min(first + i, splits - 1)]; };
+    const auto maxima = generate<kBatch>([&](int i) { return partial(i).end.max; });
+    const auto sums = generate<kBatch>([&](int i) { return partial(i).end.sum; });
+    const auto values = generate<kBatch>([&](int i) { return partial(i).values[threadIdx.x]; });
+    float top = row_max;
+    unroll<kBatch>([&](int i) { top = Max::combine(top, maxima[i]); });
+    const auto decay = [base = top == -infinity() ? 0 : top](float from) {
+      return approximate_exp2((from - base) * kLog2E);
+    };
+    row_sum *= decay(row_max);
+    value *= decay(row_max);
+    row_max = top;
+    unroll<kBatch>([&](int i) {
+      row_sum += first + i < splits ? decay(maxima[i]) * sums[i] : 0;
+      value += first + i < splits ? decay(maxima[i]) * values[i] : 0;
+    });
   }
   const Word head = a.all_queries.quotient(blockIdx.x);
   RowEnd<float> end = {row_max, row_sum};

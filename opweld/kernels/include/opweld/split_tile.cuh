@@ -134,14 +134,12 @@ auto block_writer(SplitTile<kRows, kColumns> tile, int row, int column) {
 template <class T>
 void multiply_blocks(float* c, const SplitBlock& a, const SplitBlock& b) {
   Vec<float, 8> sums = {};
-  unroll<kTerms>([&](int i) {
-    const int order = kTerms - 1 - i;
-    unroll<kTerms>([&](int term) {
-      if (term <= order) {
-        multiply_blocks<BFloat16>(&sums[0], a[term], b[order - term]);
-      }
-    });
-  });
+  const auto add = [&](int i, int j) { multiply_blocks<BFloat16>(&sums[0], a[i], b[j]); };
+  unroll<3>([&](int term) { add(term, 2 - term); });
+  unroll<2>([&](int term) { add(term, 1 - term); });
+  // The lesser terms of an infinity are NaN. This drops that, and the last product is not finite.
+  sums = map([](float sum) { return fmaxf(sum, -0x1.fffffep127f); }, sums);
+  add(0, 0);
   unroll<8>([&](int i) { c[i] += sums[i]; });
 }
 

@@ -259,3 +259,15 @@ def test_each_replay_draws_a_mask_that_its_backward_shares(where):
         assert torch.equal(out, grad.T)
         masks.add(out.detach().cpu().numpy().tobytes())
     assert len(masks) == 3
+
+
+@pytest.mark.parametrize("where", parameters(["numpy:auto", "emulated:flash", "torch-cuda:flash"]))
+def test_an_infinity_in_float32_stays_one(where):
+    given = {name: np.ones((1, 2, 8), "float32") for name in ("query", "key", "value")}
+    given["key"][0, 1, 0], given["value"][0, 0, 1], given["value"][0, 0, 2] = (
+        -np.inf,
+        np.inf,
+        np.nan,
+    )
+    out = target_of(where).run(given, np.ones((1, 2, 8), "float32"))["out"]
+    np.testing.assert_array_equal(out[0, 0], [1, np.inf, np.nan, 1, 1, 1, 1, 1])

@@ -38,10 +38,21 @@ CASES = {
     "wide heads in parts": {"heads": (1, 8), "key_heads": (1, 1), "L": 130, "D": 136, "Dv": 72},
     "repeatable": {"heads": (1,), "L": 330, "S": 270, "D": 72, "deterministic": True, **CORNER},
     "values of 88": {"heads": (1,), "L": 140, "S": 150, "Dv": 88},
-    "float32 with everything": {**GROUPED, "L": 140, "dropout_p": 0.2, "dtype": "float32", **ALL},
-    "float32 decoding": {**GROUPED, "L": 2, "S": 600, "D": 128, "dtype": "float32"},
-    "float32 heads of 256": {"heads": (1,), "D": 256, "dtype": "float32", "deterministic": True},
-    "float32 in parts": {"heads": (1, 8), "key_heads": (1, 1), "L": 130, "dtype": "float32"},
+    "split float32 with everything": {
+        **GROUPED,
+        "L": 140,
+        "dropout_p": 0.2,
+        "dtype": "float32",
+        **ALL,
+    },
+    "split float32 decoding": {**GROUPED, "L": 2, "S": 600, "D": 128, "dtype": "float32"},
+    "split float32 heads of 256": {
+        "heads": (1,),
+        "D": 256,
+        "dtype": "float32",
+        "deterministic": True,
+    },
+    "split float32 in parts": {"heads": (1, 8), "key_heads": (1, 1), "L": 130, "dtype": "float32"},
     "values of 136": {"heads": (1,), "D": 72, "Dv": 136, "mask": ("bool", (56,)), "dropout_p": 0.1},
 }
 QUICK = {
@@ -49,7 +60,7 @@ QUICK = {
     "everything on flash",
     "window on hopper",
     "heads of 256 on hopper",
-    "float32 with everything on flash",
+    "split float32 with everything on flash",
 }
 
 

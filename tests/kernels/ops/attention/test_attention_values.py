@@ -133,6 +133,7 @@ def _ragged_tiles(L, S):
             "ragged": {"L": 400, "S": 260, "D": 16, "attn_mask": _ragged_tiles(400, 260)},
             "wide": {"L": 130, "S": 270, "D": 72, "Dv": 16, "deterministic": True},
             "three warpgroups": {"L": 260, "S": 130, "D": 24, **CAUSAL},
+            "three warpgroups at 88": {"L": 166, "S": 130, "D": 72, "Dv": 88},
             "padded": {"L": 140, "S": 390, "dropout_p": 0.1, "mask": ("bool", (2, 1, 1, 390))},
         }.items()
         for where in ["emulated:hopper", "torch-cuda:hopper"]
@@ -148,6 +149,14 @@ def test_two_heads_for_each_multiprocessor(where, options):
     results = target.check(given)
     if target.backend.on_gpu:
         np.testing.assert_array_equal(target.run(given)["query"], results["query"])
+
+
+@pytest.mark.parametrize("name", backends.parameters(["emulated", "torch-cuda"]))
+def test_decoding_in_more_splits_than_are_joined_at_once(name):
+    backend = Emulated(H100) if name == "emulated" else backends.get(name)
+    given = attention.arguments((1,), 1, 4500, 8, backend="flash")
+    given["key"][0, -1] = 2 * given["query"][0, 0]
+    attention.check(backend, given)
 
 
 def test_tiles_of_keys_that_lie_beyond_every_query(kernel):
