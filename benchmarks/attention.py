@@ -69,6 +69,8 @@ WORKLOADS = [
     Workload((4, 16, 4096, 128), causal=True, rate=RATE),
     Workload((1, 16, 16384, 128), causal=True),
     Workload((16, 32, 1, 128), cache=(8, 8192)),
+    Workload((1, 32, 1, 128), cache=(8, 8192)),
+    Workload((1, 32, 1, 128), cache=(8, 65536)),
 ]
 
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import copy
 import gc
 import json
 import os
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -21,6 +23,7 @@ from torch import Tensor, nn
 import opweld
 
 from . import report
+from .compare import relative_errors
 
 DTYPE = torch.bfloat16
 ROUNDS = 7
@@ -42,6 +45,7 @@ class Workload(NamedTuple):
     model: Any
     blocks: Iterable[nn.Module]
     step: Callable[[], Tensor]
+    tolerance: float = TOLERANCE
 
 
 def _decoder(sizes: Mapping[str, Any]) -> Any:
@@ -65,12 +69,19 @@ def training(sizes: Mapping[str, Any], tokens: tuple[int, int] = (4, 2048)) -> W
 
 
 def generating(sizes: Mapping[str, Any], tokens: int = 32) -> Workload:
-    """Random weights leave near ties between tokens, so its result is the first logits."""
+    """Random weights leave near ties between tokens, so its result is the first logits.
+
+    Those carry the rounding of every layer. So they may be twice as far from the untouched model's
+    as that is from float32.
+    """
     model = _decoder(sizes).eval()
     ids = torch.randint(model.config.vocab_size, (1, tokens))
     options = {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False}
     options |= {"output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
-    return Workload(model, (), lambda: model.generate(ids, **options).logits[0])
+    with torch.no_grad():
+        rounded, exact = (m(ids).logits[:, -1] for m in (model, copy.deepcopy(model).float()))
+    (error,) = relative_errors([rounded], [exact])
+    return Workload(model, (), lambda: model.generate(ids, **options).logits[0], 2 * error)
 
 
 def flux(tokens: tuple[int, int] = (4096, 512), **sizes: Any) -> Workload:
@@ -135,7 +146,7 @@ def _run(make: Callable[[], Workload], runner: str, device: str) -> tuple[Tensor
         times.append(time.perf_counter() - start)
     peak = torch.cuda.max_memory_allocated() / 2**20 if device == "cuda" else 0
     found = {"milliseconds": 1000 * statistics.median(times[2:]), "first_seconds": times[0]}
-    return result.float().cpu(), found | {"peak_mib": peak}
+    return result.float().cpu(), found | {"peak_mib": peak, "tolerance": workload.tolerance}
 
 
 def measure(jobs: Sequence[Job], peers: Sequence[str], device: str) -> dict[str, dict[str, Any]]:
@@ -149,7 +160,8 @@ def measure(jobs: Sequence[Job], peers: Sequence[str], device: str) -> dict[str,
             got, results[name][runner] = _run(make, runner, device)
             want = untouched.setdefault(name, got)
             error = results[name][runner]["error"] = ((got - want).norm() / want.norm()).item()
-            if runner == "opweld" and not error <= TOLERANCE:
+            print(name, runner, results[name][runner], file=sys.stderr, flush=True)
+            if runner == "opweld" and not error <= results[name][runner]["tolerance"]:
                 raise AssertionError(f"{name}: a relative error of {error:.3g}")
     return results
 
