@@ -30,12 +30,6 @@ ops:
     kernel: kernels.ops.pointwise.backward
     reference: kernels.ops.pointwise.activation_reference_grad
 
-  - backward_op: fused_residual_dropout_bias_grad
-    forward: fused_residual_dropout_bias
-    grads: {x: x_grad, residual: out_grad, bias: bias_grad}
-    kernel: kernels.ops.pointwise.backward
-    reference: kernels.ops.pointwise.residual_reference_grad
-
   - backward_op: fused_bias_dropout_residual_layer_norm_grad
     forward: fused_bias_dropout_residual_layer_norm
     saves: [normalized, inv_std, ln_scale]

@@ -141,11 +141,10 @@ ops:
       - 0 <= dropout_rate <= 1
     random: training and dropout_rate > 0
     aliases: *mode_aliases
-    independent: [B, H]
-    kernel: kernels.ops.pointwise.forward
-    reference: kernels.ops.pointwise.residual_reference
-    backward: fused_residual_dropout_bias_grad
-    twin: kernels.ops.row_twins.residual
+    compute: |
+      kept = dropout(x + bias, dropout_rate)
+      out = (kept if mode == upscale_in_train else kept * (1 - dropout_rate)) + residual
+    backward: auto
 
   - op: fused_bias_dropout_residual_layer_norm
     doc: LayerNorm of residual + dropout(x + bias), over the last axis.
@@ -368,6 +367,22 @@ ops:
       out = gate * share * up
       d_gate = cotangent * up * (share + gate * density)
       d_up = cotangent * gate * share
+
+  - op: scale_and_round
+    doc: |
+      x * factor, rounded once to `dtype`.
+      With it, `linear_loss` turns its float32 sums into gradients.
+    dtypes:
+      T: *floats
+    args:
+      x: float32[*S]
+      factor: T[()]
+      dtype: dtype = bfloat16
+    output:
+      y: dtype[*S]
+    keyword_only: [dtype]
+    autocast: keep
+    compute: y = x * factor
 
   - op: fused_glu
     doc: activation(gate) * up, where those are the two halves of x + bias.
@@ -1241,6 +1256,38 @@ ops:
       unit = total if norm_type == none else centred * rsqrt(mean(centred * centred) + epsilon)
       y = where(is_real == 0, 0, (unit * scale + shift) * is_real)
       h = where(is_real == 0, 0, total * is_real)
+
+  - op: decoder_linear
+    doc: |
+      activation(x @ weight + bias) for a few tokens, at the speed of reading `weight`.
+
+      This is a step of `fused_multi_transformer`. Each 8 tokens read the weights once more.
+    dtypes:
+      T: [float16, bfloat16]
+    args:
+      x: T[M, K]
+      weight: T[R, C]
+      bias: T[N]
+      activation: enum(none, relu, gelu, gelu_tanh, silu) = none
+      gated: bool = false
+      transposed: bool = false
+    output:
+      out: T[M, N // 2 if gated else N]
+    describe:
+      weight: "[K, N], or [N, K] if `transposed`."
+      gated: The first half of the columns is activated, and multiplied by the second.
+    optional: [bias]
+    keyword_only: [activation, gated, transposed]
+    let:
+      N: R if transposed else C
+    require:
+      - K == (C if transposed else R)
+      - N % 2 == 0 or not gated
+    autocast: keep
+    flops: 2 * M * K * N
+    typical: {M: 1, K: 4096, R: 4096, C: 4096}
+    kernel: kernels.ops.skinny_product.plan
+    reference: kernels.ops.skinny_product.reference
 
   - op: fused_multi_transformer
     doc: |

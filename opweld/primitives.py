@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, get_args
 
-from .generated.api import fused_dropout_act_bias
+from .generated.api import fused_dropout_act_bias, scale_and_round
 from .runtime.binding import bind
 from .runtime.checking import check_arrays
 from .runtime.dtype_names import FLOAT_NAMES
@@ -114,7 +114,8 @@ def linear_loss(
         None if array is None else reshape(array, (rows, *array.shape[len(leading) :]))
         for array in tensors
     )
-    call, operands = LinearLoss(op, attributes, reduction == "sum", rows_at_once), [x, weight, bias]
+    call = LinearLoss(op, attributes, reduction == "sum", rows_at_once, vars(scale_and_round)["op"])
+    operands = [x, weight, bias]
     call.result([*operands, *others])
     result = arrays.linear_loss(call, [*operands, *others])
     return result if call.summed else reshape(result, leading)

@@ -1,17 +1,22 @@
 """A small set of calls for compute-sanitizer, on allocations of exactly each tensor's size.
 
-docs/architecture.md has the commands. Arguments pick parts: `rows`, `variants`, `state`, or an
-attention backend.
+docs/architecture.md has the commands. Arguments pick parts: `rows`, `variants`, `formulas`,
+`state`, or an attention backend.
 """
 
 import sys
+import tempfile
+from pathlib import Path
 
 import cupy
 import numpy as np
+import yaml
 
 import opweld
-from support import attention, decoding
+from support import attention, decoding, formulas
 from support.cases import CASES
+
+ROOT = Path(__file__).parents[1]
 
 # Within a warp, by a staged store, across warps, split or streamed; and one that is misaligned.
 SHAPES = [(9, 5), (35, 131), (7, 1024), (11, 2051), (2, 16383), (3, 50003)]
@@ -30,6 +35,7 @@ ATTENTION = [
 MANY_HEADS = [
     {"heads": (8, 12), "L": 260, "S": 600, "is_causal": True, "mask": ("bool", (8, 1, 1, 600))},
     {"heads": (132,), "L": 260, "S": 270, "D": 24},
+    {"heads": (132,), "L": 260, "S": 140, "D": 72, "deterministic": True},
 ]
 
 
@@ -60,8 +66,8 @@ def run_attention(backend):
 def run_variants():
     rng = cupy.random.default_rng(0)
     offsets = cupy.array([0, 70, 70, 290], "int32")
-    for width in (24, 128, 256):
-        q, k, v = rng.standard_normal((3, 300, 2, width)).astype("float16")
+    for width, dtype in [*((width, "float16") for width in (24, 128, 256)), (40, "float32")]:
+        q, k, v = rng.standard_normal((3, 300, 2, width)).astype(dtype)
         options = {"window": (40, 0), "softcap": 5.0, "sinks": q[0, :, 0].copy()}
         heads = [x.swapaxes(0, 1) for x in (q, k, v)]
         for op, given in [
@@ -72,7 +78,27 @@ def run_variants():
             pullback(out)
 
 
+def run_formulas():
+    """The slopes and the prefixes are indexed, and the slopes' gradient is scattered."""
+    entries = yaml.safe_load((ROOT / "examples/attention_variants/ops.yaml").read_text())["ops"]
+    heads = [cupy.ones((2, 2, 150, 64), "float16") for _ in range(3)]
+    with tempfile.TemporaryDirectory() as folder:
+        library = formulas.build(Path(folder, "variants"), entries)
+        for op, indexed in [
+            (library.alibi, cupy.ones(2, "float32")),
+            (library.prefix_lm, cupy.array([3, 900], "int32")),
+            (library.within_documents, cupy.arange(300, dtype="int32").reshape(2, 150) // 70),
+        ]:
+            out, pullback = opweld.vjp(op, *heads, indexed)
+            pullback(out)
+
+
 def run_state():
+    for tokens, depth, width in [(3, 1096, 40), (9, 43, 34)]:
+        x = cupy.ones((tokens, depth), "float16")
+        for shape, transposed in [((depth, width), False), ((width, depth), True)]:
+            weight = cupy.ones(shape, "float16")
+            opweld.decoder_linear(x, weight, gated=True, transposed=transposed)
     lengths, table = cupy.array([40, 17], "int32"), cupy.array([[5, 0, 3], [1, 4, 9]], "int32")
     for dtype in ("float16", "float32"):
         keys, values = (cupy.ones((6, 16, 2, 64), dtype) for _ in range(2))
@@ -91,7 +117,12 @@ def run_state():
 def main():
     cupy.cuda.set_allocator(None)
     device = cupy.cuda.Device()
-    parts = {"rows": run_rows, "variants": run_variants, "state": run_state}
+    parts = {
+        "rows": run_rows,
+        "variants": run_variants,
+        "formulas": run_formulas,
+        "state": run_state,
+    }
     backends = ["math", "flash"] + ["hopper"] * (device.compute_capability == "90")
     for part in sys.argv[1:] or [*parts, *backends]:
         if part in parts:

@@ -3,4 +3,4 @@
 
 from opweld.runtime.abi import require_abi
 
-require_abi(4, __file__, digest="8a6ab8cd0dd8a74f1ebb08e3f366b331")
+require_abi(4, __file__, digest="8c8967104085353b8519b813d6e27ec1")

@@ -22,6 +22,7 @@ __all__ = [
     "cross_entropy",
     "cross_entropy_rows",
     "decoder_attention",
+    "decoder_linear",
     "decoder_norm",
     "fc",
     "fused_adamw",
@@ -51,6 +52,7 @@ __all__ = [
     "rotary_embedding",
     "rotary_tables",
     "rotate_and_cache",
+    "scale_and_round",
     "scaled_dot_product_attention",
     "skip_layernorm",
     "token_slots",
@@ -489,6 +491,25 @@ def glu_with_gradients(
         T in (float16, bfloat16, float32, float64)
     """
     return _ops.glu_with_gradients.call((gate, up, cotangent), (activation,))
+
+
+@_binds(_ops.scale_and_round)
+def scale_and_round(x: Array, factor: Array, *, dtype: DTypeLike = "bfloat16") -> Array:
+    """x * factor, rounded once to `dtype`.
+    With it, `linear_loss` turns its float32 sums into gradients.
+
+    Args:
+        x: float32[*S].
+        factor: T[].
+        dtype: dtype = bfloat16.
+
+    Returns:
+        y: dtype[*S].
+
+    Where:
+        T in (float16, bfloat16, float32, float64)
+    """
+    return _ops.scale_and_round.call((x, factor), (dtype,))
 
 
 @_binds(_ops.fused_glu)
@@ -1624,6 +1645,41 @@ def decoder_norm(
         (x, residual, bias, scale, shift, is_real),
         (norm_type, epsilon, return_sum),
     )
+
+
+@_binds(_ops.decoder_linear)
+def decoder_linear(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    *,
+    activation: Literal["none", "relu", "gelu", "gelu_tanh", "silu"] = "none",
+    gated: bool = False,
+    transposed: bool = False,
+) -> Array:
+    """activation(x @ weight + bias) for a few tokens, at the speed of reading `weight`.
+
+    This is a step of `fused_multi_transformer`. Each 8 tokens read the weights once more.
+
+    Args:
+        x: T[M, K].
+        weight: T[R, C]. [K, N], or [N, K] if `transposed`.
+        bias: T[N], optional.
+        activation: enum(none, relu, gelu, gelu_tanh, silu) = none.
+        gated: bool = false. The first half of the columns is activated, and multiplied by the
+            second.
+        transposed: bool = false.
+
+    Returns:
+        out: T[M, N // 2 if gated else N].
+
+    Where:
+        T in (float16, bfloat16)
+        N = R if transposed else C
+        K == (C if transposed else R)
+        N % 2 == 0 or not gated
+    """
+    return _ops.decoder_linear.call((x, weight, bias), (activation, gated, transposed))
 
 
 @_binds(_ops.fused_multi_transformer)

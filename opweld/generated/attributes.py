@@ -273,6 +273,12 @@ def glu_with_gradients(activation: Any) -> tuple[tuple[Any, ...], bool]:
     return (activation,), _draws
 
 
+def scale_and_round(dtype: Any) -> tuple[tuple[Any, ...], bool]:
+    dtype = _cast.to_dtype("scale_and_round", "dtype", dtype)
+    _draws = False
+    return (dtype,), _draws
+
+
 def fused_glu(activation: Any) -> tuple[tuple[Any, ...], bool]:
     if activation.__class__ is not _str or activation not in ("silu", "gelu", "gelu_tanh"):
         activation = _cast.to_enum(
@@ -955,6 +961,28 @@ def decoder_norm(norm_type: Any, epsilon: Any, return_sum: Any) -> tuple[tuple[A
         raise _rules.unmet("decoder_norm", "epsilon >= 0", epsilon=epsilon)
     _draws = False
     return (norm_type, epsilon, return_sum), _draws
+
+
+def decoder_linear(activation: Any, gated: Any, transposed: Any) -> tuple[tuple[Any, ...], bool]:
+    if activation.__class__ is not _str or activation not in ("none", "relu", "gelu", "gelu_tanh", "silu"):  # noqa: E501
+        activation = _cast.to_enum(
+            "decoder_linear",
+            "activation",
+            activation,
+            {
+                "none": "none",
+                "relu": "relu",
+                "gelu": "gelu",
+                "gelu_tanh": "gelu_tanh",
+                "silu": "silu",
+            },
+        )
+    if gated.__class__ is not _bool:
+        gated = _cast.to_bool("decoder_linear", "gated", gated)
+    if transposed.__class__ is not _bool:
+        transposed = _cast.to_bool("decoder_linear", "transposed", transposed)
+    _draws = False
+    return (activation, gated, transposed), _draws
 
 
 def fused_multi_transformer(

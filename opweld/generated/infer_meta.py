@@ -30,6 +30,7 @@ __all__ = [
     "cross_entropy_rows",
     "cross_entropy_rows_grad",
     "decoder_attention",
+    "decoder_linear",
     "decoder_norm",
     "fc",
     "fused_adamw",
@@ -72,6 +73,7 @@ __all__ = [
     "rotary_embedding_grad",
     "rotary_tables",
     "rotate_and_cache",
+    "scale_and_round",
     "scaled_dot_product_attention",
     "scaled_dot_product_attention_grad",
     "skip_layernorm",
@@ -766,6 +768,23 @@ def glu_with_gradients(
             d_gate=_check.output("d_gate", (*B, H), T),
             d_up=_check.output("d_up", (*B, H), T),
         )
+
+
+def scale_and_round(
+    x: Meta,
+    factor: Meta,
+    *,
+    dtype: DTypeLike = "bfloat16",
+) -> _outputs.ScaleAndRoundOutputs[Meta]:
+    """The outputs of `scale_and_round`."""
+    _values, _ = _attributes.scale_and_round(dtype)
+    dtype = _values[0]
+    with _rules.Checker("scale_and_round", x=x, factor=factor) as _check:
+        T = _check.bind_dtype("T", "factor", factor, ("float16", "bfloat16", "float32", "float64"))
+        _check.dtype("x", x, "float32")
+        S = _check.bind("S", x.shape, "x", x)
+        _check.shape("factor", factor, "[]", ())
+        return _outputs.ScaleAndRoundOutputs(y=_check.output("y", S, dtype))
 
 
 def fused_glu(
@@ -2279,6 +2298,56 @@ def decoder_norm(
         return _outputs.DecoderNormOutputs(
             y=_check.output("y", (*B, E), T),
             h=_check.output("h", (*B, E), T) if return_sum else None,
+        )
+
+
+def decoder_linear(
+    x: Meta,
+    weight: Meta,
+    bias: Meta | None = None,
+    *,
+    activation: Literal["none", "relu", "gelu", "gelu_tanh", "silu"] = "none",
+    gated: bool = False,
+    transposed: bool = False,
+) -> _outputs.DecoderLinearOutputs[Meta]:
+    """The outputs of `decoder_linear`."""
+    _values, _ = _attributes.decoder_linear(activation, gated, transposed)
+    gated = _values[1]
+    transposed = _values[2]
+    with _rules.Checker("decoder_linear", x=x, weight=weight) as _check:
+        T = _check.bind_dtype("T", "x", x, ("float16", "bfloat16"))
+        _check.dtype("weight", weight, T, "T")
+        if bias is not None:
+            _check.dtype("bias", bias, T, "T")
+        _check.rank("x", x, "[M, K]", exactly=2)
+        M = _check.bind("M", x.shape[0], "x", x)
+        K = _check.bind("K", x.shape[1], "x", x)
+        _check.rank("weight", weight, "[R, C]", exactly=2)
+        R = _check.bind("R", weight.shape[0], "weight", weight)
+        C = _check.bind("C", weight.shape[1], "weight", weight)
+        _check.require(
+            K == (C if transposed else R),
+            "K == (C if transposed else R)",
+            C=C,
+            K=K,
+            R=R,
+            transposed=transposed,
+            weight=weight,
+            x=x,
+        )
+        N = _check.bind("N", R if transposed else C, "R if transposed else C")
+        _check.require(
+            N % 2 == 0 or not gated,
+            "N % 2 == 0 or not gated",
+            N=N,
+            gated=gated,
+            transposed=transposed,
+            weight=weight,
+        )
+        if bias is not None:
+            _check.shape("bias", bias, "[N]", (N,))
+        return _outputs.DecoderLinearOutputs(
+            out=_check.output("out", (M, N // 2 if gated else N), T),
         )
 
 

@@ -340,13 +340,6 @@ fused_residual_dropout_bias_grad = Op(
     },
     independent=(
         {
-            "x": Place("B", 1),
-            "residual": Place("B", 1),
-            "out_grad": Place("B", 1),
-            "x_grad": Place("B", 1),
-            "out": Place("B", 1),
-        },
-        {
             "x": Place("H", 0),
             "residual": Place("H", 0),
             "bias": Place("H", 0),
@@ -355,13 +348,21 @@ fused_residual_dropout_bias_grad = Op(
             "bias_grad": Place("H", 0),
             "out": Place("H", 0),
         },
+        {
+            "x": Place("B", 1),
+            "residual": Place("B", 1),
+            "out_grad": Place("B", 1),
+            "x_grad": Place("B", 1),
+            "out": Place("B", 1),
+        },
     ),
     random=True,
     check_attributes=_attributes.fused_residual_dropout_bias,
     infer_meta=_infer_meta.fused_residual_dropout_bias_grad,
     struct=_params.fused_residual_dropout_bias_grad,
-    kernel="kernels.ops.pointwise.backward",
-    reference="kernels.ops.pointwise.residual_reference_grad",
+    kernel="generated.compute.fused_residual_dropout_bias.backward",
+    reference="generated.compute.fused_residual_dropout_bias.reference_grad",
+    is_formula=True,
     gradient_of={"x_grad": ("x",), "bias_grad": ("bias",)},
 )
 
@@ -388,9 +389,9 @@ fused_residual_dropout_bias = Op(
     check_attributes=_attributes.fused_residual_dropout_bias,
     infer_meta=_infer_meta.fused_residual_dropout_bias,
     struct=_params.fused_residual_dropout_bias,
-    kernel="kernels.ops.pointwise.forward",
-    reference="kernels.ops.pointwise.residual_reference",
-    twin="kernels.ops.row_twins.residual",
+    kernel="generated.compute.fused_residual_dropout_bias.forward",
+    reference="generated.compute.fused_residual_dropout_bias.reference",
+    is_formula=True,
     gradient=Gradient(
         op=fused_residual_dropout_bias_grad,
         saves=(),
@@ -1017,6 +1018,26 @@ glu_with_gradients = Op(
     struct=_params.glu_with_gradients,
     kernel="generated.compute.glu_with_gradients.forward",
     reference="generated.compute.glu_with_gradients.reference",
+    is_formula=True,
+)
+
+scale_and_round = Op(
+    name="scale_and_round",
+    library="opweld",
+    package=__package__,
+    inputs={"x": DType("float32"), "factor": DType("T")},
+    attributes={"dtype": AttributeType("dtype")},
+    structural=("dtype",),
+    outputs=_outputs.ScaleAndRoundOutputs,
+    dtypes={"T": (DType("float16"), DType("bfloat16"), DType("float32"), DType("float64"))},
+    shapes={"x": ("*S",), "factor": (), "y": ("*S",)},
+    independent=({"x": Place("S", 0), "y": Place("S", 0)},),
+    autocast="keep",
+    check_attributes=_attributes.scale_and_round,
+    infer_meta=_infer_meta.scale_and_round,
+    struct=_params.scale_and_round,
+    kernel="generated.compute.scale_and_round.forward",
+    reference="generated.compute.scale_and_round.reference",
     is_formula=True,
 )
 
@@ -2282,6 +2303,35 @@ decoder_norm = Op(
     kernel="generated.compute.decoder_norm.forward",
     reference="generated.compute.decoder_norm.reference",
     is_formula=True,
+)
+
+decoder_linear = Op(
+    name="decoder_linear",
+    library="opweld",
+    package=__package__,
+    inputs={"x": DType("T"), "weight": DType("T"), "bias": DType("T")},
+    optional=("bias",),
+    attributes={
+        "activation": AttributeType("enum"),
+        "gated": AttributeType("bool"),
+        "transposed": AttributeType("bool"),
+    },
+    structural=("activation", "gated", "transposed"),
+    outputs=_outputs.DecoderLinearOutputs,
+    dtypes={"T": (DType("float16"), DType("bfloat16"))},
+    shapes={
+        "x": ("M", "K"),
+        "weight": ("R", "C"),
+        "bias": ("N",),
+        "out": ("M", "N // 2 if gated else N"),
+    },
+    autocast="keep",
+    check_attributes=_attributes.decoder_linear,
+    infer_meta=_infer_meta.decoder_linear,
+    struct=_params.decoder_linear,
+    kernel="kernels.ops.skinny_product.plan",
+    reference="kernels.ops.skinny_product.reference",
+    flops=lambda K=None, M=None, N=None, **_: 2 * M * K * N,
 )
 
 fused_multi_transformer = ListOp(

@@ -135,6 +135,10 @@ class GluWithGradientsOutputs(NamedTuple, Generic[Value]):
     d_up: Value
 
 
+class ScaleAndRoundOutputs(NamedTuple, Generic[Value]):
+    y: Value
+
+
 class FusedGluOutputs(NamedTuple, Generic[Value]):
     out: Value
 
@@ -282,6 +286,10 @@ class DecoderAttentionOutputs(NamedTuple, Generic[Value]):
 class DecoderNormOutputs(NamedTuple, Generic[Value]):
     y: Value
     h: Value | None
+
+
+class DecoderLinearOutputs(NamedTuple, Generic[Value]):
+    out: Value
 
 
 class FusedMultiTransformerOutputs(NamedTuple, Generic[Value]):

@@ -495,6 +495,20 @@ glu_with_gradients = Struct(
     include=_INCLUDE,
 )
 
+scale_and_round = Struct(
+    name="ScaleAndRoundParams",
+    header="scale_and_round.cuh",
+    members=(
+        Member("x", "x", "input"),
+        Member("factor", "factor", "input"),
+        Member("y", "y", "output"),
+        Member("S", "S", "size"),
+        Member("frame", "frame", "frame"),
+    ),
+    constants=(),
+    include=_INCLUDE,
+)
+
 fused_glu_grad = Struct(
     name="FusedGluGradParams",
     header="fused_glu_grad.cuh",
@@ -1029,6 +1043,29 @@ decoder_norm = Struct(
     constants=(
         Constant("norm_type", "norm_type", ("layernorm", "rmsnorm", "none")),
         Constant("return_sum", "return_sum", (False, True)),
+    ),
+    include=_INCLUDE,
+)
+
+decoder_linear = Struct(
+    name="DecoderLinearParams",
+    header="decoder_linear.cuh",
+    members=(
+        Member("x", "x", "input"),
+        Member("weight", "weight", "input"),
+        Member("bias", "bias", "input"),
+        Member("out", "out", "output"),
+        Member("M", "M", "size"),
+        Member("K", "K", "size"),
+        Member("R", "R", "size"),
+        Member("C", "C", "size"),
+        Member("N", "N", "size"),
+        Member("frame", "frame", "frame"),
+    ),
+    constants=(
+        Constant("activation", "activation", ("none", "relu", "gelu", "gelu_tanh", "silu")),
+        Constant("gated", "gated", (False, True)),
+        Constant("transposed", "transposed", (False, True)),
     ),
     include=_INCLUDE,
 )

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .checking import infer
 from .dtype_names import FLOAT_NAMES
@@ -36,6 +36,7 @@ class LinearLoss(NamedTuple):
     attributes: Attributes
     summed: bool
     rows_at_once: int | None
+    scale_and_round: Op
 
     def chunk_size(self, x: Tensor, weight: Tensor, again: bool = False) -> Size:
         if self.rows_at_once is not None:
@@ -107,12 +108,14 @@ class LinearLoss(NamedTuple):
         cotangent: Tensor,
         needs: Mask,
         differentiate: Differentiate,
+        scaled: Callable[[Tensor, Tensor | None, Any], Tensor] | None = None,
     ) -> Tensors:
+        scaled = scaled or arrays.scaled
         factor = cotangent if self.summed else None
         if not self.summed:
             saved = self._sweep(arrays, saved, needs, differentiate, cotangent)[1]
         return [
-            arrays.scaled(gradient, factor, dtype) if needed and gradient is not None else None
+            scaled(gradient, factor, dtype) if needed and gradient is not None else None
             for gradient, dtype, needed in zip(saved, dtypes, needs, strict=True)
         ]
 
@@ -177,8 +180,19 @@ class SavedLoss:
         self, framework: Framework, saved: Tensors, cotangent: Tensor, needs: Mask
     ) -> Tensors:
         arrays, differentiate = framework.primitives, self._on(framework)
-        saved = saved[-len(self.dtypes) :]
-        return self.loss.backward(arrays, saved, self.dtypes, cotangent, needs, differentiate)
+        saved, op = saved[-len(self.dtypes) :], self.loss.scale_and_round
+
+        def scaled(x: Tensor, factor: Tensor | None, dtype: Any) -> Tensor:
+            """A framework's own product runs at half the bandwidth when it changes the dtype."""
+            narrows = as_dtype(x.dtype).itemsize == 4 and as_dtype(dtype).itemsize == 2
+            if factor is None or not narrows or framework.device(x) is None:
+                return arrays.scaled(x, factor, dtype)
+            attributes, _ = op.check_attributes(as_dtype(dtype))
+            return op.forward(framework, [x, factor], attributes, None, (False, False))[0][0]
+
+        return self.loss.backward(
+            arrays, saved, self.dtypes, cotangent, needs, differentiate, scaled
+        )
 
     def _on(self, framework: Framework) -> Differentiate:
         op, attributes = self.loss[:2]

@@ -118,6 +118,7 @@ def test_default_calls_suit_every_shipped_op():
     narrow |= {
         "attention_keep_mask": 2**14,
         "decoder_attention": 2**15,
+        "decoder_linear": 2**12,
         "fused_multi_transformer": 2**15,
     }
     assert {name: math.prod(meta.shape) for name, meta in firsts.items()} == {

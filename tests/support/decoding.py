@@ -7,6 +7,7 @@ import numpy as np
 ROW_OPS = (
     "append_kv",
     "attention_keep_mask",
+    "decoder_linear",
     "decoder_norm",
     "fused_adamw",
     "rotate_and_cache",

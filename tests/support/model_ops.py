@@ -149,7 +149,7 @@ COMPOSITES = {
     "linear_cross_entropy": _head,
 }
 """Each makes the arguments of a call, from a batch, a length and a dtype."""
-WITHOUT_GRADIENT = ("glu_with_gradients", "rms_norm_quantize", "rotary_tables")
+WITHOUT_GRADIENT = ("glu_with_gradients", "rms_norm_quantize", "rotary_tables", "scale_and_round")
 
 
 def check(backend, name, arguments, steps=1):

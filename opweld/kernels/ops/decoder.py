@@ -1,19 +1,22 @@
 """The body of `fused_multi_transformer`.
 
 Each sublayer's bias and residual are added by the norm that follows it, so that a layer of a Llama
-takes four products and five other launches.
+takes four products and five other launches. A decoding step's products are our own, which apply the
+gate as well.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ...generated import api as ops
 from ...primitives import all_reduce, linear, permute, reshape, split
+from ...runtime.symbolic import concrete
 from .paddle_rows import GATES
+from .skinny_product import MAX_TOKENS
 
 _SWAP_HEADS_AND_ROWS = (0, 2, 1, 3)
 
@@ -96,7 +99,12 @@ def multi_transformer(
         most = x.shape[1] if time_step is None else min(limits, default=2**31 - 1)
         slots = _Slots(*ops.token_slots(x, most, time_step, seq_lens))
     is_real = None if seq_lens is None else slots.is_real
-    attention = _Attention(slots, time_step is not None, seq_lens is not None, **attending)
+    decodes = time_step is not None
+    count = x.shape[0] * x.shape[1]
+    # A framework's symbolic size must stay free, so that one graph serves any batch.
+    is_few = type(concrete(count)) is int and count <= MAX_TOKENS
+    multiply = _skinny_product if decodes and is_few and x.dtype.itemsize == 2 else _product
+    attention = _Attention(multiply, slots, decodes, seq_lens is not None, **attending)
 
     def each(weights: Sequence[Any], biases: Sequence[Any] | None) -> list[_Affine]:
         return [*map(_Affine, weights, biases or [None] * len(weights))]
@@ -111,7 +119,7 @@ def multi_transformer(
     stream, caches = _Stream(norm_type, epsilon, x), [*(cache_kvs or [None] * len(qkvs))]
 
     def leave(h: Any, product: _Affine, step: int) -> Any:
-        stream.branch, stream.bias = all_reduce(linear(h, product.weight), group), product.bias
+        stream.branch, stream.bias = all_reduce(multiply(h, product.weight), group), product.bias
         is_last = step == len(norms) - 1
         return stream.normalize(
             norms[step], pre_layer_norm and not is_last, is_real if is_last else None
@@ -125,16 +133,37 @@ def multi_transformer(
     for i, up in enumerate(ups):
         h, caches[i] = attention(h, qkvs[i], caches[i])
         h = leave(h, projections[i], 2 * i + 1)
-        if activation in GATES:
-            h = ops.fused_glu(linear(h, up.weight), up.bias, activation=GATES[activation])
-        else:
-            h = linear(h, up.weight, up.bias, activation)
-        h = leave(h, downs[i], 2 * i + 2)
+        h = leave(multiply(h, *up, activation), downs[i], 2 * i + 2)
     return h, None if cache_kvs is None else caches
+
+
+def _product(
+    x: Any, weight: Any, bias: Any = None, activation: Any = "none", transposed: bool = False
+) -> Any:
+    weight = permute(weight, (1, 0)) if transposed else weight
+    if activation in GATES:
+        return ops.fused_glu(linear(x, weight), bias, activation=GATES[activation])
+    return linear(x, weight, bias, activation)
+
+
+def _skinny_product(
+    x: Any, weight: Any, bias: Any = None, activation: Any = "none", transposed: bool = False
+) -> Any:
+    batch, tokens, depth = x.shape
+    out = ops.decoder_linear(
+        reshape(x, (batch * tokens, depth)),
+        weight,
+        bias,
+        activation=GATES.get(activation, activation),
+        gated=activation in GATES,
+        transposed=transposed,
+    )
+    return reshape(out, (batch, tokens, out.shape[1]))
 
 
 @dataclass
 class _Attention:
+    multiply: Callable[..., Any]
     slots: _Slots
     decodes: bool
     is_ragged: bool
@@ -155,7 +184,7 @@ class _Attention:
             qkv.weight, (count * size, width) if self.trans_qkvw else (width, count * size)
         )
         bias = None if qkv.bias is None else reshape(qkv.bias, (count * size,))
-        projected = linear(x, permute(weight, (1, 0)) if self.trans_qkvw else weight, bias)
+        projected = self.multiply(x, weight, bias, transposed=self.trans_qkvw)
         query, kv, cache = ops.rotate_and_cache(
             reshape(projected, (batch, tokens, count, size)),
             self.gqa_group_size if self.gqa_group_size > 0 else heads[1],

@@ -1,9 +1,7 @@
-// Bias, activation, dropout and residual. With no reduction along the row, a wide row is split
+// Bias, activation and dropout. With no reduction along the row, a wide row is split
 // over blocks. Only a bias's gradient ties rows together.
 #include "fused_dropout_act_bias.cuh"
 #include "fused_dropout_act_bias_grad.cuh"
-#include "fused_residual_dropout_bias.cuh"
-#include "fused_residual_dropout_bias_grad.cuh"
 #include "opweld/column_sums.cuh"
 #include "opweld/dropout.cuh"
 #include "opweld/math.cuh"
@@ -49,35 +47,6 @@ void fused_dropout_act_bias_grad(const FusedDropoutActBiasGradParams<V>& p) {
 }
 
 template <class V>
-void fused_residual_dropout_bias(const FusedResidualDropoutBiasParams<V>& p) {
-  using Tile = typename V::Tile;
-  const auto dropout = make_dropout<Tile>(p);
-  Row<Tile> row(p.frame);
-  const auto bias = row.weight(p.bias);
-  for (; row.exists(); row.advance()) {
-    const auto x = row.load(p.x);
-    const auto residual = row.load(p.residual);
-    row.each([&](auto c) { row.store(p.out, c, residual(c) + dropout(c, x(c) + bias(c))); });
-  }
-}
-
-template <class V>
-void fused_residual_dropout_bias_grad(const FusedResidualDropoutBiasGradParams<V>& p) {
-  using Tile = typename V::Tile;
-  const auto dropout = make_dropout<Tile>(p);
-  const auto sums = column_sums<Tile>(p.frame, p.bias_grad);
-  for (Row<Tile> row(p.frame); row.exists(); row.advance()) {
-    const auto dy = row.load(p.out_grad);
-    row.each([&](auto c) {
-      const auto dx = dropout(c, dy(c));
-      row.store(p.x_grad, c, dx);
-      sums.template add<0>(c, dx);
-    });
-  }
-  sums.flush();
-}
-
-template <template <class> class Params, class V>
-void finish(const Params<V>& p) {
+void finish(const FusedDropoutActBiasGradParams<V>& p) {
   finish_column_sums<typename V::Tile>(p.frame, p.bias_grad);
 }

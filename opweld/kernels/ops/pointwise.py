@@ -1,4 +1,4 @@
-"""Bias, activation, dropout and residual: launch plans and references."""
+"""Bias, activation and dropout: launch plans and references."""
 
 from __future__ import annotations
 
@@ -45,22 +45,4 @@ def activation_reference_grad(
     x_grad = dropout(
         ACTIVATIONS[activation].gradient(plus(x, bias), out_grad), rng, dropout_rate, mode
     )
-    return {"x_grad": x_grad, "bias_grad": column_sum(x_grad)}
-
-
-def residual_reference(
-    x: Floats,
-    residual: Floats | None,
-    bias: Floats | None,
-    dropout_rate: float,
-    mode: str,
-    rng: RandomState | None,
-) -> Floats:
-    return plus(dropout(plus(x, bias), rng, dropout_rate, mode), residual)
-
-
-def residual_reference_grad(
-    out_grad: Floats, dropout_rate: float, mode: str, rng: RandomState | None
-) -> dict[str, Floats]:
-    x_grad = dropout(out_grad, rng, dropout_rate, mode)
     return {"x_grad": x_grad, "bias_grad": column_sum(x_grad)}

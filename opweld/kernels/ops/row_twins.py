@@ -99,12 +99,6 @@ def _stream(
     return branch + f.wide(residual, 0)
 
 
-def residual(x: Any, residual: Any, **others: Any) -> Any:
-    return Arithmetic(x).rounded(
-        _stream(x, residual, **others), x if residual is None else residual
-    )
-
-
 def _layer_norm(h: Any, scale: Any, shift: Any, epsilon: float, saved: Saved) -> Any:
     f = Arithmetic(h)
     if saved and "normalized" in saved:

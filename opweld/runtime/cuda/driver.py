@@ -24,6 +24,9 @@ from . import cache as disk_cache
 
 _CONFIG = struct.Struct("7I2PI4x")
 """A `CUlaunchConfig`: the grid, the block, shared memory, the stream, and a list of attributes."""
+_MAY_OVERLAP = ctypes.create_string_buffer(struct.pack("i4xi", 6, 1), 72)
+"""A `CUlaunchAttribute` that turns on programmatic stream serialization. See `launch.cuh`."""
+_FIRST_DRIVER_TO_CAPTURE_OVERLAP = 12030
 _NO_CONTEXT = (201, 400)  # CUDA_ERROR_INVALID_CONTEXT and CUDA_ERROR_INVALID_HANDLE
 _TENSOR_MAP_ALIGNMENT = 64
 _REMEMBERED_MAPS = 1024
@@ -76,6 +79,10 @@ class CudaGpu:
                 f"{self.device.name} has {facts['major']}.{facts['minor']}"
             )
         self._index = index
+        self._overlaps = (
+            self.device.capability >= 90
+            and cupy().cuda.runtime.driverGetVersion() >= _FIRST_DRIVER_TO_CAPTURE_OVERLAP
+        )
         self._modules: dict[Unit, Any] = {}
         self._loading = threading.Lock()
         self.tensor_map: Any = lru_cache(maxsize=_REMEMBERED_MAPS)(self._encode)
@@ -95,13 +102,27 @@ class CudaGpu:
                 dynamic = cuda.driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 cuda.driver.funcSetAttribute(function, dynamic, self.device.shared_bytes - static)
         buffers, launch_kernel = _Buffers(functions, sizes), library().cuLaunchKernelEx
-        configure = _CONFIG.pack_into
+        configure, attributes = _CONFIG.pack_into, ctypes.addressof(_MAY_OVERLAP)
+        overlaps = self._overlaps
 
         def launch(parameters: bytes, grids: Sequence[Grid], stream: int) -> None:
             view, config, calls = buffers.of_thread
             view[:] = parameters
             for i, (blocks, threads, shared_bytes) in enumerate(grids):
-                configure(config, 0, blocks, 1, 1, threads, 1, 1, shared_bytes, stream, 0, 0)
+                configure(
+                    config,
+                    0,
+                    blocks,
+                    1,
+                    1,
+                    threads,
+                    1,
+                    1,
+                    shared_bytes,
+                    stream,
+                    attributes,
+                    overlaps,
+                )
                 if status := launch_kernel(*calls[i]):
                     if status in _NO_CONTEXT:
                         self._bind_context()

@@ -32,6 +32,7 @@ def unit_of(planned: Planned) -> Unit:
     lines = [
         *(["#define OPWELD_IN_PLACE"] if planned.aliases else []),
         *(["#define OPWELD_TABLE", '#include "opweld/table.cuh"'] if plan.table else []),
+        '#include "opweld/launch.cuh"',
         f'#include "{params.header}"',
         *(f'#include "{path.name}"' for path in (plan.source, *plan.headers)),
         "struct Variant {",
@@ -61,6 +62,8 @@ def unit_of(planned: Planned) -> Unit:
             f"__launch_bounds__({launch.threads}, {launch.blocks_per_multiprocessor})",
             f"{entry_point(launch.function)}({signature}) {{",
             *(_own_parameters(planned, i) if plan.table else ()),
+            *([f"  {launch.prologue}({', '.join(call_with)});"] if launch.prologue else []),
+            "  opweld::follow_previous_kernel();",
             f"  {launch.function}({', '.join(call_with)});",
             "}",
         ]

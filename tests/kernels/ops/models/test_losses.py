@@ -134,6 +134,17 @@ def test_linear_cross_entropy(framework, dtype, options):
     check(framework, "linear_cross_entropy", head((2, 7), dtype, options), steps=3)
 
 
+@pytest.mark.parametrize("name", backends.parameters(["emulated", "cupy"], quick=True))
+def test_the_sums_are_scaled_before_they_are_rounded(name):
+    """Each row adds half of x to the weight's gradient, whose sum float16 could not hold."""
+    backend, x = backends.get(name), np.full((8, 1), 2.0**15, np.float16)
+    given = {"x": x, "weight": np.zeros((2, 1), x.dtype), "target": np.zeros(8, np.int32)}
+    given = backend.arrays(given | {"reduction": "sum"})
+    cotangent = backend.array(np.array(2.0**-10, np.float32))
+    _, grads = backend.differentiate(opweld.linear_cross_entropy, given, [cotangent])
+    assert grads["weight"].tolist() == [[-128], [128]]
+
+
 def test_a_loss_weighted_by_row(framework):
     arguments = {"x": np.float32([[1], [2], [5]]), "weight": np.zeros((2, 1), np.float32)}
     arguments |= {"target": np.int32([0, 1, -100]), "reduction": "none"}

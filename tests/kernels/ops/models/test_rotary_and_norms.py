@@ -147,6 +147,8 @@ def test_ops_with_no_gradient_compile(torch_backend, name):
         arguments = {"positions": np.arange(3)[:, None], "width": 8}
     elif name == "glu_with_gradients":
         arguments = normal("float32", gate=(3, 8), up=(3, 8), cotangent=(3, 8))
+    elif name == "scale_and_round":
+        arguments = {"x": arguments["x"], "factor": np.array(3, np.float32)}
     op, arguments = getattr(opweld, name), torch_backend.arrays(arguments)
     got = torch.compile(op, backend="aot_eager", fullgraph=True)(**arguments)
     for mine, want in zip(got, op(**arguments), strict=True):
