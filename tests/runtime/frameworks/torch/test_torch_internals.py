@@ -55,6 +55,8 @@ STATES = {
 @pytest.mark.filterwarnings("ignore:`torch.jit.trace` is deprecated")
 @pytest.mark.parametrize("name", STATES)
 def test_a_state_is_seen_only_while_it_holds(name):
+    if name == "is_jit_tracing" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this PyTorch has no TorchScript")
     seen = [bool(getattr(internals, name)())]
     STATES[name](lambda: seen.append(bool(getattr(internals, name)())))
     assert seen == [False, True]
