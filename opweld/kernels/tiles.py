@@ -98,6 +98,9 @@ class Tile(NamedTuple):
 
 _ONE_PASS = Tile(512, 4, 1, "streamed", 2)
 """Two blocks to a multiprocessor, so that one loads while the other ends its row."""
+_SHORT_PASS = Tile(256, 4, 1, "streamed", 4)
+"""Shorter rows end more often, which takes more blocks to hide."""
+_SHORT_PASS_CHUNKS = 8192
 
 
 @lru_cache(maxsize=1024)
@@ -108,7 +111,7 @@ def choose(work: Work, device: Device) -> Tile:
     found = options(share, device, "split" if across > 1 else "resident")
     streamed = Tile(_MAX_THREADS, 2, 1, "streamed", 1, persistent=work.persistent)
     if work.one_pass and work.chunks > _ONE_PASS.lanes * _ONE_PASS.chunks and not work.persistent:
-        return _ONE_PASS
+        return _SHORT_PASS if work.chunks <= _SHORT_PASS_CHUNKS else _ONE_PASS
     return min(found, default=(0, streamed))[1]
 
 

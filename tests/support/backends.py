@@ -79,7 +79,10 @@ class Cupy(Numpy):
         self.cupy = importlib.import_module("cupy")
 
     def array(self, host):
-        return self.cupy.asarray(np.array(host, order="C"))
+        host = np.array(host, order="C")
+        if host.dtype.name.startswith("float8"):  # CuPy only views bytes as these.
+            return self.cupy.asarray(host.view(np.uint8)).view(host.dtype)
+        return self.cupy.asarray(host)
 
     def host(self, array):
         return array.get()

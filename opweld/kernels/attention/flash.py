@@ -23,7 +23,7 @@ _TERMS = 3
 _FEW_KEYS = 384
 """Up to here a block spends much of its life on its first loads, which more blocks hide."""
 _MAX_SPLITS = 64
-_MIN_TILES_IN_SPLIT = 4
+_MIN_TILES_IN_SPLIT = 2
 _BLOCK_RESERVE = 1024
 """The shared memory that the driver keeps for each block."""
 _TOO_WIDE = Unsupported("its tiles of such wide float32 heads do not fit in shared memory")

@@ -67,6 +67,8 @@ def mask_gradient(problem: Problem, arguments: dict[str, Any]) -> list[Launch]:
     rows, columns = problem.operands["attn_mask_grad"].shape[-2:]
     readers = problem.readers(problem.own_steps("attn_mask"))
     arguments["attn_mask_grad"] |= {**readers, "rows": rows, "columns": columns}
+    if problem.mask_cancels:  # A sum over no heads is exactly zero.
+        arguments["attn_mask_grad"]["members"] = 0
     pieces = cdiv(rows, _SQUARE) * cdiv(columns, _SQUARE)
     blocks = problem.heads.count // readers["members"] * pieces
     return [_launch(problem, "mask_gradient", blocks)] if blocks else []

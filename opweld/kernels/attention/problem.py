@@ -122,6 +122,12 @@ class Problem:
         return self.has_mask_formula or (self.mask is not None and self.mask.strides[-2] != 0)
 
     @property
+    def mask_cancels(self) -> bool:
+        """Whether it shifts all of a query's scores alike, which changes no result."""
+        shifts_alike = self.operands["attn_mask_grad"].shape[-1] == 1
+        return shifts_alike and "sinks" not in self.names and "lse_grad" not in self.names
+
+    @property
     def mask_steps(self) -> tuple[int, ...] | None:
         """Along each axis of the heads, 0 if they share their mask. None if there is no mask."""
         if not self.formulas or (reads := self.formulas.mask_reads) is None:

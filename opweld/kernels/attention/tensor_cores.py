@@ -127,7 +127,7 @@ def prepare(
 
 def scatters_mask(problem: Problem) -> bool:
     """Whether the kernel for the keys sums the mask's gradient too, in no fixed order."""
-    return problem.wants("attn_mask_grad") and not problem.deterministic
+    return problem.wants("attn_mask_grad") and not (problem.deterministic or problem.mask_cancels)
 
 
 def walks_keys(problem: Problem) -> bool:

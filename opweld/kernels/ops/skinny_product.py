@@ -18,7 +18,7 @@ _SOURCE = Path(__file__).with_suffix(".cu")
 _COLUMNS = 16
 _VECTOR = VECTOR_BYTES // 2
 _MAX_DEPTH = 2**30
-_PREFETCHED_BYTES = 3 << 20
+_PREFETCHED_BYTES = 4 << 20
 """About what the memory delivers during a small kernel and the start of the next."""
 
 

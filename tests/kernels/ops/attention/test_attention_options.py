@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from support.attention import OP, arguments, output_grads
-from support.attention_targets import combinations, target_of
+from support.attention_targets import KERNELS, combinations, parameters, target_of
 
 GROUPED = {"heads": (1, 4), "key_heads": (1, 2), "enable_gqa": True}
 CORNER = {"is_causal": True, "causal_align": "bottom_right"}
@@ -100,3 +100,11 @@ def test_partial_attentions_merge_with_the_right_gradient():
     merged, whole = (lses.softmax(0)[..., None] * outs).sum(0), OP(query, key, value)
     grads = [torch.autograd.grad(y.square().sum(), (query, key, value)) for y in (merged, whole)]
     torch.testing.assert_close((merged, grads[0]), (whole, grads[1]))
+
+
+@pytest.mark.parametrize("where", parameters(KERNELS, quick=""))
+def test_a_bias_for_each_query_has_no_gradient_unless_something_sees_the_shift(where):
+    target, mask = target_of(where), ("float32", (40, 1))
+    assert not target.check(arguments(mask=mask))["attn_mask"].any()
+    for more in ({"sinks": "float32"}, {"return_lse": True}):
+        assert target.check(arguments(mask=mask, **more))["attn_mask"].any()
