@@ -159,7 +159,7 @@ def measure(jobs: Sequence[Job], peers: Sequence[str], device: str) -> dict[str,
                 continue
             got, results[name][runner] = _run(make, runner, device)
             want = untouched.setdefault(name, got)
-            error = results[name][runner]["error"] = ((got - want).norm() / want.norm()).item()
+            error = results[name][runner]["error"] = relative_errors([got], [want])[0]
             print(name, runner, results[name][runner], file=sys.stderr, flush=True)
             if runner == "opweld" and not error <= results[name][runner]["tolerance"]:
                 raise AssertionError(f"{name}: a relative error of {error:.3g}")

@@ -213,9 +213,11 @@ def _forward_tiling(problem: Problem, packs_gqa: bool) -> tuple[Tiling, int]:
 
 def _backward_tiling(problem: Problem, depth: int) -> tuple[Tiling, int] | None:
     """The largest tiles whose sums fit in registers, and whose operands in shared memory."""
-    shapes = [(rows, 128, 8) for rows, deepest in ((128, 64), (64, 128)) if depth <= deepest]
-    shapes = [(64, 64, 8)] if _is_split(problem) else [*shapes, (64, 64, 8)]
-    shapes += [(32, 64, 8)] if _is_split(problem) and depth == 128 else []
+    if _is_split(problem):
+        shapes = [(64, 64, 8), (32, 64, 8)] if depth == 128 else [(64, 64, 8)]
+    else:
+        shapes = [(rows, 128, 8) for rows, deepest in ((128, 64), (64, 128)) if depth <= deepest]
+        shapes.append((64, 64, 8))
     for queries, keys, warps in [*shapes, (32, 32, 4)]:
         for stages in (2, 1):
             stage = 2 * _tile_bytes(problem, queries, depth) + tensor_cores.facts_bytes(queries)

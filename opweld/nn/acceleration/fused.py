@@ -198,8 +198,8 @@ def linear_of_parts(linear: Any, a: Any, b: Any) -> Any:
 
     In float16 the first could overflow where the whole does not.
     """
-    if not (is_compiling() or torch.is_grad_enabled() or internals.is_autocasting()):
-        is_known = form_now(linear) == "linear" and not is_transformed()
+    if not (is_transformed() or torch.is_grad_enabled() or internals.is_autocasting()):
+        is_known = form_now(linear) == "linear"
         if is_known and servable(a, b, weight := linear.weight, bias := linear.bias):
             fits = a.ndim == b.ndim == 3 and a.shape[:2] == b.shape[:2] and a.dtype != torch.float16
             fits = fits and a.dtype == b.dtype == weight.dtype == bias.dtype
