@@ -1148,11 +1148,13 @@ ops:
       This is a step of `fused_multi_transformer`, which describes the rotary arguments. The tokens
       go into the slots from `positions` on, as far as those lie below `lengths` and in the cache.
     dtypes:
-      T: *floats
-      W: [T, float32]
+      S: *floats
+      T: [S, float16, bfloat16]
+      W: [S, float16, bfloat16, float32]
     args:
-      qkv: T[B, L, N, D]
+      qkv: S[B, L, P, N, D]
       key_heads: int
+      bias: T[N, D]
       rotary_embs: W[2, ~B, 1, L, D]
       cache_kv: T[2, B, key_heads, M, D]
       positions: int32[B]
@@ -1164,7 +1166,9 @@ ops:
       query: T[B, L, H, D]
       kv: T[2, B, key_heads, L, D]
       cache_kv_out: T[2, B, key_heads, M, D]
-    optional: [rotary_embs, cache_kv, positions, lengths]
+    describe:
+      qkv: It is summed over its third axis, along which `decoder_partials` leaves its terms.
+    optional: [bias, rotary_embs, cache_kv, positions, lengths]
     inplace: {cache_kv: cache_kv_out}
     keyword_only: [rotary_emb_dims, use_neox_rotary_style, return_kv]
     when:
@@ -1174,6 +1178,7 @@ ops:
       H: N - 2 * key_heads
     require:
       - 0 <= 2 * key_heads <= N
+      - P > 0
       - present(positions) == present(lengths)
       - &rotary_dims 0 <= rotary_emb_dims <= 2
       - &rotary_tables
@@ -1185,7 +1190,7 @@ ops:
     values:
       positions: 0 <= positions <= (M if present(cache_kv) else 0)
       lengths: -1 <= lengths <= (M if present(cache_kv) else L)
-    typical: {key_heads: 8, M: 4096}
+    typical: {key_heads: 8, P: 1, M: 4096}
     kernel: kernels.ops.caches.rotate_plan
     reference: kernels.ops.caches.rotate_reference
 
@@ -1241,7 +1246,7 @@ ops:
       y: T[*B, E]
       h: T[*B, E]
     describe:
-      is_real: It multiplies both results. Where it is 0 they are 0, whatever the inputs hold.
+      is_real: &is_real It multiplies both results. Where it is 0 they are 0, whatever the inputs hold.
     optional: [residual, bias, scale, shift, is_real]
     absent: {scale: 1, is_real: 1}
     keyword_only: [norm_type, epsilon, return_sum]
@@ -1261,7 +1266,7 @@ ops:
     doc: |
       activation(x @ weight + bias) for a few tokens, at the speed of reading `weight`.
 
-      This is a step of `fused_multi_transformer`. Each 8 tokens read the weights once more.
+      This is a step of `fused_multi_transformer`. Each 32 tokens read the weights once more.
     dtypes:
       T: [float16, bfloat16]
     args:
@@ -1282,12 +1287,74 @@ ops:
       N: R if transposed else C
     require:
       - K == (C if transposed else R)
-      - N % 2 == 0 or not gated
+      - K % 8 == 0
+      - N % (16 if gated else 8) == 0
     autocast: keep
     flops: 2 * M * K * N
     typical: {M: 1, K: 4096, R: 4096, C: 4096}
     kernel: kernels.ops.skinny_product.plan
     reference: kernels.ops.skinny_product.reference
+
+  - op: decoder_partials
+    doc: |
+      Four terms whose sum is x @ weight, for a few tokens. Each takes a quarter of the depth.
+
+      This is a step of `fused_multi_transformer`, whose next step adds them up. So a product with few
+      columns fills the GPU, and needs no launch for the sum.
+    dtypes:
+      T: [float16, bfloat16]
+    args:
+      x: T[M, K]
+      weight: T[R, C]
+      transposed: bool = false
+    output:
+      partials: float32[M, 4, N]
+    describe:
+      weight: "[K, N], or [N, K] if `transposed`."
+    keyword_only: [transposed]
+    let:
+      N: R if transposed else C
+    require:
+      - K == (C if transposed else R)
+      - K % 8 == 0
+      - N % 8 == 0
+    autocast: keep
+    flops: 2 * M * K * N
+    typical: {M: 1, K: 4096, R: 4096, C: 4096}
+    kernel: kernels.ops.skinny_product.plan
+    reference: kernels.ops.skinny_product.partials_reference
+
+  - op: decoder_norm_partials
+    doc: |
+      `decoder_norm` of the sum of what `decoder_partials` leaves, for a few tokens.
+
+      This is a step of `fused_multi_transformer`. It returns (y, h).
+    dtypes:
+      T: [float16, bfloat16]
+      W: [T, float32]
+    args:
+      residual: T[M, E]
+      partials: float32[M, 4, E]
+      bias: T[E]
+      scale: W[E]
+      shift: W[E]
+      is_real: float32[M]
+      norm_type: enum(layernorm, rmsnorm, none) = layernorm
+      epsilon: float = 1e-5
+    output:
+      y: T[M, E]
+      h: T[M, E]
+    describe:
+      is_real: *is_real
+    optional: [bias, scale, shift, is_real]
+    keyword_only: [norm_type, epsilon]
+    require:
+      - epsilon >= 0
+      - E % 8 == 0
+    autocast: keep
+    typical: {M: 1, E: 4096}
+    kernel: kernels.ops.partials_norm.plan
+    reference: kernels.ops.partials_norm.reference
 
   - op: fused_multi_transformer
     doc: |

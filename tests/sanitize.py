@@ -94,11 +94,13 @@ def run_formulas():
 
 
 def run_state():
-    for tokens, depth, width in [(3, 1096, 40), (9, 43, 34)]:
+    for tokens, depth, width in [(3, 4712, 48), (35, 40, 4304)]:
         x = cupy.ones((tokens, depth), "float16")
         for shape, transposed in [((depth, width), False), ((width, depth), True)]:
             weight = cupy.ones(shape, "float16")
             opweld.decoder_linear(x, weight, gated=True, transposed=transposed)
+            partials = opweld.decoder_partials(x, weight, transposed=transposed)
+        opweld.decoder_norm_partials(cupy.ones((tokens, width), "float16"), partials)
     lengths, table = cupy.array([40, 17], "int32"), cupy.array([[5, 0, 3], [1, 4, 9]], "int32")
     for dtype in ("float16", "float32"):
         keys, values = (cupy.ones((6, 16, 2, 64), dtype) for _ in range(2))

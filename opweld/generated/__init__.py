@@ -3,4 +3,4 @@
 
 from opweld.runtime.abi import require_abi
 
-require_abi(4, __file__, digest="8c8967104085353b8519b813d6e27ec1")
+require_abi(4, __file__, digest="138f0f6aec340b9307ab847d79aa76c3")

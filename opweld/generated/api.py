@@ -24,6 +24,8 @@ __all__ = [
     "decoder_attention",
     "decoder_linear",
     "decoder_norm",
+    "decoder_norm_partials",
+    "decoder_partials",
     "fc",
     "fused_adamw",
     "fused_attention",
@@ -1514,6 +1516,7 @@ def token_slots(
 def rotate_and_cache(
     qkv: Array,
     key_heads: int,
+    bias: Array | None = None,
     rotary_embs: Array | None = None,
     cache_kv: Array | None = None,
     positions: Array | None = None,
@@ -1532,8 +1535,10 @@ def rotate_and_cache(
     cache.
 
     Args:
-        qkv: T[B, L, N, D].
+        qkv: S[B, L, P, N, D]. It is summed over its third axis, along which
+            `decoder_partials` leaves its terms.
         key_heads: int.
+        bias: T[N, D], optional.
         rotary_embs: W[2, ~B, 1, L, D], optional.
         cache_kv: T[2, B, key_heads, M, D], optional.
         positions: int32[B], optional, each element has 0 <= positions <= (M if
@@ -1551,10 +1556,12 @@ def rotate_and_cache(
 
     Where:
         cache_kv_out is cache_kv, written in place
-        T in (float16, bfloat16, float32, float64)
-        W in (T, float32)
+        S in (float16, bfloat16, float32, float64)
+        T in (S, float16, bfloat16)
+        W in (S, float16, bfloat16, float32)
         H = N - 2 * key_heads
         0 <= 2 * key_heads <= N
+        P > 0
         present(positions) == present(lengths)
         0 <= rotary_emb_dims <= 2
         rotary_emb_dims == 0 or (present(rotary_embs) and rotary_embs.ndim == 5):
@@ -1563,7 +1570,7 @@ def rotate_and_cache(
             of 2 * `rotary_emb_dims`
     """
     return _ops.rotate_and_cache.call(
-        (qkv, rotary_embs, cache_kv, positions, lengths),
+        (qkv, bias, rotary_embs, cache_kv, positions, lengths),
         (key_heads, rotary_emb_dims, use_neox_rotary_style, return_kv),
     )
 
@@ -1659,7 +1666,7 @@ def decoder_linear(
 ) -> Array:
     """activation(x @ weight + bias) for a few tokens, at the speed of reading `weight`.
 
-    This is a step of `fused_multi_transformer`. Each 8 tokens read the weights once more.
+    This is a step of `fused_multi_transformer`. Each 32 tokens read the weights once more.
 
     Args:
         x: T[M, K].
@@ -1677,9 +1684,79 @@ def decoder_linear(
         T in (float16, bfloat16)
         N = R if transposed else C
         K == (C if transposed else R)
-        N % 2 == 0 or not gated
+        K % 8 == 0
+        N % (16 if gated else 8) == 0
     """
     return _ops.decoder_linear.call((x, weight, bias), (activation, gated, transposed))
+
+
+@_binds(_ops.decoder_partials)
+def decoder_partials(x: Array, weight: Array, *, transposed: bool = False) -> Array:
+    """Four terms whose sum is x @ weight, for a few tokens. Each takes a quarter of the depth.
+
+    This is a step of `fused_multi_transformer`, whose next step adds them up. So a product
+    with few
+    columns fills the GPU, and needs no launch for the sum.
+
+    Args:
+        x: T[M, K].
+        weight: T[R, C]. [K, N], or [N, K] if `transposed`.
+        transposed: bool = false.
+
+    Returns:
+        partials: float32[M, 4, N].
+
+    Where:
+        T in (float16, bfloat16)
+        N = R if transposed else C
+        K == (C if transposed else R)
+        K % 8 == 0
+        N % 8 == 0
+    """
+    return _ops.decoder_partials.call((x, weight), (transposed,))
+
+
+@_binds(_ops.decoder_norm_partials)
+def decoder_norm_partials(
+    residual: Array,
+    partials: Array,
+    bias: Array | None = None,
+    scale: Array | None = None,
+    shift: Array | None = None,
+    is_real: Array | None = None,
+    *,
+    norm_type: Literal["layernorm", "rmsnorm", "none"] = "layernorm",
+    epsilon: float = 1e-05,
+) -> tuple[Array, Array]:
+    """`decoder_norm` of the sum of what `decoder_partials` leaves, for a few tokens.
+
+    This is a step of `fused_multi_transformer`. It returns (y, h).
+
+    Args:
+        residual: T[M, E].
+        partials: float32[M, 4, E].
+        bias: T[E], optional.
+        scale: W[E], optional.
+        shift: W[E], optional.
+        is_real: float32[M], optional. It multiplies both results. Where it is 0 they are 0,
+            whatever the inputs hold.
+        norm_type: enum(layernorm, rmsnorm, none) = layernorm.
+        epsilon: float = 1e-05.
+
+    Returns:
+        y: T[M, E].
+        h: T[M, E].
+
+    Where:
+        T in (float16, bfloat16)
+        W in (T, float32)
+        epsilon >= 0
+        E % 8 == 0
+    """
+    return _ops.decoder_norm_partials.call(
+        (residual, partials, bias, scale, shift, is_real),
+        (norm_type, epsilon),
+    )
 
 
 @_binds(_ops.fused_multi_transformer)

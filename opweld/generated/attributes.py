@@ -985,6 +985,29 @@ def decoder_linear(activation: Any, gated: Any, transposed: Any) -> tuple[tuple[
     return (activation, gated, transposed), _draws
 
 
+def decoder_partials(transposed: Any) -> tuple[tuple[Any, ...], bool]:
+    if transposed.__class__ is not _bool:
+        transposed = _cast.to_bool("decoder_partials", "transposed", transposed)
+    _draws = False
+    return (transposed,), _draws
+
+
+def decoder_norm_partials(norm_type: Any, epsilon: Any) -> tuple[tuple[Any, ...], bool]:
+    if norm_type.__class__ is not _str or norm_type not in ("layernorm", "rmsnorm", "none"):
+        norm_type = _cast.to_enum(
+            "decoder_norm_partials",
+            "norm_type",
+            norm_type,
+            {"layernorm": "layernorm", "rmsnorm": "rmsnorm", "none": "none"},
+        )
+    if epsilon.__class__ is not _float:
+        epsilon = _cast.to_float("decoder_norm_partials", "epsilon", epsilon)
+    if not (epsilon >= 0):
+        raise _rules.unmet("decoder_norm_partials", "epsilon >= 0", epsilon=epsilon)
+    _draws = False
+    return (norm_type, epsilon), _draws
+
+
 def fused_multi_transformer(
     pre_layer_norm: Any,
     epsilon: Any,

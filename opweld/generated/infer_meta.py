@@ -32,6 +32,8 @@ __all__ = [
     "decoder_attention",
     "decoder_linear",
     "decoder_norm",
+    "decoder_norm_partials",
+    "decoder_partials",
     "fc",
     "fused_adamw",
     "fused_attention",
@@ -2117,6 +2119,7 @@ def token_slots(
 def rotate_and_cache(
     qkv: Meta,
     key_heads: int,
+    bias: Meta | None = None,
     rotary_embs: Meta | None = None,
     cache_kv: Meta | None = None,
     positions: Meta | None = None,
@@ -2137,20 +2140,29 @@ def rotate_and_cache(
     rotary_emb_dims = _values[1]
     return_kv = _values[3]
     with _rules.Checker("rotate_and_cache", qkv=qkv) as _check:
-        T = _check.bind_dtype("T", "qkv", qkv, ("float16", "bfloat16", "float32", "float64"))
-        if rotary_embs is not None:
-            W = _check.bind_dtype("W", "rotary_embs", rotary_embs, (T, "float32"))
+        S = _check.bind_dtype("S", "qkv", qkv, ("float16", "bfloat16", "float32", "float64"))
+        T = S
+        if bias is not None:
+            T = _check.bind_dtype("T", "bias", bias, (S, "float16", "bfloat16"))
         if cache_kv is not None:
-            _check.dtype("cache_kv", cache_kv, T, "T")
+            T = _check.bind_dtype("T", "cache_kv", cache_kv, (S, "float16", "bfloat16"))
+        if rotary_embs is not None:
+            W = _check.bind_dtype(
+                "W",
+                "rotary_embs",
+                rotary_embs,
+                (S, "float16", "bfloat16", "float32"),
+            )
         if positions is not None:
             _check.dtype("positions", positions, "int32")
         if lengths is not None:
             _check.dtype("lengths", lengths, "int32")
-        _check.rank("qkv", qkv, "[B, L, N, D]", exactly=4)
+        _check.rank("qkv", qkv, "[B, L, P, N, D]", exactly=5)
         B = _check.bind("B", qkv.shape[0], "qkv", qkv)
         L = _check.bind("L", qkv.shape[1], "qkv", qkv)
-        N = _check.bind("N", qkv.shape[2], "qkv", qkv)
-        D = _check.bind("D", qkv.shape[3], "qkv", qkv)
+        P = _check.bind("P", qkv.shape[2], "qkv", qkv)
+        N = _check.bind("N", qkv.shape[3], "qkv", qkv)
+        D = _check.bind("D", qkv.shape[4], "qkv", qkv)
         if cache_kv is not None:
             _check.rank("cache_kv", cache_kv, "[2, B, key_heads, M, D]", exactly=5)
             M = _check.bind("M", cache_kv.shape[3], "cache_kv", cache_kv)
@@ -2161,6 +2173,7 @@ def rotate_and_cache(
             key_heads=key_heads,
             qkv=qkv,
         )
+        _check.require(P > 0, "P > 0", P=P, qkv=qkv)
         _check.require(
             (positions is not None) == (lengths is not None),
             "present(positions) == present(lengths)",
@@ -2180,6 +2193,8 @@ def rotate_and_cache(
             rotary_emb_dims=rotary_emb_dims,
         )
         H = _check.bind("H", N - 2 * key_heads, "N - 2 * key_heads")
+        if bias is not None:
+            _check.shape("bias", bias, "[N, D]", (N, D))
         if rotary_embs is not None:
             _check.shape(
                 "rotary_embs",
@@ -2335,10 +2350,11 @@ def decoder_linear(
             weight=weight,
             x=x,
         )
+        _check.require(K % 8 == 0, "K % 8 == 0", K=K, x=x)
         N = _check.bind("N", R if transposed else C, "R if transposed else C")
         _check.require(
-            N % 2 == 0 or not gated,
-            "N % 2 == 0 or not gated",
+            N % (16 if gated else 8) == 0,
+            "N % (16 if gated else 8) == 0",
             N=N,
             gated=gated,
             transposed=transposed,
@@ -2348,6 +2364,85 @@ def decoder_linear(
             _check.shape("bias", bias, "[N]", (N,))
         return _outputs.DecoderLinearOutputs(
             out=_check.output("out", (M, N // 2 if gated else N), T),
+        )
+
+
+def decoder_partials(
+    x: Meta,
+    weight: Meta,
+    *,
+    transposed: bool = False,
+) -> _outputs.DecoderPartialsOutputs[Meta]:
+    """The outputs of `decoder_partials`."""
+    _values, _ = _attributes.decoder_partials(transposed)
+    transposed = _values[0]
+    with _rules.Checker("decoder_partials", x=x, weight=weight) as _check:
+        T = _check.bind_dtype("T", "x", x, ("float16", "bfloat16"))
+        _check.dtype("weight", weight, T, "T")
+        _check.rank("x", x, "[M, K]", exactly=2)
+        M = _check.bind("M", x.shape[0], "x", x)
+        K = _check.bind("K", x.shape[1], "x", x)
+        _check.rank("weight", weight, "[R, C]", exactly=2)
+        R = _check.bind("R", weight.shape[0], "weight", weight)
+        C = _check.bind("C", weight.shape[1], "weight", weight)
+        _check.require(
+            K == (C if transposed else R),
+            "K == (C if transposed else R)",
+            C=C,
+            K=K,
+            R=R,
+            transposed=transposed,
+            weight=weight,
+            x=x,
+        )
+        _check.require(K % 8 == 0, "K % 8 == 0", K=K, x=x)
+        N = _check.bind("N", R if transposed else C, "R if transposed else C")
+        _check.require(N % 8 == 0, "N % 8 == 0", N=N, transposed=transposed, weight=weight)
+        return _outputs.DecoderPartialsOutputs(
+            partials=_check.output("partials", (M, 4, N), "float32"),
+        )
+
+
+def decoder_norm_partials(
+    residual: Meta,
+    partials: Meta,
+    bias: Meta | None = None,
+    scale: Meta | None = None,
+    shift: Meta | None = None,
+    is_real: Meta | None = None,
+    *,
+    norm_type: Literal["layernorm", "rmsnorm", "none"] = "layernorm",
+    epsilon: float = 1e-05,
+) -> _outputs.DecoderNormPartialsOutputs[Meta]:
+    """The outputs of `decoder_norm_partials`."""
+    _attributes.decoder_norm_partials(norm_type, epsilon)
+    with _rules.Checker("decoder_norm_partials", residual=residual, partials=partials) as _check:
+        T = _check.bind_dtype("T", "residual", residual, ("float16", "bfloat16"))
+        if scale is not None:
+            W = _check.bind_dtype("W", "scale", scale, (T, "float32"))
+        if shift is not None:
+            W = _check.bind_dtype("W", "shift", shift, (T, "float32"))
+        _check.dtype("partials", partials, "float32")
+        if bias is not None:
+            _check.dtype("bias", bias, T, "T")
+        if is_real is not None:
+            _check.dtype("is_real", is_real, "float32")
+        _check.rank("residual", residual, "[M, E]", exactly=2)
+        M = _check.bind("M", residual.shape[0], "residual", residual)
+        E = _check.bind("E", residual.shape[1], "residual", residual)
+        _check.require(E % 8 == 0, "E % 8 == 0", E=E, residual=residual)
+        _check.shape("partials", partials, "[M, 4, E]", (M, 4, E))
+        if bias is not None:
+            _check.shape("bias", bias, "[E]", (E,))
+        if scale is not None:
+            _check.shape("scale", scale, "[E]", (E,))
+        if shift is not None:
+            _check.shape("shift", shift, "[E]", (E,))
+        if is_real is not None:
+            _check.shape("is_real", is_real, "[M]", (M,))
+        return _outputs.DecoderNormPartialsOutputs(
+            y=_check.output("y", (M, E), T),
+            h=_check.output("h", (M, E), T),
         )
 
 

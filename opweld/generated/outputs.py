@@ -292,6 +292,15 @@ class DecoderLinearOutputs(NamedTuple, Generic[Value]):
     out: Value
 
 
+class DecoderPartialsOutputs(NamedTuple, Generic[Value]):
+    partials: Value
+
+
+class DecoderNormPartialsOutputs(NamedTuple, Generic[Value]):
+    y: Value
+    h: Value
+
+
 class FusedMultiTransformerOutputs(NamedTuple, Generic[Value]):
     out: Value
     cache_kvs_out: list[Value] | None

@@ -974,6 +974,7 @@ rotate_and_cache = Struct(
     header="rotate_and_cache.cuh",
     members=(
         Member("qkv", "qkv", "input"),
+        Member("bias", "bias", "input"),
         Member("rotary_embs", "rotary_embs", "input"),
         Member("cache_kv", "cache_kv", "input"),
         Member("positions", "positions", "input"),
@@ -985,6 +986,7 @@ rotate_and_cache = Struct(
         Member("rotary_emb_dims", "rotary_emb_dims", "int"),
         Member("B", "B", "size"),
         Member("L", "L", "size"),
+        Member("P", "P", "size"),
         Member("N", "N", "size"),
         Member("D", "D", "size"),
         Member("M", "M", "size"),
@@ -1067,6 +1069,45 @@ decoder_linear = Struct(
         Constant("gated", "gated", (False, True)),
         Constant("transposed", "transposed", (False, True)),
     ),
+    include=_INCLUDE,
+)
+
+decoder_partials = Struct(
+    name="DecoderPartialsParams",
+    header="decoder_partials.cuh",
+    members=(
+        Member("x", "x", "input"),
+        Member("weight", "weight", "input"),
+        Member("partials", "partials", "output"),
+        Member("M", "M", "size"),
+        Member("K", "K", "size"),
+        Member("R", "R", "size"),
+        Member("C", "C", "size"),
+        Member("N", "N", "size"),
+        Member("frame", "frame", "frame"),
+    ),
+    constants=(Constant("transposed", "transposed", (False, True)),),
+    include=_INCLUDE,
+)
+
+decoder_norm_partials = Struct(
+    name="DecoderNormPartialsParams",
+    header="decoder_norm_partials.cuh",
+    members=(
+        Member("residual", "residual", "input"),
+        Member("partials", "partials", "input"),
+        Member("bias", "bias", "input"),
+        Member("scale", "scale", "input"),
+        Member("shift", "shift", "input"),
+        Member("is_real", "is_real", "input"),
+        Member("y", "y", "output"),
+        Member("h", "h", "output"),
+        Member("epsilon", "epsilon", "float"),
+        Member("M", "M", "size"),
+        Member("E", "E", "size"),
+        Member("frame", "frame", "frame"),
+    ),
+    constants=(Constant("norm_type", "norm_type", ("layernorm", "rmsnorm", "none")),),
     include=_INCLUDE,
 )
 

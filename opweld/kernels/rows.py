@@ -189,6 +189,7 @@ def _declaration(element: str, tile: Tile, work: Work, inner_chunks: int, rows: 
         "sweep": f"opweld::Sweep::k{tile.sweep.title()}",
         "ragged": work.ragged,
         "reduces": work.held > 0,
+        "rereads": tile.sweep == "streamed" and work.held > 0 and not work.one_pass,
         "many_rows": rows >= 2**31,
         "persistent": tile.persistent,
         "shared_sums": tile.shared_sums,

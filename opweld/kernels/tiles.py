@@ -23,6 +23,7 @@ _PARTITION_REGISTERS = 16384  # A multiprocessor has four partitions.
 _MAX_BLOCKS = 16  # On one multiprocessor, for every supported card.
 _NAMED_BARRIERS = 15
 _STATIC_SHARED_BYTES = 2048  # The reductions' buffer, and as much again to spare.
+_BLOCK_RESERVE = 1024  # The shared memory that the driver keeps for each block.
 # Shared memory comes out of L1. Past this, more rows at once cost more than they gain.
 _ROOMY_SHARED_BYTES = 194 * 1024
 _MAX_STAGED_STORES = 4
@@ -109,7 +110,9 @@ def choose(work: Work, device: Device) -> Tile:
     across = 1 if work.held else cdiv(work.chunks, _widest_unsplit(work, device))
     share = work._replace(chunks=cdiv(work.chunks, across))
     found = options(share, device, "split" if across > 1 else "resident")
-    streamed = Tile(_MAX_THREADS, 2, 1, "streamed", 1, persistent=work.persistent)
+    streamed = Tile(
+        _MAX_THREADS, 2 if work.one_pass else 4, 1, "streamed", 1, persistent=work.persistent
+    )
     if work.one_pass and work.chunks > _ONE_PASS.lanes * _ONE_PASS.chunks and not work.persistent:
         return _SHORT_PASS if work.chunks <= _SHORT_PASS_CHUNKS else _ONE_PASS
     return min(found, default=(0, streamed))[1]
@@ -119,6 +122,16 @@ def for_any_width(work: Work, device: Device) -> Tile:
     """One tile for a row of any width, in a kernel that takes each element on its own."""
     threads = min(_threads_with(32 + 8 * max(2, work.loaded)), device.resident_threads)
     return Tile(_ANY_WIDTH_LANES, 2, 1, "split", max(threads // _ANY_WIDTH_LANES, 1))
+
+
+def blocks_in_shared(device: Device, shared_bytes: int) -> int:
+    """How many blocks that each ask for this much shared memory fit on a multiprocessor."""
+    return (device.shared_bytes + _BLOCK_RESERVE) // (shared_bytes + _BLOCK_RESERVE)
+
+
+def share_of_shared(device: Device, blocks: int) -> int:
+    """The most shared memory that each of so many blocks on a multiprocessor can ask for."""
+    return (device.shared_bytes + _BLOCK_RESERVE) // blocks - _BLOCK_RESERVE
 
 
 def _widest_unsplit(work: Work, device: Device) -> int:

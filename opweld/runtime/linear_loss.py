@@ -18,8 +18,9 @@ from .protocol import Framework, Primitives, Tensor, Tensors
 from .rules import cdiv
 from .spec import Attributes, Mask
 
-_ROWS = 3072
-"""With far fewer, the weight's gradient would be bound by reading and writing its float32 sum."""
+_ROWS = 2048
+"""With far fewer, the weight's gradient would be bound by reading and writing its float32 sum. A
+power of two lets the tiles of x's gradient fill the GPU in whole waves."""
 _SMALL_BYTES = 64 << 20
 """Narrow logits take more rows at once, up to this."""
 _TILE_ROWS = 128

@@ -89,8 +89,8 @@ class Launch(NamedTuple):
     """Caps the registers so that this many blocks fit."""
     takes_maps: bool = False
     """The function takes the descriptors of the plan's `tensor_maps` as a struct, last."""
-    prologue: str = ""
-    """A function that may run before the stream's last kernel ends, and so may only prefetch."""
+    waits_itself: bool = False
+    """The function calls `wait_for_previous_kernel`, and so can set up and prefetch before that."""
 
 
 class TensorMap(NamedTuple):

@@ -119,7 +119,10 @@ def test_default_calls_suit_every_shipped_op():
         "attention_keep_mask": 2**14,
         "decoder_attention": 2**15,
         "decoder_linear": 2**12,
+        "decoder_norm_partials": 2**12,
+        "decoder_partials": 2**12,
         "fused_multi_transformer": 2**15,
+        "rotate_and_cache": 2**15,
     }
     assert {name: math.prod(meta.shape) for name, meta in firsts.items()} == {
         subject.op.name: narrow.get(subject.op.name, 2**26) for subject in subjects

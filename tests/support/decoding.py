@@ -9,6 +9,8 @@ ROW_OPS = (
     "attention_keep_mask",
     "decoder_linear",
     "decoder_norm",
+    "decoder_norm_partials",
+    "decoder_partials",
     "fused_adamw",
     "rotate_and_cache",
     "token_slots",

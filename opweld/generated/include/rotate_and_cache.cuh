@@ -7,11 +7,12 @@
 
 template <class Variant>
 struct RotateAndCacheParams {
-  static constexpr int kBytes = 912;
+  static constexpr int kBytes = 1072;
   static constexpr bool use_neox_rotary_style = Variant::use_neox_rotary_style;
   static constexpr bool return_kv = Variant::return_kv;
 
-  typename Variant::qkv qkv;  // T[B, L, N, D]
+  typename Variant::qkv qkv;  // S[B, L, P, N, D]
+  typename Variant::bias bias;  // T[N, D]
   typename Variant::rotary_embs rotary_embs;  // W[2, ~B, 1, L, D]
   typename Variant::cache_kv cache_kv;  // T[2, B, key_heads, M, D]
   typename Variant::positions positions;  // int32[B]
@@ -25,6 +26,7 @@ struct RotateAndCacheParams {
   struct Sizes {
     opweld::Size B;
     opweld::Size L;
+    opweld::Size P;
     opweld::Size N;
     opweld::Size D;
     opweld::Size M;

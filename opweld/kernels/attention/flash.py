@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...runtime.arguments import Divisor
-from ...runtime.plan import Device, Launch, NeedsCopy, Plan, Unsupported
+from ...runtime.plan import VECTOR_BYTES, Device, Launch, NeedsCopy, Plan, Unsupported
 from ...runtime.rules import cdiv
-from ..tiles import WARP
+from ..tiles import WARP, blocks_in_shared, share_of_shared
 from . import tensor_cores
 from .problem import Problem
 
@@ -24,8 +24,6 @@ _FEW_KEYS = 384
 """Up to here a block spends much of its life on its first loads, which more blocks hide."""
 _MAX_SPLITS = 64
 _MIN_TILES_IN_SPLIT = 2
-_BLOCK_RESERVE = 1024
-"""The shared memory that the driver keeps for each block."""
 _TOO_WIDE = Unsupported("its tiles of such wide float32 heads do not fit in shared memory")
 
 
@@ -93,6 +91,11 @@ def forward(problem: Problem) -> Plan | NeedsCopy | Unsupported:
         },
     }
     blocks = heads * query_tiles * splits
+    decodes = packs_gqa and problem.cache is not None
+    # Blocks that are placed while another kernel ends would crowd where room comes free first.
+    if decodes and call.device.multiprocessors < blocks <= slots:
+        too_much_for_more = share_of_shared(call.device, tiling.resident + 1) + VECTOR_BYTES
+        shared_bytes = max(shared_bytes, too_much_for_more)
     launches += [
         *tensor_cores.block_mask(problem, arguments, tiling.queries, tiling.keys),
         Launch("forward", blocks, tiling.warps * WARP, shared_bytes, tiling.resident),
@@ -103,7 +106,11 @@ def forward(problem: Problem) -> Plan | NeedsCopy | Unsupported:
     if splits > 1:
         launches.append(Launch("combine", rows, problem.value_width))
         notes.append("the keys are split among several blocks, to fill the GPU")
-    constants = tiling.constants(problem) | {"kPacksGqa": packs_gqa, "kSplits": splits > 1}
+    constants = tiling.constants(problem) | {
+        "kPacksGqa": packs_gqa,
+        "kSplits": splits > 1,
+        "kReadsOnce": decodes,
+    }
     return problem.plan(
         _FORWARD,
         launches,
@@ -177,18 +184,19 @@ def _tile_bytes(problem: Problem, rows: int, columns: int) -> int:
 
 def _resident(tiling: Tiling, shared_bytes: int, device: Device) -> int:
     """How many blocks share a multiprocessor."""
-    fitting = (device.shared_bytes + _BLOCK_RESERVE) // (shared_bytes + _BLOCK_RESERVE)
-    return min(fitting, tiling.resident)
+    return min(blocks_in_shared(device, shared_bytes), tiling.resident)
 
 
 def _forward_tiling(problem: Problem, packs_gqa: bool) -> tuple[Tiling, int]:
     """As many results as the registers hold, except over few keys, where more blocks are better.
 
-    It takes two stages, unless that costs a resident block.
+    It takes several stages, unless that costs a resident block.
     """
     widest = max(problem.width, problem.value_width)
     if _is_split(problem):  # Its loads are not asynchronous, so only a second block hides them.
         tiling = Tiling(64, 32, 4, 1) if widest > 64 else Tiling(64 if packs_gqa else 128, 64, 4, 1)
+    elif packs_gqa and problem.cache and widest <= 64:
+        tiling = Tiling(64, 32, 4, 4)
     elif packs_gqa or problem.value_width > 128:
         tiling = Tiling(64, 64, 4, 2)
     elif widest > 64:

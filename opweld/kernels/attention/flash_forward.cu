@@ -86,45 +86,13 @@ class FlashForward {
         key_(keys_of(p, a, head, rows_.sequence)),
         value_(values_of(p, a, head, rows_.sequence)) {}
 
-  // With one stage, the values load while the scores are computed, and the next keys while the
-  // values are used. With two, both of the next tiles load throughout, and a barrier is saved.
   void attend(TileWalk<Params> walk) {
     QueryCopy::template load<C::kWidth>(queries(), QueryCopy::passes_within(rows_.count()),
                                         rows_.in(p_.query, a_.query));
-    Step step = walk.next();
-    if (walk.has(step)) {
-      find_pages(step.tile);
-      load_keys(step, 0);
-      if (C::kStages == 2) {
-        load_values(step, 0);
-      }
-    }
-    // Among few queries, most warps have none. They only help to load.
-    const bool idle = C::kPacksGqa && first_row_ >= rows_.count();
-    for (int stage = 0; walk.has(step); stage ^= C::kStages - 1) {
-      const Step next = walk.next();
-      finish_copies();
-      if (C::kStages == 1) {
-        load_values(step, 0);
-      } else if (walk.has(next)) {
-        load_keys(next, stage ^ 1);
-        load_values(next, stage ^ 1);
-      }
-      Scores scores = {};
-      if (!idle) {
-        multiply<T, kDepth>(scores, operand<Side::kLeft, Depth::kAlongRows>(queries(), first_row_),
-                            operand<Side::kRight, Depth::kAlongRows>(keys(stage), 0));
-      }
-      if (C::kStages == 1) {
-        finish_copies();
-        if (walk.has(next)) {
-          load_keys(next, 0);
-        }
-      }
-      if (!idle) {
-        add_values(scores, step, stage);
-      }
-      step = next;
+    if constexpr (C::kStages == 1) {
+      attend_in_turns(walk);
+    } else {
+      attend_in_stages(walk);
     }
     finish_copies();
   }
@@ -167,6 +135,62 @@ class FlashForward {
   }
 
  private:
+  // The values load while the scores are computed, and the next keys while the values are used.
+  void attend_in_turns(TileWalk<Params>& walk) {
+    Step step = walk.next();
+    if (walk.has(step)) {
+      find_pages(step.tile);
+      load_keys(step, 0);
+    }
+    while (walk.has(step)) {
+      const Step next = walk.next();
+      finish_copies();
+      load_values(step, 0);
+      Scores scores = score(0);
+      finish_copies();
+      if (walk.has(next)) {
+        load_keys(next, 0);
+      }
+      add_values(scores, step, 0);
+      step = next;
+    }
+  }
+
+  // The next tiles of both load throughout, kStages - 1 at a time, and a barrier is saved.
+  void attend_in_stages(TileWalk<Params>& walk) {
+    constexpr int kAhead = C::kStages - 1;
+    const auto start = [&](Step step, int stage) {
+      if (walk.has(step)) {
+        load_keys(step, stage);
+        load_values(step, stage);
+      }
+      commit_copies();
+    };
+    auto steps = generate<kAhead>([&](int) { return walk.next(); });
+    find_pages(steps[0].tile);
+    unroll<kAhead>([&](int i) { start(steps[i], i); });
+    for (int stage = 0; walk.has(steps[0]); stage = (stage + 1u) % C::kStages) {
+      const Step step = steps[0];
+      steps = generate<kAhead>([&](int i) { return i + 1 < kAhead ? steps[i + 1] : walk.next(); });
+      finish_copies_but<kAhead - 1>();
+      start(steps[kAhead - 1], Word(stage + kAhead) % C::kStages);
+      Scores scores = score(stage);
+      add_values(scores, step, stage);
+    }
+  }
+
+  // Among few queries, most warps have none. They only help to load.
+  bool is_idle() const { return C::kPacksGqa && first_row_ >= rows_.count(); }
+
+  Scores score(int stage) const {
+    Scores scores = {};
+    if (!is_idle()) {
+      multiply<T, kDepth>(scores, operand<Side::kLeft, Depth::kAlongRows>(queries(), first_row_),
+                          operand<Side::kRight, Depth::kAlongRows>(keys(stage), 0));
+    }
+    return scores;
+  }
+
   QueryTile queries() const { return {start_}; }
   KeyTile keys(int stage) const { return {queries().end() + stage * kStageBytes}; }
   ValueTile values(int stage) const { return {keys(stage).end()}; }
@@ -192,11 +216,12 @@ class FlashForward {
     const int key = step.tile * C::kKeys;
     const Word passes = masking_.template visible_passes<KeyCopy>(key, step.changed);
     if constexpr (C::kPaged) {
-      KeyCopy::template load<kWidth>(tile, passes, [&](int row, int column, int further) {
-        return &source.at(pages_[further / KeyCopy::kRowsPerPass], key + row + further, column);
-      });
+      KeyCopy::template load<kWidth, C::kReadsOnce>(
+          tile, passes, [&](int row, int column, int further) {
+            return &source.at(pages_[further / KeyCopy::kRowsPerPass], key + row + further, column);
+          });
     } else {
-      KeyCopy::template load<kWidth>(tile, passes, source.rows_from(key));
+      KeyCopy::template load<kWidth, C::kReadsOnce>(tile, passes, source.rows_from(key));
     }
   }
 
@@ -213,6 +238,9 @@ class FlashForward {
   }
 
   void add_values(Scores& scores, Step step, int stage) {
+    if (is_idle()) {
+      return;
+    }
     const int key = step.tile * C::kKeys;
     const bool edge = masking_.meets_edge(rows_.first_query, key,
                                           C::kPacksGqa ? a_.queries : C::kQueries, C::kKeys);

@@ -2,7 +2,9 @@
 //
 // Each thread moves one vector or one element, so that a single token still fills several blocks.
 #include "append_kv.cuh"
+#include "opweld/launch.cuh"
 #include "opweld/packed.cuh"
+#include "opweld/reduce.cuh"
 #include "opweld/scalars.cuh"
 #include "rotate_and_cache.cuh"
 #include "token_slots.cuh"
@@ -92,50 +94,78 @@ void token_slots(const TokenSlotsParams<V>& p, const Arguments& a) {
   }
 }
 
+// Asks the L2 cache for the first slots, which a decoding step's attention reads next.
+template <class V, class Arguments>
+void prefetch_slots(const RotateAndCacheParams<V>& p, const Arguments& a) {
+  if constexpr (kPresent<typename V::cache_kv>) {
+    const Word run = blockIdx.x * (blockDim.x / kWarpSize) + threadIdx.x / kWarpSize;
+    if (run < a.ahead.runs && threadIdx.x % kWarpSize == 0) {
+      prefetch_run(p.cache_kv.data + a.ahead.starts.row_offset(run), a.ahead.bytes);
+    }
+  }
+}
+
+// A step's time is one thread's chain of instructions. So it works out every address before the
+// previous kernel ends, and then makes all its loads at once.
 template <class V, class Arguments>
 void rotate_and_cache(const RotateAndCacheParams<V>& p, const Arguments& a) {
-  using T = typename V::qkv::Element;
+  using T = typename V::query::Element;
+  prefetch_slots(p, a);
   const auto place = place_among({p.sizes.D, p.sizes.N, p.sizes.L});
   const Index b = place[0], token = place[1], head = place[2], column = place[3];
+  const Index heads = p.sizes.H.value, key_heads = p.key_heads;
+  const Index tokens = p.sizes.L.value, width = p.sizes.D.value;
+  const int which = head >= heads + key_heads;
+  const Index own = head - heads - which * key_heads;
+
+  // A column is paired with the one that is `gap` away, within a run of 2 * `gap`.
+  const bool is_second = a.gap.quotient(column) % 2;
+  const Vec<Index, 2> columns = {column, column + (is_second ? -a.gap.value : a.gap.value)};
+  const auto terms =
+      map([&](Index d) { return at(p.qkv.data, a.qkv, b, token, 0, head, d); }, columns);
+  T* target = p.query.data + ((b * tokens + token) * heads + head) * width + column;
+  follow_previous_kernel();
   if (b >= p.sizes.B.value) {
     return;
   }
-  const Index heads = p.sizes.H.value, key_heads = p.key_heads, width = p.sizes.D.value;
-  const auto read = [&](Index d) {
-    return Accumulator<T>(load_scalar(at(p.qkv.data, a.qkv, b, token, head, d)));
-  };
-  auto value = read(column);
-  if constexpr (kPresent<typename V::rotary_embs>) {
-    if (p.rotary_emb_dims > 0 && head < heads + key_heads) {
-      // A column is paired with the one that is `gap` away, within a run of 2 * `gap`.
-      const bool is_second = a.gap.quotient(column) % 2;
-      const auto other = is_second ? read(column - a.gap.value) : -read(column + a.gap.value);
-      const auto table = [&](int which) {
-        return load_scalar(at(p.rotary_embs.data, a.rotary_embs, which, b, 0, token, column));
-      };
-      value = value * table(0) + other * table(1);
+
+  Index slot = token;
+  Index end = a.slots;
+  if constexpr (kPresent<typename V::positions>) {
+    slot += load<Reuse::kOnce>(at(p.positions.data, a.positions, b));
+    end = min(end, Index(load<Reuse::kOnce>(at(p.lengths.data, a.lengths, b))));
+  }
+  const auto read = [&](int i) {
+    Accumulator<T> sum = load_scalar(terms[i]);
+#pragma unroll
+    for (int term = 1; term < V::kTerms; ++term) {
+      sum += load_scalar(terms[i] + term * a.qkv[2].stride);
     }
+    if constexpr (kPresent<typename V::bias>) {
+      sum += load_scalar(at(p.bias.data, a.bias, head, columns[i]));
+    }
+    return sum;
+  };
+  auto value = read(0);
+  if constexpr (V::kTurns) {
+    const auto table = [&](int which) {
+      return load_scalar(at(p.rotary_embs.data, a.rotary_embs, which, b, 0, token, column));
+    };
+    const auto other = read(1);
+    const Accumulator<T> turned = value * table(0) + (is_second ? other : -other) * table(1);
+    value = which ? value : turned;
   }
-  const Index tokens = p.sizes.L.value;
-  if (head < heads) {
-    store_scalar(p.query.data + ((b * tokens + token) * heads + head) * width + column, value);
-    return;
-  }
-  const int which = head >= heads + key_heads;
-  const Index own = head - heads - which * key_heads;
   if constexpr (kPresent<typename V::kv>) {
     const Index row = ((which * p.sizes.B.value + b) * key_heads + own) * tokens + token;
-    store_scalar(p.kv.data + row * width + column, value);
+    store_scalar(head < heads ? target : p.kv.data + row * width + column, value);
   }
+  bool is_stored = head < heads && !kPresent<typename V::kv>;
   if constexpr (kPresent<typename V::cache_kv_out>) {
-    Index slot = token;
-    Index end = p.sizes.M.value;
-    if constexpr (kPresent<typename V::positions>) {
-      slot += *at(p.positions.data, a.positions, b);
-      end = min(end, Index(*at(p.lengths.data, a.lengths, b)));
-    }
-    if (slot >= token && slot < end) {
-      store_scalar(at(p.cache_kv_out.data, a.cache_kv, which, b, own, slot, column), value);
-    }
+    target =
+        head < heads ? target : at(p.cache_kv_out.data, a.cache_kv, which, b, own, slot, column);
+    is_stored |= head >= heads && slot >= token && slot < end;
+  }
+  if (is_stored) {
+    store_scalar(target, value);
   }
 }

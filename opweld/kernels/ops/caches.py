@@ -10,19 +10,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...runtime.arguments import Arguments, Divisor
+from ...runtime.arguments import Arguments, Axes, Divisor
 from ...runtime.cpu import as_given
 from ...runtime.plan import VECTOR_BYTES, Call, Launch, Operand, Plan
 from ...runtime.rules import cdiv
 from ..arrays import Floats
+from ..tiles import WARP
 
 SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS = 256
+_RUN_BYTES = 4096
+_PREFETCHED_BYTES = 8 << 20
+"""About what the memory delivers while the tokens are rotated and attention starts."""
 
 Integers = NDArray[np.int32]
 
 
-def _plan(call: Call, threads: int, arguments: Arguments, *declarations: str) -> Plan:
+def _plan(
+    call: Call, threads: int, arguments: Arguments, *declarations: str, waits_itself: bool = False
+) -> Plan:
     """The kernel follows the strides of every input, so that a cache is never copied."""
     strides: Arguments = {
         name: [
@@ -33,7 +39,9 @@ def _plan(call: Call, threads: int, arguments: Arguments, *declarations: str) ->
     }
     return Plan(
         SOURCE,
-        (Launch(call.op, cdiv(threads, _THREADS), _THREADS),) if threads else (),
+        (Launch(call.op, cdiv(threads, _THREADS), _THREADS, waits_itself=waits_itself),)
+        if threads
+        else (),
         declarations=declarations,
         arguments={**strides, **arguments},
         writes=dict.fromkeys(call.inplace, "strided"),
@@ -136,15 +144,35 @@ def _gap(width: int, rotary_emb_dims: int, use_neox_rotary_style: bool) -> int:
 
 
 def rotate_plan(call: Call) -> Plan:
-    shape, given = call.inputs["qkv"].shape, call.attributes
-    gap = _gap(shape[-1], given["rotary_emb_dims"], given["use_neox_rotary_style"])
-    return _plan(call, math.prod(shape), {"gap": Divisor(gap)})
+    (batch, tokens, terms, count, width), given = call.inputs["qkv"].shape, call.attributes
+    gap = _gap(width, given["rotary_emb_dims"], given["use_neox_rotary_style"])
+    cache, threads = call.inputs.get("cache_kv"), batch * tokens * count * width
+    arguments: Arguments = {"gap": Divisor(gap), "slots": cache.shape[3] if cache else 0}
+    if cache:
+        # Each warp asks for one run at most. A prefill attends to `kv`, and not to the cache.
+        runs = 0 if given["return_kv"] else min(threads // WARP, _PREFETCHED_BYTES // _RUN_BYTES)
+        arguments = {**arguments, "ahead": _first_slots(cache, runs)}
+    turns = given["rotary_emb_dims"] > 0
+    declaration = f"static constexpr int kTerms = {int(terms)}, kTurns = {int(turns)};"
+    return _plan(call, threads, arguments, declaration, waits_itself=True)
+
+
+def _first_slots(cache: Operand, most_runs: int) -> Arguments:
+    """The runs of memory that hold the first slots of every head."""
+    *heads, slots, width = cache.shape
+    itemsize, count = cache.dtype.itemsize, math.prod(heads)
+    pieces = 0
+    if count and cache.strides[3] == width and _is_in_vectors(cache, VECTOR_BYTES // itemsize):
+        pieces = min(most_runs // count, slots * width * itemsize // _RUN_BYTES)
+    axes = (*zip(heads, cache.strides, strict=False), (max(pieces, 1), _RUN_BYTES // itemsize))
+    return {"runs": count * pieces, "bytes": _RUN_BYTES, "starts": Axes(axes)}
 
 
 @as_given("cache_kv")
 def rotate_reference(
     qkv: Floats,
     key_heads: int,
+    bias: Floats | None,
     rotary_embs: Floats | None,
     cache_kv: Floats | None,
     positions: Integers | None,
@@ -152,6 +180,7 @@ def rotate_reference(
     rotary_emb_dims: int,
     use_neox_rotary_style: bool,
 ) -> Mapping[str, Any]:
+    qkv = qkv.sum(2) + (0 if bias is None else bias)
     batch, tokens, count, width = qkv.shape
     turned, value = qkv[:, :, : count - key_heads], qkv[:, :, count - key_heads :]
     if rotary_embs is not None and rotary_emb_dims and qkv.size:

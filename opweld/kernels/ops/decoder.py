@@ -1,14 +1,14 @@
 """The body of `fused_multi_transformer`.
 
 Each sublayer's bias and residual are added by the norm that follows it, so that a layer of a Llama
-takes four products and five other launches. A decoding step's products are our own, which apply the
-gate as well.
+takes four products and five other launches. A decoding step's products are our own. One applies the
+gate as well, and the others leave partial sums for the next launch to add.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,7 +16,8 @@ from ...generated import api as ops
 from ...primitives import all_reduce, linear, permute, reshape, split
 from ...runtime.symbolic import concrete
 from .paddle_rows import GATES
-from .skinny_product import MAX_TOKENS
+from .partials_norm import MAX_WIDTH
+from .skinny_product import MAX_TOKENS, SPLITS, VECTOR
 
 _SWAP_HEADS_AND_ROWS = (0, 2, 1, 3)
 
@@ -41,29 +42,30 @@ class _Stream:
     branch: Any
     bias: Any = None
     residual: Any = None
+    is_split: bool = False
+    """The branch is itself a sum not yet taken, from `decoder_partials`."""
 
     def normalize(self, norm: _Affine | None, keeps_sum: bool, is_real: Any = None) -> Any:
         """Take the sum and normalise it. The stream goes on from the sum, or from the result."""
-        is_plain = self.bias is None and is_real is None and norm and norm.bias is None
-        if norm and is_plain and self.norm_type == "rmsnorm" and keeps_sum:
-            found = ops.fused_rms_norm(
-                self.branch, norm.weight, self.residual, epsilon=self.epsilon
+        scale, shift = norm or (None, None)
+        options: Any = {"norm_type": self.norm_type if norm else "none", "epsilon": self.epsilon}
+        is_plain = self.bias is None and is_real is None and shift is None
+        if self.is_split:
+            batch, tokens, width = shape = self.residual.shape
+            residual = reshape(self.residual, (batch * tokens, width))
+            is_real = None if is_real is None else reshape(is_real, (batch * tokens,))
+            both = ops.decoder_norm_partials(
+                residual, self.branch, self.bias, scale, shift, is_real, **options
             )
+            y, total = (reshape(part, shape) for part in both)
+        elif is_plain and options["norm_type"] == "rmsnorm" and keeps_sum:
+            found = ops.fused_rms_norm(self.branch, scale, self.residual, epsilon=self.epsilon)
             y, total = (found, self.branch) if self.residual is None else found
         else:
-            found = ops.decoder_norm(
-                self.branch,
-                self.residual,
-                self.bias,
-                norm and norm.weight,
-                norm and norm.bias,
-                is_real,
-                norm_type=self.norm_type if norm else "none",
-                epsilon=self.epsilon,
-                return_sum=keeps_sum,
-            )
+            terms = self.branch, self.residual, self.bias
+            found = ops.decoder_norm(*terms, scale, shift, is_real, **options, return_sum=keeps_sum)
             y, total = found if keeps_sum else (found, found)
-        self.branch, self.bias, self.residual = None, None, total
+        self.branch, self.bias, self.residual = None, None, total if keeps_sum else y
         return y
 
 
@@ -100,11 +102,11 @@ def multi_transformer(
         slots = _Slots(*ops.token_slots(x, most, time_step, seq_lens))
     is_real = None if seq_lens is None else slots.is_real
     decodes = time_step is not None
-    count = x.shape[0] * x.shape[1]
-    # A framework's symbolic size must stay free, so that one graph serves any batch.
-    is_few = type(concrete(count)) is int and count <= MAX_TOKENS
-    multiply = _skinny_product if decodes and is_few and x.dtype.itemsize == 2 else _product
-    attention = _Attention(multiply, slots, decodes, seq_lens is not None, **attending)
+    head_sizes = [w.shape[-2 if attending["trans_qkvw"] else -1] for w in qkv_weights]
+    inner_sizes = [weight.shape[0] for weight in ffn2_weights]
+    is_skinny = decodes and _suits_skinny_products(x, *head_sizes, *inner_sizes)
+    multiply = _skinny_product if is_skinny else _product
+    attention = _Attention(is_skinny, slots, decodes, seq_lens is not None, **attending)
 
     def each(weights: Sequence[Any], biases: Sequence[Any] | None) -> list[_Affine]:
         return [*map(_Affine, weights, biases or [None] * len(weights))]
@@ -119,7 +121,11 @@ def multi_transformer(
     stream, caches = _Stream(norm_type, epsilon, x), [*(cache_kvs or [None] * len(qkvs))]
 
     def leave(h: Any, product: _Affine, step: int) -> Any:
-        stream.branch, stream.bias = all_reduce(multiply(h, product.weight), group), product.bias
+        stream.bias, stream.is_split = product.bias, is_skinny and group is None
+        if stream.is_split:
+            stream.branch = _partials(h, product.weight)
+        else:
+            stream.branch = all_reduce(multiply(h, product.weight), group)
         is_last = step == len(norms) - 1
         return stream.normalize(
             norms[step], pre_layer_norm and not is_last, is_real if is_last else None
@@ -137,6 +143,15 @@ def multi_transformer(
     return h, None if cache_kvs is None else caches
 
 
+def _suits_skinny_products(x: Any, *sizes: Any) -> bool:
+    batch, tokens, width = x.shape
+    # A framework's symbolic size must stay free, so that one graph serves any batch.
+    is_few = type(concrete(batch * tokens)) is int and batch * tokens <= MAX_TOKENS
+    if not is_few or x.dtype.itemsize != 2:
+        return False
+    return width <= MAX_WIDTH and all(size % VECTOR == 0 for size in (width, *sizes))
+
+
 def _product(
     x: Any, weight: Any, bias: Any = None, activation: Any = "none", transposed: bool = False
 ) -> Any:
@@ -146,9 +161,7 @@ def _product(
     return linear(x, weight, bias, activation)
 
 
-def _skinny_product(
-    x: Any, weight: Any, bias: Any = None, activation: Any = "none", transposed: bool = False
-) -> Any:
+def _skinny_product(x: Any, weight: Any, bias: Any = None, activation: Any = "none") -> Any:
     batch, tokens, depth = x.shape
     out = ops.decoder_linear(
         reshape(x, (batch * tokens, depth)),
@@ -156,14 +169,18 @@ def _skinny_product(
         bias,
         activation=GATES.get(activation, activation),
         gated=activation in GATES,
-        transposed=transposed,
     )
     return reshape(out, (batch, tokens, out.shape[1]))
 
 
+def _partials(x: Any, weight: Any, transposed: bool = False) -> Any:
+    batch, tokens, depth = x.shape
+    return ops.decoder_partials(reshape(x, (batch * tokens, depth)), weight, transposed=transposed)
+
+
 @dataclass
 class _Attention:
-    multiply: Callable[..., Any]
+    is_skinny: bool
     slots: _Slots
     decodes: bool
     is_ragged: bool
@@ -183,11 +200,16 @@ class _Attention:
         weight = reshape(
             qkv.weight, (count * size, width) if self.trans_qkvw else (width, count * size)
         )
-        bias = None if qkv.bias is None else reshape(qkv.bias, (count * size,))
-        projected = self.multiply(x, weight, bias, transposed=self.trans_qkvw)
+        if self.is_skinny:
+            projected, terms = _partials(x, weight, self.trans_qkvw), SPLITS
+            bias = None if qkv.bias is None else reshape(qkv.bias, (count, size))
+        else:
+            flat = None if qkv.bias is None else reshape(qkv.bias, (count * size,))
+            projected, terms, bias = _product(x, weight, flat, transposed=self.trans_qkvw), 1, None
         query, kv, cache = ops.rotate_and_cache(
-            reshape(projected, (batch, tokens, count, size)),
+            reshape(projected, (batch, tokens, terms, count, size)),
             self.gqa_group_size if self.gqa_group_size > 0 else heads[1],
+            bias,
             self.rotary_embs if self.rotary_emb_dims else None,
             cache,
             *self.slots[:2],

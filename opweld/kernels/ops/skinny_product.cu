@@ -1,160 +1,240 @@
 // A product of a few tokens with a large matrix, which is bound by reading that matrix once.
 //
-// A block makes 16 columns of the output, or their gates too, for up to 8 tokens. Its warps share
-// out the depth, and add up their sums at the end in a fixed order. The weights go from memory
-// straight into the tensor cores' left operand: the order of a sum's terms is free, so each lane
-// takes 8 neighbouring depths of both factors.
+// A block makes kColumns columns of the output, or their gates too, for kTokens tokens. Both
+// factors stream through kStages stages of shared memory, kDepth at a time. The warps stand kAcross
+// by kLayers: each layer takes a part of every stage's depth, and their sums are added at the end
+// in a fixed order. With kSplits, that many blocks share out the depth and leave float32 sums.
 #include "decoder_linear.cuh"
+#include "decoder_partials.cuh"
+#include "opweld/launch.cuh"
 #include "opweld/math.cuh"
 #include "opweld/mma.cuh"
 
 using namespace opweld;
 
-constexpr int kColumns = 16;
-constexpr int kStep = 32;
-constexpr int kTokens = 8;
+// Four neighbouring columns.
+using Quad = Vec<float, 4>;
+struct alignas(kVectorBytes) AlignedQuad : Quad {};
 
-using Depths = Vec<Word, 4>;
+// Copies a tile from a matrix that may end inside it. What lies beyond becomes zeros.
+template <int kAllThreads, class Tile, bool kOnce>
+struct EdgeCopy {
+  static constexpr int kThreads = kAllThreads < 8 * Tile::kRows ? kAllThreads : 8 * Tile::kRows;
+  using Copy = TileCopy<kThreads, Tile::kRows>;
 
-// The weights are first to leave the L2 cache. That keeps the other kernels' code and data there.
-inline DoubleWord streaming_policy() {
-  DoubleWord policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
+  template <class T>
+  static void load(Tile tile, const T* corner, Index stride, int rows, int columns) {
+    if (kThreads == kAllThreads || threadIdx.x < kThreads) {
+      const T* const own = corner + Copy::row(0) * stride + Copy::column();
+      Copy::template each_chunk<Tile::kColumns, kOnce>(tile, [&](int pass, int further, Word to) {
+        copy_async<kOnce>(to, own + pass * Copy::kRowsPerPass * stride + further,
+                          Copy::row(pass) < rows && Copy::column() + further < columns);
+      });
+    }
+  }
+};
 
-// The 8 elements from `depth` on, with zeros past the end.
-template <class T>
-Depths gather_depths(const T* row, Index stride, int depth, int end) {
-  const auto bits = [&](int i) {
-    return Word(depth + i < end ? row[(depth + i) * stride].bits : 0);
-  };
-  return generate<4>([&](int w) { return bits(2 * w) | bits(2 * w + 1) << 16; });
-}
+template <class V, class Arguments>
+class SkinnyProduct {
+  using T = typename V::x::Element;
+  using TokenTile = SharedTile<V::kTokens, V::kDepth>;
+  using WeightTile = Choose<V::kTransposed, SharedTile<V::kColumns, V::kDepth>,
+                            SharedTile<V::kDepth, V::kColumns>>;
 
-// The same by `load(depth)`, which reads all 8. A load under a condition would become a branch,
-// which the next load could not pass.
-template <class Load>
-auto load_depths(int depth, int end, Load load) {
-  return map([&](Word word) { return depth < end ? word : 0; }, load(min(depth, end - 8)));
-}
+  static constexpr int kWarps = V::kAcross * V::kLayers;
+  static constexpr int kThreads = kWarps * kWarpSize;
+  static constexpr int kOwnColumns = V::kColumns / V::kAcross;
+  static constexpr int kOwnDepth = V::kDepth / V::kLayers;
+  static constexpr int kStageBytes = TokenTile::kBytes + V::kHalves * WeightTile::kBytes;
 
-// Those of two neighbouring columns, of which the second may not exist. Each load fetches the bytes
-// around it too, which other warps or blocks want.
-template <class V, class T, class Arguments>
-Vec<Depths, 2> load_weights(const T* first, bool has_second, const Arguments& a, int depth) {
-  if constexpr (V::kInPairs) {
-    const auto pairs = load_depths(depth, a.depth, [&](int from) {
-      return generate<8>([&](int i) {
-        Word pair;
-        asm volatile("ld.global.L1::no_allocate.L2::128B.u32 %0, [%1];"
-                     : "=r"(pair)
-                     : "l"(first + (from + i) * a.weight.down));
-        return pair;
+  using Sums = Vec<Band<V::kHalves * kOwnColumns>, V::kTokens / kBandRows>;
+  // The padding moves each token's sums to other banks.
+  using LayerSums = float[V::kTokens][V::kHalves * V::kColumns + 8];
+  static_assert(V::kLayers * sizeof(LayerSums) <= V::kStages * kStageBytes);
+
+ public:
+  SkinnyProduct(const T* x, const T* weight, const Arguments& a) : x_(x), weight_(weight), a_(a) {}
+
+  // Calls `store(token, column, sums)` with a Quad of each half.
+  template <class Store>
+  void run(Store store) const {
+    prefetch();
+    wait_for_previous_kernel();
+    const Sums sums = multiply_all();
+    __syncthreads();
+    add_layers(sums, store);
+  }
+
+  // Leaves each token's sums split by split.
+  void store_partials(float* partials) const {
+    run([&](Index token, Index column, const auto& sums) {
+      unroll<V::kHalves>([&](int half) {
+        const Index row = (token * V::kSplits + split_) * V::kHalves + half;
+        *reinterpret_cast<AlignedQuad*>(partials + row * a_.width.value + column) = {sums[half]};
       });
     });
-    return generate<2>([&](int half) {
-      return generate<4>([&](int w) {
-        return __byte_perm(pairs[2 * w], pairs[2 * w + 1], half ? 0x7632 : 0x5410);
-      });
-    });
-  } else {
-    return generate<2>([&](int half) {
-      const T* const column = first + (half && has_second ? a.weight.across : 0);
-      if constexpr (V::kInVectors) {
-        return load_depths(depth, a.depth, [&](int from) {
-          Depths d;
-          asm volatile(
-              "ld.global.L1::no_allocate.L2::cache_hint.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-              : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3])
-              : "l"(column + from), "l"(streaming_policy()));
-          return d;
+  }
+
+ private:
+  TokenTile tokens(int stage) const { return {start_ + stage * kStageBytes}; }
+  WeightTile weights(int stage, int half) const {
+    return {tokens(stage).end() + half * WeightTile::kBytes};
+  }
+
+  const T* weight_at(int half, int depth) const {
+    const Index column = half * a_.width.value + first_column_;
+    const Index row = first_depth_ + depth;
+    return weight_ +
+           (V::kTransposed ? column * a_.weight_stride + row : row * a_.weight_stride + column);
+  }
+
+  // Asks the L2 cache for the first depths, while the kernel before this one is still running.
+  void prefetch() const {
+    if (const int depths = min(int(a_.prefetched_depth), depth_); depths > 0 && lane_index() == 0) {
+      for (int line = warp_; line < (V::kTransposed ? columns_ : depths); line += kWarps) {
+        unroll<V::kHalves>([&](int half) {
+          prefetch_run(weight_at(half, 0) + line * a_.weight_stride,
+                       (V::kTransposed ? depths : columns_) * sizeof(T));
         });
-      } else {
-        return gather_depths(column, a.weight.down, depth, a.depth);
+      }
+    }
+  }
+
+  void load(int step, int stage) const {
+    if (const int depths = depth_ - step * V::kDepth; depths > 0) {
+      unroll<V::kHalves>([&](int half) {
+        EdgeCopy<kThreads, WeightTile, true>::load(
+            weights(stage, half), weight_at(half, step * V::kDepth), a_.weight_stride,
+            V::kTransposed ? columns_ : depths, V::kTransposed ? depths : columns_);
+      });
+      const T* const corner = x_ + first_token_ * a_.x_stride + first_depth_ + step * V::kDepth;
+      EdgeCopy<kThreads, TokenTile, false>::load(tokens(stage), corner, a_.x_stride, tokens_,
+                                                 depths);
+    }
+    commit_copies();
+  }
+
+  Sums multiply_all() const {
+    constexpr int kBlocks = kOwnColumns / 16;
+    constexpr int kLastSteps = 4;
+    constexpr Depth kWeightDepth = V::kTransposed ? Depth::kAlongRows : Depth::kDownColumns;
+    const int steps = ceil_div(depth_, V::kDepth);
+    Sums sums = {};
+    unroll<V::kStages - 1>([&](int step) { load(step, step); });
+#pragma unroll 1
+    for (int step = 0, stage = 0; step < steps; ++step) {
+      // Any earlier, and what the next kernel prefetches would be pushed out by these weights.
+      if (step + kLastSteps >= steps) {
+        let_next_kernel_start();
+      }
+      finish_copies_but<V::kStages - 2>();
+      load(step + V::kStages - 1, stage ? stage - 1 : V::kStages - 1);
+      const auto right =
+          operand<Side::kRight, kWeightDepth>(weights(stage, 0), own_column_, layer_ * kOwnDepth);
+      multiply<T, kOwnDepth>(
+          sums, operand<Side::kLeft, Depth::kAlongRows>(tokens(stage), 0, layer_ * kOwnDepth),
+          [&](int block, int depth) {
+            return right(block % kBlocks, depth, block / kBlocks * WeightTile::kBytes);
+          });
+      stage = stage + 1 < V::kStages ? stage + 1 : 0;
+    }
+    return sums;
+  }
+
+  template <class Store>
+  void add_layers(const Sums& sums, Store store) const {
+    constexpr int kQuads = V::kColumns / 4;
+    auto* const layers = dynamic_shared<LayerSums>();
+    unroll<V::kTokens / kBandRows>([&](int band) {
+      unroll<V::kHalves * kOwnColumns / 4>([&](int pair) {
+        const int i = 2 * pair, token = band * kBandRows + lane_row(half_of(i));
+        const int column = column_of(i) / kOwnColumns * V::kColumns + column_of(i) % kOwnColumns;
+        if (token < tokens_) {
+          *reinterpret_cast<float2*>(
+              &layers[layer_][token][own_column_ + column + lane_column()]) = {sums[band][i],
+                                                                               sums[band][i + 1]};
+        }
+      });
+    });
+    __syncthreads();
+    const int column = threadIdx.x % kQuads * 4;
+    unroll<ceil_div(V::kTokens * kQuads, kThreads)>([&](int pass) {
+      const int token = (pass * kThreads + threadIdx.x) / kQuads;
+      if (token < tokens_ && column < columns_) {
+        store(first_token_ + token, first_column_ + column, generate<V::kHalves>([&](int half) {
+                Quad total = {};
+                unroll<V::kLayers>([&](int layer) {
+                  const AlignedQuad term = *reinterpret_cast<const AlignedQuad*>(
+                      &layers[layer][token][half * V::kColumns + column]);
+                  total = total + Quad(term);
+                });
+                return total;
+              }));
       }
     });
   }
-}
 
-template <class V, class T, class Arguments>
-Depths load_token(const T* token, const Arguments& a, int depth) {
-  if constexpr (V::kTokensInVectors) {
-    return load_depths(depth, a.depth, [&](int from) {
-      const auto packed = load_aligned<8, Reuse::kAtEnds>(token + from);
-      return generate<4>([&](int w) { return packed.words[w]; });
-    });
-  } else {
-    return gather_depths(token, a.x.across, depth, a.depth);
-  }
-}
+  const T* const x_;
+  const T* const weight_;
+  const Arguments& a_;
+  const int split_ = blockIdx.x % V::kSplits;
+  const Word tile_ = blockIdx.x / V::kSplits;
+  const Index first_token_ = Index(a_.token_tiles.remainder(tile_)) * V::kTokens;
+  const Index first_column_ = Index(a_.token_tiles.quotient(tile_)) * V::kColumns;
+  const int first_depth_ = split_ * a_.split_depth;
+  const int tokens_ = min(int(a_.tokens - first_token_), V::kTokens);
+  const int columns_ = min(int(a_.width.value - first_column_), V::kColumns);
+  const int depth_ = min(a_.split_depth, a_.depth - first_depth_);
+  const int warp_ = warp_index();
+  const int layer_ = warp_ / V::kAcross;
+  const int own_column_ = warp_ % V::kAcross * kOwnColumns;
+  const Word start_ = shared_address(dynamic_shared());
+};
 
-// Asks the L2 cache for the first depths, while the kernel before this one is still running.
 template <class V, class Arguments>
-void prefetch_weights(const DecoderLinearParams<V>& p, const Arguments& a) {
-#if __CUDA_ARCH__ >= 900
-  for (Index run = Index(threadIdx.x) * gridDim.x + blockIdx.x; run < a.ahead.runs;
-       run += blockDim.x * gridDim.x) {
-    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;"
-                 :
-                 : "l"(__cvta_generic_to_global(p.weight.data + run * a.ahead.stride)),
-                   "r"(int(a.ahead.bytes)), "l"(streaming_policy()));
+void decoder_partials(const DecoderPartialsParams<V>& p, const Arguments& a) {
+  SkinnyProduct<V, Arguments>(p.x.data, p.weight.data, a).store_partials(p.partials.data);
+}
+
+template <class V, class Arguments>
+void activate(const DecoderLinearParams<V>& p, const Arguments& a, Index token, Index column,
+              Vec<Quad, V::kHalves> sums) {
+  using T = typename V::x::Element;
+  if constexpr (kPresent<typename V::bias>) {
+    unroll<V::kHalves * 4>([&](int i) {
+      const Index at = i / 4 * a.width.value + column + i % 4;
+      sums[i / 4][i % 4] += load_scalar(p.bias.data + at * a.bias_stride);
+    });
   }
-#endif
+  const Quad values = map(
+      [](float z) { return Activation<T, DecoderLinearParams<V>::activation>::value(z); }, sums[0]);
+  store_aligned(p.out.data + token * a.width.value + column,
+                pack<T>(V::kHalves == 2 ? values * sums[V::kHalves - 1] : values));
 }
 
 template <class V, class Arguments>
 void decoder_linear(const DecoderLinearParams<V>& p, const Arguments& a) {
-  using T = typename V::x::Element;
-  constexpr int kHalves = V::kGated ? 2 : 1;
-  constexpr int kSpan = V::kSteps * kStep;
-  const Index first_column = Index(a.token_groups.quotient(blockIdx.x)) * kColumns;
-  const Index first_token = Index(a.token_groups.remainder(blockIdx.x)) * kTokens;
-  const Index width = a.width;
-  const int warp = warp_index();
-
-  // What lies past the last column or token repeats one that exists, and is not stored.
-  const Index own = first_column + 2 * lane_row();
-  const Index column = own < width ? own : 0;
-  const T* const own_token = p.x.data + min(first_token + lane_row(), a.tokens - 1) * a.x.down;
-  Vec<Vec<float, 4>, kHalves> sums = {};
-#pragma unroll 1
-  for (int first = warp * kSpan; first < a.depth; first += V::kWarps * kSpan) {
-    const auto depth = [&](int step) { return first + step * kStep + 4 * lane_column(); };
-    const auto weights = generate<V::kSteps * kHalves>([&](int i) {
-      const T* const start = p.weight.data + (i % kHalves * width + column) * a.weight.across;
-      return load_weights<V>(start, column + 1 < width, a, depth(i / kHalves));
-    });
-    const auto inputs =
-        generate<V::kSteps>([&](int step) { return load_token<V>(own_token, a, depth(step)); });
-    unroll<V::kSteps * kHalves * 2>([&](int i) {
-      const auto& left = weights[i / 2];
-      const Depths& right = inputs[i / 2 / kHalves];
-      const int w = i % 2 * 2;
-      mma<T>(&sums[i / 2 % kHalves][0], {left[0][w], left[1][w], left[0][w + 1], left[1][w + 1]},
-             right[w], right[w + 1]);
-    });
+  const SkinnyProduct<V, Arguments> product(p.x.data, p.weight.data, a);
+  if constexpr (V::kSplits > 1) {
+    product.store_partials(static_cast<float*>(p.frame.scratch));
+  } else {
+    product.run(
+        [&](Index token, Index column, const auto& sums) { activate(p, a, token, column, sums); });
   }
+}
 
-  auto* const partial = dynamic_shared<float[kHalves][kTokens][kColumns]>();
-  unroll<kHalves * 2>([&](int i) {
-    *reinterpret_cast<float2*>(&partial[warp][i / 2][lane_column() + i % 2][2 * lane_row()]) = {
-        sums[i / 2][i % 2], sums[i / 2][2 + i % 2]};
-  });
-  __syncthreads();
-  const int row = threadIdx.x / kColumns;
-  const Index at = first_column + threadIdx.x % kColumns;
-  if (row < kTokens && first_token + row < a.tokens && at < width) {
-    const auto totals = generate<kHalves>([&](int half) {
-      float sum = 0;
-      unroll<V::kWarps>([&](int from) { sum += partial[from][half][row][threadIdx.x % kColumns]; });
-      if constexpr (kPresent<typename V::bias>) {
-        sum += load_scalar(p.bias.data + (half * width + at) * a.bias_stride);
-      }
-      return sum;
+// One thread for each four columns of the output.
+template <class V, class Arguments>
+void add_splits(const DecoderLinearParams<V>& p, const Arguments& a) {
+  const Index element = (Index(blockIdx.x) * blockDim.x + threadIdx.x) * 4;
+  const Index token = a.width.quotient(element), column = a.width.remainder(element);
+  if (token < a.tokens) {
+    const auto* const partials = static_cast<const float*>(p.frame.scratch) + column;
+    Vec<Quad, V::kHalves> sums = {};
+    unroll<V::kSplits * V::kHalves>([&](int i) {
+      const float* const term = partials + (token * V::kSplits * V::kHalves + i) * a.width.value;
+      sums[i % V::kHalves] = sums[i % V::kHalves] + unpack(load_aligned<4, Reuse::kOnce>(term));
     });
-    const float value = Activation<T, DecoderLinearParams<V>::activation>::value(totals[0]);
-    store_scalar(p.out.data + (first_token + row) * width + at,
-                 V::kGated ? value * totals[kHalves - 1] : value);
+    activate(p, a, token, column, sums);
   }
 }

@@ -1,87 +1,131 @@
-"""The plan and the reference of `decoder_linear`."""
+"""The plan and the references of `decoder_linear` and `decoder_partials`."""
 
 from __future__ import annotations
 
 from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 
 from ...runtime.arguments import Divisor
-from ...runtime.plan import VECTOR_BYTES, Call, Launch, Operand, Plan, Unsupported
+from ...runtime.plan import VECTOR_BYTES, Call, Launch, NeedsCopy, Operand, Plan, Unsupported
 from ...runtime.rules import cdiv
 from ..activations import ACTIVATIONS
 from ..arrays import Floats
-from ..tiles import WARP
+from ..attention.tensor_cores import PANEL_COLUMNS, tile_bytes
+from ..tiles import WARP, share_of_shared
 
-MAX_TOKENS = 8
-"""A block takes this many. With more, reading them would cost as much as reading the weights."""
+MAX_TOKENS = 32
+"""A block takes this many. Each further tile of tokens reads the weights again."""
+SPLITS = 4
+VECTOR = VECTOR_BYTES // 2
 
 _SOURCE = Path(__file__).with_suffix(".cu")
-_COLUMNS = 16
-_VECTOR = VECTOR_BYTES // 2
-_MAX_DEPTH = 2**30
+_MAX_SIZE = 2**30
+_STAGE_DEPTH = 128
+_MAX_STAGES = 8
+_ADDING_THREADS = 256
 _PREFETCHED_BYTES = 4 << 20
 """About what the memory delivers during a small kernel and the start of the next."""
 
 
-def plan(call: Call) -> Plan | Unsupported:
+class _Tiling(NamedTuple):
+    tokens: int
+    columns: int
+    splits: int
+    layers: int
+    stages: int
+    blocks: int
+    shared_bytes: int
+
+
+def plan(call: Call) -> Plan | NeedsCopy | Unsupported:
     x, weight, bias = call.inputs["x"], call.inputs["weight"], call.inputs.get("bias")
-    (tokens, depth), width = x.shape, call.outputs["out"].shape[1]
+    halves = 2 if call.attributes.get("gated") else 1
+    (tokens, depth), width = x.shape, call.symbols["N"] // halves
     if not tokens * width:
         return Plan(_SOURCE, ())
-    if depth > _MAX_DEPTH:
-        return Unsupported("it takes a depth of up to 2^30")
-    halves = 2 if call.attributes["gated"] else 1
+    if max(tokens, depth, width) > _MAX_SIZE:
+        return Unsupported("it takes sizes of up to 2^30")
     down, across = weight.strides[::-1] if call.attributes["transposed"] else weight.strides
-    in_vectors = _runs_in(_VECTOR, weight, down, across, depth)
-    in_pairs = not in_vectors and depth % _VECTOR == 0 and _runs_in(2, weight, across, down, width)
-
-    ahead = min(_PREFETCHED_BYTES // (2 * halves * width) // _VECTOR * _VECTOR, depth)
-    if in_vectors and ahead:
-        prefetched = {"runs": halves * width, "stride": across, "bytes": 2 * ahead}
-    elif _runs_in(_VECTOR, weight, across, down, width):
-        prefetched = {"runs": ahead, "stride": down, "bytes": 2 * halves * width}
-    else:
-        prefetched = {"runs": 0, "stride": 0, "bytes": 0}
-
-    groups = cdiv(tokens, MAX_TOKENS)
-    blocks = cdiv(width, _COLUMNS) * groups
-    warps, steps, resident = _tiling(blocks, halves, call.device.multiprocessors)
-    constants = {
-        "kGated": halves == 2,
-        "kInVectors": in_vectors,
-        "kInPairs": in_pairs,
-        "kTokensInVectors": _runs_in(_VECTOR, x, x.strides[1], x.strides[0] * (tokens > 1), depth),
-        "kWarps": warps,
-        "kSteps": steps,
+    transposed = _is_in_vectors(weight, down, across)
+    is_readable = {
+        "x": _is_in_vectors(x, x.strides[1], x.strides[0] * (tokens > 1)),
+        "weight": transposed or _is_in_vectors(weight, across, down),
     }
-    shared_bytes = warps * halves * MAX_TOKENS * _COLUMNS * 4
-    launch = Launch(call.op, blocks, warps * WARP, shared_bytes, resident)
+    if copies := {name: call.inputs[name].shape for name, ok in is_readable.items() if not ok}:
+        return NeedsCopy(copies)
+
+    tiling = _tiling(call, tokens, width, halves, transposed)
+    warps_across = tiling.columns // 16
+    threads = warps_across * tiling.layers * WARP
+    launches = [Launch(call.op, tiling.blocks, threads, tiling.shared_bytes, waits_itself=True)]
+    sums = tiling.splits * halves * width
+    adds = tiling.splits > 1 and "out" in call.outputs
+    if adds:
+        blocks = cdiv(tokens * width, 4 * _ADDING_THREADS)
+        launches.append(Launch("add_splits", blocks, _ADDING_THREADS))
+    constants = {
+        "kHalves": halves,
+        "kTransposed": transposed,
+        "kTokens": tiling.tokens,
+        "kColumns": tiling.columns,
+        "kDepth": _STAGE_DEPTH,
+        "kStages": tiling.stages,
+        "kSplits": tiling.splits,
+        "kAcross": warps_across,
+        "kLayers": tiling.layers,
+    }
     return Plan(
         _SOURCE,
-        (launch._replace(prologue="prefetch_weights"),),
+        tuple(launches),
         declarations=tuple(f"static constexpr int {k} = {int(v)};" for k, v in constants.items()),
+        scratch_bytes=4 * tokens * sums if adds else 0,
         arguments={
             "tokens": tokens,
             "depth": depth,
-            "width": width,
-            "token_groups": Divisor(groups),
-            "x": {"down": x.strides[0], "across": x.strides[1]},
-            "weight": {"down": down, "across": across},
+            "split_depth": _split_depth(depth, tiling.splits),
+            "prefetched_depth": _PREFETCHED_BYTES // (2 * sums) // PANEL_COLUMNS * PANEL_COLUMNS,
+            "width": Divisor(width),
+            "token_tiles": Divisor(cdiv(tokens, tiling.tokens)),
+            "x_stride": x.strides[0],
+            "weight_stride": across if transposed else down,
             "bias_stride": bias.strides[0] if bias else 0,
-            "ahead": prefetched,
         },
-        notes=() if in_vectors or in_pairs else ("`weight` is read an element at a time",),
     )
 
 
-def _tiling(blocks: int, halves: int, multiprocessors: int) -> tuple[int, int, int]:
-    """The warps in a block, the steps that each loads at once, and the blocks that must fit."""
-    return (16, 4 // halves, 1) if blocks <= multiprocessors else (8, 2 // halves, 4)
+def _tiling(call: Call, tokens: int, width: int, halves: int, transposed: bool) -> _Tiling:
+    """Two or three blocks on each multiprocessor, whose stages fill its shared memory.
+
+    That keeps the most bytes in flight, and leaves the blocks no way to be placed unevenly.
+    """
+    device, rows = call.device, 16 if tokens <= 16 else MAX_TOKENS
+    multiprocessors = device.multiprocessors
+
+    def tiles(columns: int) -> int:
+        return cdiv(tokens, rows) * cdiv(width, columns)
+
+    # Where columns lie side by side, fewer than 64 would be only a part of a cache line.
+    narrowest = 32 if transposed else 64
+    is_split = "partials" in call.outputs or 2 * tiles(narrowest) <= multiprocessors
+    splits = SPLITS if is_split else 1
+    columns = narrowest if halves == 2 or 2 * splits * tiles(64) < 3 * multiprocessors else 64
+    blocks = splits * tiles(columns)
+    resident = 3 if 2 * multiprocessors < blocks <= 3 * multiprocessors else 2
+    weights = (columns, _STAGE_DEPTH) if transposed else (_STAGE_DEPTH, columns)
+    stage = tile_bytes(rows, _STAGE_DEPTH) + halves * tile_bytes(*weights)
+    room = min(max(share_of_shared(device, resident), 3 * stage), device.shared_bytes)
+    stages = min(room // stage, _MAX_STAGES)
+    return _Tiling(rows, columns, splits, 64 // columns, stages, blocks, stages * stage)
 
 
-def _runs_in(elements: int, operand: Operand, along: int, between: int, length: int) -> bool:
-    """Whether runs of `length` elements can be read this many at a time."""
-    aligned = operand.misalignment % (2 * elements) == 0 and between % elements == 0
-    return along == 1 and aligned and length % elements == 0
+def _is_in_vectors(operand: Operand, along: int, between: int) -> bool:
+    return 0 in operand.shape or (along == 1 and between % VECTOR == 0 and not operand.misalignment)
+
+
+def _split_depth(depth: int, splits: int) -> int:
+    return cdiv(depth, splits * VECTOR) * VECTOR
 
 
 def reference(
@@ -90,3 +134,9 @@ def reference(
     z = x @ (weight.T if transposed else weight) + (0 if bias is None else bias)
     width, activate = z.shape[1] // 2, ACTIVATIONS[activation].value
     return activate(z[:, :width]) * z[:, width:] if gated else activate(z)
+
+
+def partials_reference(x: Floats, weight: Floats, transposed: bool) -> Floats:
+    ends = _split_depth(x.shape[1], SPLITS) * np.arange(1, SPLITS)
+    parts = np.split(x, ends, 1), np.split(weight.T if transposed else weight, ends)
+    return np.stack([*map(np.matmul, *parts)], 1)

@@ -62,8 +62,7 @@ def unit_of(planned: Planned) -> Unit:
             f"__launch_bounds__({launch.threads}, {launch.blocks_per_multiprocessor})",
             f"{entry_point(launch.function)}({signature}) {{",
             *(_own_parameters(planned, i) if plan.table else ()),
-            *([f"  {launch.prologue}({', '.join(call_with)});"] if launch.prologue else []),
-            "  opweld::follow_previous_kernel();",
+            *(() if launch.waits_itself else ["  opweld::follow_previous_kernel();"]),
             f"  {launch.function}({', '.join(call_with)});",
             "}",
         ]

@@ -67,16 +67,17 @@ enum class Depth { kAlongRows, kDownColumns };
 enum class Side { kLeft, kRight };
 
 // A function (block, depth step) that loads one side of a product. Block b starts at
-// `first + b * kStride` of the axis that is not summed.
+// `first + b * kStride` of the axis that is not summed. `first_depth` shares no bit with a step's.
 template <Side kSide, Depth kDepth, int kStride = 16, class Tile>
-auto operand(Tile tile, int first) {
+auto operand(Tile tile, int first, int first_depth = 0) {
   constexpr bool kDown = kDepth == Depth::kDownColumns;
   // Each group of 8 lanes names the rows of one 8 x 8 matrix, in the order that mma takes them.
   constexpr bool kLowerSecond = (kSide == Side::kLeft) != kDown;
   const int lane = lane_index();
   const int row = lane % 8 + (kLowerSecond ? lane / 8 % 2 : lane / 16) * 8;
   const int column = (kLowerSecond ? lane / 16 : lane / 8 % 2) * 8;
-  const auto cursor = kDown ? tile.at(row, first + column) : tile.at(first + row, column);
+  const auto cursor = kDown ? tile.at(first_depth + row, first + column)
+                            : tile.at(first + row, first_depth + column);
   return [cursor](int block, int step, int bytes_further = 0) {
     return load_matrices<kDown>(bytes_further + (kDown ? cursor.step(16 * step, kStride * block)
                                                        : cursor.step(kStride * block, 16 * step)));

@@ -76,7 +76,8 @@ Packed<T, N> pack(const Vec<Value, N>& values) {
 // Memory
 
 enum class Reuse {
-  kOnce,      // Read once: keep it out of L1, where the weights live.
+  kOnce,      // Read once: keep it out of L1, where the weights live. It is first to leave L2.
+  kAgain,     // The same, but L2 should keep it for a later pass.
   kAtEnds,    // Read once, but the same thread's next load shares a sector with it.
   kOften,     // Read by many rows.
   kIfNeeded,  // It may overlap another load, or go unused: the compiler may merge it or drop it.
@@ -87,6 +88,18 @@ constexpr bool kInputsAreConstant = false;
 #else
 constexpr bool kInputsAreConstant = true;
 #endif
+
+// Policies for the L2 cache. What is first to leave it pushes nothing else out.
+inline DoubleWord evict_first() {
+  DoubleWord policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+inline DoubleWord evict_normal() {
+  DoubleWord policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
 
 // The assembler is free to move a read-only load anywhere, which suits only what is cached.
 template <Reuse kReuse, class T>
@@ -100,6 +113,10 @@ void load_granule(const void* address, Word* words) {
     asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                  : "l"(address));
+  } else if constexpr (kBytes == 16 && kReuse == Reuse::kAgain) {
+    asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "l"(address), "l"(evict_normal()));
   } else if constexpr (kBytes == 16 && kReuse == Reuse::kIfNeeded && kInputsAreConstant) {
     asm("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
         : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
@@ -125,6 +142,15 @@ void load_granule(const void* address, Word* words) {
 
 inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
+}
+
+// Asks the L2 cache for whole, aligned vectors that will be read once.
+inline void prefetch_run(const void* address, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;"
+               :
+               : "l"(__cvta_generic_to_global(address)), "r"(bytes), "l"(evict_first()));
+#endif
 }
 
 template <int N, Reuse kReuse, class T>

@@ -120,15 +120,7 @@ struct RowIn {
   bool once = false;  // The kernel will not come back to it, so it is first to leave the L2 cache.
   int column = 0;
 
-  DoubleWord cache_policy() const {
-    DoubleWord policy;
-    if (once) {
-      asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    } else {
-      asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-    }
-    return policy;
-  }
+  DoubleWord cache_policy() const { return once ? evict_first() : evict_normal(); }
 };
 
 inline void prefetch(const TensorMap& map) {

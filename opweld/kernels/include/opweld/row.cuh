@@ -50,6 +50,7 @@ class Row {
 
   void advance() {
     index_ += step_;
+    is_first_pass_ = true;
     finished_ = !Tile::kPersistent;
   }
 
@@ -59,6 +60,7 @@ class Row {
   void seek(RowIndex index, RowIndex next) {
     index_ = index;
     step_ = next - index;
+    is_first_pass_ = true;
   }
 
   RowIndex index() const { return index_; }
@@ -115,7 +117,7 @@ class Row {
       const Tensor& tensor = row.tensor;
       const auto* start = static_cast<const typename Tensor::Element*>(row.start);
       const auto raw = hold([&tensor, start, window](const Chunk<Tile>& c) {
-        if (kStreamed && window.holds(window.column(c.column + Tile::kSpan))) {
+        if (kLooksAhead && window.holds(window.column(c.column + Tile::kSpan))) {
           prefetch_column(tensor, start, window.column(c.column + Tile::kSpan));
         }
         return window.read(tensor, start, c);
@@ -185,6 +187,7 @@ class Row {
           each_in_tile(origin, f);
         }
       }
+      is_first_pass_ = false;
     } else if constexpr (Tile::kStagedStores > 0) {
       static_assert(Tile::kInnerChunks > 0, "every lane must learn which outputs there are");
       StagedStore<Tile> staged_store(index_, rows_, width_);
@@ -257,6 +260,7 @@ class Row {
  private:
   static constexpr int kVector = Tile::kVector;
   static constexpr bool kStreamed = Tile::kSweep == Sweep::kStreamed;
+  static constexpr bool kLooksAhead = kStreamed && !Tile::kRereads;
   static constexpr Reuse kRowReuse =
       Tile::kRagged && Tile::kLanes <= kWarpSize ? Reuse::kAtEnds : Reuse::kOnce;
 
@@ -318,8 +322,11 @@ class Row {
     } else {
       using Raw = Packed<typename Tensor::Element, kVector>;
       const auto* start = tensor.row(index_);
-      const auto raw = hold([&tensor, start, wanted, width = width_](const Chunk<Tile>& c) {
-        if (kStreamed && c.column + Tile::kSpan < width && wanted(c)) {
+      const auto raw = hold([this, &tensor, start, wanted](const Chunk<Tile>& c) {
+        if (Tile::kRereads && is_first_pass_) {
+          return wanted(c) ? read_chunk<Reuse::kAgain>(tensor, start, c) : Raw{};
+        }
+        if (kLooksAhead && c.column + Tile::kSpan < width_ && wanted(c)) {
           prefetch_column(tensor, start, c.column + Tile::kSpan);
         }
         return wanted(c) ? read_chunk<kRowReuse>(tensor, start, c) : Raw{};
@@ -334,7 +341,7 @@ class Row {
     }
   }
 
-  // A streamed row asks for its next tile while it works on this one.
+  // A row that is streamed once asks for its next tile while it works on this one.
   template <class Tensor>
   static void prefetch_column(const Tensor&, const auto* start, Index column) {
     if constexpr (Tensor::kAccess != Access::kStrided) {
@@ -408,6 +415,7 @@ class Row {
   GroupReducer<Tile::kLanes, Tile::kGroups> reducer_;
   // The compiler folds these away.
   bool finished_ = false;
+  mutable bool is_first_pass_ = true;
   mutable bool loading_ = false;
   mutable StagedStore<Tile>* staged_store_ = nullptr;
   int staged_bytes_ = 0;

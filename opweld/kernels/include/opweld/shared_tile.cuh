@@ -40,12 +40,31 @@ T* dynamic_shared(int offset = 0) {
 
 inline Word shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// Starts a copy of 16 bytes. If not `valid`, it reads nothing and writes zeros.
-inline void copy_async(Word target, const void* source, bool valid = true) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-               :
-               : "r"(target), "l"(source), "r"(valid ? kVectorBytes : 0)
-               : "memory");
+// Starts a copy of 16 bytes. If not `valid`, it reads nothing and writes zeros. With kOnce, no
+// block will come back to them.
+template <bool kOnce = false>
+void copy_async(Word target, const void* source, bool valid = true) {
+  if constexpr (kOnce) {
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;"
+                 :
+                 : "r"(target), "l"(source), "r"(valid ? kVectorBytes : 0), "l"(evict_first())
+                 : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+                 :
+                 : "r"(target), "l"(source), "r"(valid ? kVectorBytes : 0)
+                 : "memory");
+  }
+}
+
+// Makes a group of the copies that this thread has started since the last group.
+inline void commit_copies() { asm volatile("cp.async.commit_group;" : : : "memory"); }
+
+// Waits for all of the block's groups but the latest kPending.
+template <int kPending>
+void finish_copies_but() {
+  asm volatile("cp.async.wait_group %0;" : : "n"(kPending) : "memory");
+  __syncthreads();
 }
 
 // Waits for every copy that the block has started.
@@ -115,12 +134,12 @@ struct TileCopy {
   // Starts to copy kWidth columns. The other columns, and the rows of the passes that are left
   // out, become zeros. `source(row, column, further)` points to (row + further, column), where
   // `further` is a constant.
-  template <int kWidth, class Tile, class Source>
+  template <int kWidth, bool kOnce = false, class Tile, class Source>
   static void load(Tile tile, Word passes, Source source) {
-    each_chunk<Tile::kColumns>(tile, [&](int pass, int columns, Word address) {
+    each_chunk<Tile::kColumns, kOnce>(tile, [&](int pass, int columns, Word address) {
       const bool inside = columns + kPanelColumns <= kWidth || columns + column() < kWidth;
-      copy_async(address, source(row(0), column(), pass * kRowsPerPass) + columns,
-                 inside && (passes >> pass & 1));
+      copy_async<kOnce>(address, source(row(0), column(), pass * kRowsPerPass) + columns,
+                        inside && (passes >> pass & 1));
     });
   }
 
@@ -134,10 +153,14 @@ struct TileCopy {
     });
   }
 
- protected:
-  template <int kWidth, class Tile, class F>
+  template <int kWidth, bool kOnce = false, class Tile, class F>
   static void each_chunk(Tile tile, F f) {
-    const auto cursor = tile.at(row(0), column());
+    auto cursor = tile.at(row(0), column());
+    if constexpr (kOnce) {
+      // ptxas before 13.4 emits an illegal instruction for a copy with a cache policy if it finds a
+      // uniform term in the target's address. It cannot see through a shuffle.
+      cursor.address = __shfl_sync(kWholeWarp, cursor.address, lane_index());
+    }
     unroll<kPasses>([&](int pass) {
       unroll<ceil_div(kWidth, kPanelColumns)>([&](int panel) {
         const int columns = panel * kPanelColumns;

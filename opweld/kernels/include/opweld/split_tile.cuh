@@ -59,7 +59,7 @@ template <int kThreads, int kRows>
 struct SplitCopy : TileCopy<kThreads, kRows> {
   using Copy = TileCopy<kThreads, kRows>;
 
-  template <int kWidth, class Tile, class Source>
+  template <int kWidth, bool kOnce = false, class Tile, class Source>
   static void load(Tile tile, Word passes, Source source) {
     using Plane = typename Tile::Plane;
     using Chunk = Packed<float, kChunkColumns>;

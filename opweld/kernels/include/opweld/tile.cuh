@@ -26,6 +26,7 @@ struct TileShape {
   Sweep sweep;
   bool ragged;        // The width is not a whole number of chunks.
   bool reduces;       // The kernel reduces along the row.
+  bool rereads;       // The row is streamed, in more than one pass.
   bool many_rows;     // A row's index needs more than 31 bits.
   bool persistent;    // A block loops over rows, all of one phase for any one group.
   bool shared_sums;   // Column sums are gathered in shared memory.
@@ -51,6 +52,7 @@ struct RowTile {
   static constexpr Sweep kSweep = kShape.sweep;
   static constexpr bool kRagged = kShape.ragged;
   static constexpr bool kReduces = kShape.reduces;
+  static constexpr bool kRereads = kShape.rereads;
   static constexpr bool kPersistent = kShape.persistent;
   static constexpr bool kSharedSums = kShape.shared_sums;
   static constexpr int kStagedBytes = kShape.staged_bytes;

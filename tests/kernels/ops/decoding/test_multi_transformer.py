@@ -77,7 +77,7 @@ def test_prefill_and_decoding_of_a_ragged_batch(framework, style):
 
 
 @pytest.mark.parametrize("name", backends.parameters(["emulated", "torch-cuda"]))
-@pytest.mark.parametrize("style", ["llama", "post-norm"])
+@pytest.mark.parametrize("style", ["llama", "glm", "post-norm"])
 def test_the_kernels_in_half_precision(name, style):
     check_ragged_generation(backends.get(name), STYLES[style], "float16", 6e-3)
 
