@@ -110,9 +110,9 @@ def choose(work: Work, device: Device) -> Tile:
     across = 1 if work.held else cdiv(work.chunks, _widest_unsplit(work, device))
     share = work._replace(chunks=cdiv(work.chunks, across))
     found = options(share, device, "split" if across > 1 else "resident")
-    streamed = Tile(
-        _MAX_THREADS, 2 if work.one_pass else 4, 1, "streamed", 1, persistent=work.persistent
-    )
+    is_light = work.loaded <= 2 and not (work.draws or work.one_pass)  # Others would spill.
+    chunks = 4 if is_light else 2
+    streamed = Tile(_MAX_THREADS, chunks, 1, "streamed", 1, persistent=work.persistent)
     if work.one_pass and work.chunks > _ONE_PASS.lanes * _ONE_PASS.chunks and not work.persistent:
         return _SHORT_PASS if work.chunks <= _SHORT_PASS_CHUNKS else _ONE_PASS
     return min(found, default=(0, streamed))[1]
