@@ -69,6 +69,28 @@ void each_job(const Params& p, const Arguments& a, const Jobs& jobs, const Sched
   }
 }
 
+// Walks each of this block's tiles of queries over the keys that it may see. `begin(job, sequence)`
+// opens one, and gives the function of (visit, step) to call on each tile of keys.
+template <class Params, class Arguments, class Jobs, class Schedule, class Begin>
+void each_job_of_queries(const Params& p, const Arguments& a, const Jobs& jobs,
+                         const Schedule& schedule, Begin begin) {
+  each_job(p, a, jobs, schedule, [&](Work work) {
+    const Tile tile = tile_of_queries(p, a, work.head, int(a.query_tiles.value) - 1 - work.rank);
+    if (!exists<Params>(tile)) {
+      return;
+    }
+    const Sequence sequence = sequence_of(p, a, tile.head);
+    auto walk = TileWalk<Params>::across(p, a, tile.head, tile.index);
+    Step step = walk.next();
+    auto visit = begin(Job{tile.head, tile.index, walk.has(step)}, sequence);
+    while (walk.has(step)) {
+      const Step next = walk.next();
+      visit(Visit{tile.head, step, !walk.has(next)}, step);
+      step = next;
+    }
+  });
+}
+
 // Where a head's matrix is in a tensor map. An axis that broadcasts stays at 0.
 template <class Layout>
 RowIn row_in(const TensorMap& map, const Layout& layout, Word head, int row, bool once = false) {

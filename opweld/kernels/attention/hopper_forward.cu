@@ -64,26 +64,15 @@ class HopperForward {
   }
 
   void load_queries_and_keys() {
-    each_job(p_, a_, a_.forward, a_.schedule, [&](Work work) {
-      const Tile found =
-          tile_of_queries(p_, a_, work.head, int(a_.query_tiles.value) - 1 - work.rank);
-      if (!exists<Params>(found)) {
-        return;
-      }
-      const auto [head, tile] = found;
-      const Sequence sequence = sequence_of(p_, a_, head);
-      auto walk = walk_of(head, tile);
-      Step step = walk.next();
-      load(rings_.queries.claim(job_turn_, {head, tile, walk.has(step)}), queries(),
-           row_in(maps_.query, a_.query, head, sequence.first_query + tile * C::kQueries));
+    each_job_of_queries(p_, a_, a_.forward, a_.schedule, [&](Job job, const Sequence& sequence) {
+      load(rings_.queries.claim(job_turn_, job), queries(),
+           row_in(maps_.query, a_.query, job.head, sequence.first_query + job.tile * C::kQueries));
       ++job_turn_;
-      RowIn source = row_in(maps_.key, a_.key, head, 0);
-      for (; walk.has(step); ++turn_) {
-        const Step next = walk.next();
+      return [&, source = row_in(maps_.key, a_.key, job.head, 0)](Visit visit, Step step) mutable {
         source.row = sequence.first_key + step.tile * C::kKeys;
-        load(rings_.keys.claim(turn_, {head, step, !walk.has(next)}), keys(turn_), source);
-        step = next;
-      }
+        load(rings_.keys.claim(turn_, visit), keys(turn_), source);
+        ++turn_;
+      };
     });
     rings_.queries.claim(job_turn_, {0, -1, false}).arrive();
   }
@@ -93,7 +82,7 @@ class HopperForward {
     for (Job job; (job = next_job()).tile >= 0;) {
       rings_.queries.release(job_turn_++);
       const Sequence sequence = sequence_of(p_, a_, job.head);
-      auto walk = walk_of(job.head, job.tile);
+      auto walk = TileWalk<Params>::across(p_, a_, job.head, job.tile);
       RowIn source = row_in(maps_.value, a_.value, job.head, 0);
       for (Step step = walk.next(); walk.has(step); step = walk.next(), ++turn_) {
         source.row = sequence.first_key + step.tile * C::kKeys;
@@ -142,10 +131,6 @@ class HopperForward {
   }
 
   Job next_job() const { return uniform(rings_.queries.await(job_turn_)); }
-
-  TileWalk<Params> walk_of(Word head, int tile) const {
-    return TileWalk<Params>::across(p_, a_, head, tile);
-  }
 
   template <class Staged>
   static void load(Barrier& full, Staged tile, const RowIn& source) {

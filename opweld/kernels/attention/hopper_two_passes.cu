@@ -114,31 +114,23 @@ class QueryPass {
 
   void load() {
     Loader loader(p_, a_, rings_.landed);
-    each_job(p_, a_, a_.query_gradient, a_.query_schedule, [&](Work work) {
-      const Tile tile =
-          tile_of_queries(p_, a_, work.head, int(a_.query_tiles.value) - 1 - work.rank);
-      if (!exists<Params>(tile)) {
-        return;
-      }
-      const Sequence sequence = sequence_of(p_, a_, tile.head);
-      auto walk = TileWalk<Params>::across(p_, a_, tile.head, tile.index);
-      Step step = walk.next();
-      load_queries(tile, sequence, walk.has(step));
-      const auto load_keys = [&](Barrier& full, auto to, const TensorMap& map, const auto& layout) {
-        const int row = sequence.first_key + step.tile * C::kKeys;
-        const auto start = [&](Barrier& barrier) {
-          start_load(to, row_in(map, layout, tile.head, row), barrier);
+    const auto begin = [&](Job job, const Sequence& sequence) {
+      load_queries(job, sequence);
+      return [&](Visit visit, Step step) {
+        const auto load_keys = [&](Barrier& full, auto to, const TensorMap& map,
+                                   const auto& layout) {
+          const int row = sequence.first_key + step.tile * C::kKeys;
+          const auto start = [&](Barrier& barrier) {
+            start_load(to, row_in(map, layout, visit.head, row), barrier);
+          };
+          loader.load_keys(full, visit.head, sequence, step, start, to);
         };
-        loader.load_keys(full, tile.head, sequence, step, start, to);
-      };
-      for (; walk.has(step); ++turn_) {
-        const Step next = walk.next();
-        load_keys(rings_.keys.claim(turn_, {tile.head, step, !walk.has(next)}), keys(), maps_.key,
-                  a_.key);
+        load_keys(rings_.keys.claim(turn_, visit), keys(), maps_.key, a_.key);
         load_keys(rings_.values.claim(turn_), values(), maps_.value, a_.value);
-        step = next;
-      }
-    });
+        ++turn_;
+      };
+    };
+    each_job_of_queries(p_, a_, a_.query_gradient, a_.query_schedule, begin);
     rings_.queries.claim(job_turn_, {0, -1, false}).arrive();
   }
 
@@ -170,16 +162,16 @@ class QueryPass {
   }
 
   // Rows of the next sequence may come with them, but each row's gradient is its own.
-  void load_queries(Tile tile, const Sequence& sequence, bool has_visits) {
-    Barrier& full = rings_.queries.claim(job_turn_++, {tile.head, tile.index, has_visits});
+  void load_queries(Job job, const Sequence& sequence) {
+    Barrier& full = rings_.queries.claim(job_turn_++, job);
     if (lane_index() == 0) {
       full.expect(2 * kGroupBytes + sizeof(Facts));
       unroll<2>([&](int group) {
-        const int row = sequence.first_query + tile.index * C::kQueries + group * kGroupRows;
-        start_load(queries(group), row_in(maps_.query, a_.query, tile.head, row), full);
-        start_load(out_grads(group), row_in(maps_.out_grad, a_.out_grad, tile.head, row), full);
+        const int row = sequence.first_query + job.tile * C::kQueries + group * kGroupRows;
+        start_load(queries(group), row_in(maps_.query, a_.query, job.head, row), full);
+        start_load(out_grads(group), row_in(maps_.out_grad, a_.out_grad, job.head, row), full);
       });
-      start_load(&rings_.facts, row_facts(p_, a_, tile.head, tile.index), full);
+      start_load(&rings_.facts, row_facts(p_, a_, job.head, job.tile), full);
     }
   }
 

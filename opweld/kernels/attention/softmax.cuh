@@ -142,12 +142,14 @@ void scale_rows(Bands& bands, const Rows& factors) {
   each(bands, [&](float& value, int b, int i) { value *= factors[b][half_of(i)]; });
 }
 
-// What the backward needs to know of a tile of queries. With kExact, `base` is always the maximum,
-// and `shift` is the reciprocal of the sum.
+// What the backward needs to know of a tile of queries. With kExact, `base` is always the maximum.
 template <int kQueries, bool kExact = false>
 struct alignas(16) RowFacts {
-  float base[kQueries];   // The row's maximum if that is too large to go into the shift, else 0.
-  float shift[kQueries];  // +inf for a row that sees nothing or does not exist.
+  float base[kQueries];  // The row's maximum if that is too large to go into the shift, else 0.
+  union {
+    float shift[kQueries];  // +inf for a row that sees nothing or does not exist.
+    float share[kQueries];  // With kExact: the reciprocal of the row's sum, or 0.
+  };
   float delta[kQueries];  // The sum of out * out_grad, over the dropout's gain.
   int first_key_tile;     // Of those that the tile sees. Only with Config::kWholeHeads.
   int last_key_tile;
@@ -156,7 +158,7 @@ struct alignas(16) RowFacts {
     const bool large = row_sum != 0 && (kExact || fabsf(row_max * kLog2E) > kLargestShift);
     base[row] = large ? row_max : 0;
     if constexpr (kExact) {
-      shift[row] = normalizer(row_sum, 1.0f);
+      share[row] = normalizer(row_sum, 1.0f);
     } else {
       shift[row] = row_sum == 0 ? infinity() : fmaf(large ? 0 : row_max, kLog2E, log2f(row_sum));
     }
@@ -176,7 +178,7 @@ struct alignas(16) RowFacts {
     if constexpr (kExact) {
       each(scores, [&](float& score, int b, int i) {
         const float below = __fmul_rn(score, scale) - base[row(b, i)];
-        score = approximate_exp2((below > 0 ? 0 : below) * kLog2E) * shift[row(b, i)];
+        score = approximate_exp2((below > 0 ? 0 : below) * kLog2E) * share[row(b, i)];
       });
       return;
     }
