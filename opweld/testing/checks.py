@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -11,11 +11,11 @@ from typing import TypeVar
 import numpy as np
 
 from ..codegen.source.diagnostics import quoted
-from . import emulation
+from . import allowance
 from .case_specs import CaseSpec
 from .cases import Case
 from .composites import CompositeCase, case_of
-from .coverage import choices_of, is_empty, untried
+from .coverage import is_empty, untried
 from .dry_run import dry_run_body
 from .faults import Fault, shown
 from .gradients import check_gradients
@@ -28,9 +28,6 @@ from .sampling import draw, tallest
 from .shrinking import shrink
 
 _Value = TypeVar("_Value")
-
-_SECONDS_PER_CALL = 0.4
-"""The emulator's allowance of one core's time, for each call that is asked for."""
 
 
 def check_case(case: Case, kernels: Kernels) -> Result:
@@ -91,17 +88,9 @@ def require_kernels(result: Result) -> None:
 
 
 def _emulate(subject: Subject, calls: int, seed: int) -> Iterator[Outcome]:
-    """The calls that make every declared choice, and then others while the allowance lasts.
-
-    A composite has no kernel of its own, so only the allowance counts for it. Kernels that work on
-    rows then take a call in which each persistent block has several turns.
-    """
-    meter, made, is_assembled, has_rows = emulation.Meter(), set[Hashable](), False, False
-    for spec in draw(subject, calls, seed, emulation.MAX_ELEMENTS):
-        is_needed = not (subject.op.composite or made.issuperset(choices_of(spec)))
-        if not is_needed and meter.seconds > _SECONDS_PER_CALL * calls:
-            break
-        made.update(choices_of(spec))
+    """Kernels that work on rows also take a call that gives a persistent block several turns."""
+    meter, is_assembled, has_rows = allowance.Meter(), False, False
+    for spec in allowance.affordable(subject, calls, seed, meter):
         outcome = _shrinking(_with_finite_results(spec), partial(check_kernels, kernels="emulated"))
         meter.add(outcome.plans)
         if outcome.plans and not is_assembled:

@@ -41,9 +41,9 @@ _LARGEST_LIMIT = 1e300
 """Twice this is still finite."""
 
 
-def draw(subject: Subject, count: int, seed: int, elements: int = _MAX_ELEMENTS) -> list[CaseSpec]:
+def draw(subject: Subject, count: int, seed: int) -> list[CaseSpec]:
     """`count` calls, or more if it takes more to use every dtype, flag and enum value."""
-    return covering(valid_calls(subject, count, seed, elements), count)
+    return covering(valid_calls(subject, count, seed), count)
 
 
 def tallest(subject: Subject, seed: int) -> CaseSpec | None:

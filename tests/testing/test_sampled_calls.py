@@ -1,11 +1,14 @@
 """The calls that are drawn from a declaration."""
 
+import math
 import shutil
+import types
 
 import pytest
 
 import opweld
-from opweld.testing import libraries
+from opweld.testing import allowance, emulation, libraries, planning
+from opweld.testing.coverage import untried
 from opweld.testing.sampling import draw
 from opweld.testing.tensors import LAYOUTS, layout_of
 from support.libraries import ROOT
@@ -33,6 +36,16 @@ def test_every_choice_is_used_however_few_calls_are_asked_for():
     assert (
         {call["bias"] is None for call in drawn} == {call["training"] for call in drawn} == {0, 1}
     )
+
+
+@pytest.mark.parametrize("op", ["varlen_attention", "paged_attention"])
+def test_the_emulator_gets_every_choice_in_few_blocks(op):
+    (subject,) = libraries.subjects([opweld], [op])
+    specs = list(allowance.affordable(subject, 24, 0, types.SimpleNamespace(seconds=math.inf)))
+    assert untried(subject.op, specs).keys() == untried(subject.op, calls(opweld, op)).keys()
+    for spec in specs:
+        for planned in planning.plans(subject.function, spec.arguments(), emulation.DEVICE):
+            assert all(launch.blocks < 100 for launch in planned.plan.launches)
 
 
 def test_layouts_widths_and_broadcasts_vary():
