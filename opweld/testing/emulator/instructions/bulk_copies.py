@@ -40,8 +40,8 @@ _Locator = Callable[[np.ndarray, int, bool], _Transfer]
 """Takes one thread, the shared address, and whether global memory is written."""
 
 
-def _span(site: Site, operand: Address) -> _Locator:
-    addresses, sizes = site.address(operand, "global"), site.read(site.operands[2], "u32")
+def _span(site: Site, operand: Address, size_at: int = 2) -> _Locator:
+    addresses, sizes = site.address(operand, "global"), site.read(site.operands[size_at], "u32")
     dtype = DTYPES[site.type or "u8"]
 
     def locate(thread: np.ndarray, start: int, writing: bool) -> _Transfer:
@@ -56,6 +56,19 @@ def _span(site: Site, operand: Address) -> _Locator:
         return _Transfer(start + np.arange(0, size, CHUNK_BYTES), tensor, tensor.shape, ())
 
     return locate
+
+
+@decodes("cp.async.bulk.prefetch")
+def _prefetch(site: Site) -> Step:
+    """It moves nothing that is modelled, but its run must be one that a copy could read."""
+    site.ignore("L2", "global", "L2::cache_hint")
+    locate = _span(site, site.operands[0], size_at=1)
+
+    def run(mask: Mask) -> None:
+        for thread in np.argwhere(mask):
+            locate(thread, 0, False)
+
+    return run
 
 
 def _tile(site: Site, operand: Address) -> _Locator:

@@ -35,7 +35,7 @@ def _trap(site: Site) -> Step:
     return run
 
 
-@decodes("prefetch", "prefetchu", "cp.async.bulk.prefetch", "createpolicy")
+@decodes("prefetch", "prefetchu", "cp.async.bulk.prefetch.tensor", "createpolicy")
 @decodes("membar", "fence", "nanosleep", "griddepcontrol")
 def _hint(site: Site) -> Step:
     site.ignore("*")
