@@ -1299,8 +1299,8 @@ ops:
     doc: |
       Four terms whose sum is x @ weight, for a few tokens. Each takes a quarter of the depth.
 
-      This is a step of `fused_multi_transformer`, whose next step adds them up. So a product with few
-      columns fills the GPU, and needs no launch for the sum.
+      This is a step of `fused_multi_transformer`, whose next step adds them up. So a product
+      with few columns fills the GPU, and needs no launch for the sum.
     dtypes:
       T: [float16, bfloat16]
     args:

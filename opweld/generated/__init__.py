@@ -3,4 +3,4 @@
 
 from opweld.runtime.abi import require_abi
 
-require_abi(4, __file__, digest="138f0f6aec340b9307ab847d79aa76c3")
+require_abi(4, __file__, digest="e522793b0cd3bd24d1132eeb37c007a0")

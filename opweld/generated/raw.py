@@ -2630,8 +2630,7 @@ def decoder_partials(
     """Four terms whose sum is x @ weight, for a few tokens. Each takes a quarter of the depth.
 
     This is a step of `fused_multi_transformer`, whose next step adds them up. So a product
-    with few
-    columns fills the GPU, and needs no launch for the sum.
+    with few columns fills the GPU, and needs no launch for the sum.
 
     Args:
         x: T[M, K].

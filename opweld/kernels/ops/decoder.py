@@ -146,10 +146,10 @@ def multi_transformer(
 def _suits_skinny_products(x: Any, *sizes: Any) -> bool:
     batch, tokens, width = x.shape
     # A framework's symbolic size must stay free, so that one graph serves any batch.
-    is_few = type(concrete(batch * tokens)) is int and batch * tokens <= MAX_TOKENS
-    if not is_few or x.dtype.itemsize != 2:
+    if x.dtype.itemsize != 2 or any(type(concrete(n)) is not int for n in (batch * tokens, width)):
         return False
-    return width <= MAX_WIDTH and all(size % VECTOR == 0 for size in (width, *sizes))
+    is_in_vectors = all(size % VECTOR == 0 for size in (width, *sizes))
+    return is_in_vectors and batch * tokens <= MAX_TOKENS and width <= MAX_WIDTH
 
 
 def _product(

@@ -22,7 +22,6 @@ VECTOR = VECTOR_BYTES // 2
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _MAX_SIZE = 2**30
-_STAGE_DEPTH = 128
 _MAX_STAGES = 8
 _ADDING_THREADS = 256
 _PREFETCHED_BYTES = 4 << 20
@@ -32,6 +31,7 @@ _PREFETCHED_BYTES = 4 << 20
 class _Tiling(NamedTuple):
     tokens: int
     columns: int
+    depth: int
     splits: int
     layers: int
     stages: int
@@ -70,7 +70,7 @@ def plan(call: Call) -> Plan | NeedsCopy | Unsupported:
         "kTransposed": transposed,
         "kTokens": tiling.tokens,
         "kColumns": tiling.columns,
-        "kDepth": _STAGE_DEPTH,
+        "kDepth": tiling.depth,
         "kStages": tiling.stages,
         "kSplits": tiling.splits,
         "kAcross": warps_across,
@@ -112,12 +112,16 @@ def _tiling(call: Call, tokens: int, width: int, halves: int, transposed: bool) 
     splits = SPLITS if is_split else 1
     columns = narrowest if halves == 2 or 2 * splits * tiles(64) < 3 * multiprocessors else 64
     blocks = splits * tiles(columns)
-    resident = 3 if 2 * multiprocessors < blocks <= 3 * multiprocessors else 2
-    weights = (columns, _STAGE_DEPTH) if transposed else (_STAGE_DEPTH, columns)
-    stage = tile_bytes(rows, _STAGE_DEPTH) + halves * tile_bytes(*weights)
-    room = min(max(share_of_shared(device, resident), 3 * stage), device.shared_bytes)
-    stages = min(room // stage, _MAX_STAGES)
-    return _Tiling(rows, columns, splits, 64 // columns, stages, blocks, stages * stage)
+    room = share_of_shared(device, 3 if 2 * multiprocessors < blocks <= 3 * multiprocessors else 2)
+
+    def stage_bytes(depth: int) -> int:
+        weights = tile_bytes(columns, depth) if transposed else tile_bytes(depth, columns)
+        return tile_bytes(rows, depth) + halves * weights
+
+    depth = 128 if 3 * stage_bytes(128) <= room else 64
+    stages = min(max(room // stage_bytes(depth), 2), _MAX_STAGES)
+    shared_bytes = stages * stage_bytes(depth)
+    return _Tiling(rows, columns, depth, splits, 64 // columns, stages, blocks, shared_bytes)
 
 
 def _is_in_vectors(operand: Operand, along: int, between: int) -> bool:

@@ -21,6 +21,7 @@ CASES = {
     "more tokens than a block takes": (35, 40, 144, {"activation": "silu", "gated": True}),
     "columns enough for no split": (2, 8, 4296, {"transposed": True}),
     "more steps than stages": (17, 4 * 1176, 8, {"transposed": True}),
+    "shallow stages": (17, 1400, 32, {"activation": "silu", "gated": True}),
     "no depth": (2, 0, 8, {}),
 }
 
@@ -101,11 +102,20 @@ def test_a_decoding_step_takes_them_for_few_tokens_in_whole_vectors(hidden, most
             assert counts == ((2, 6) if batch <= most else (0, 0))
 
 
-def test_a_step_can_be_traced_for_any_batch():
-    (batch,), layers = jax.export.symbolic_shape("b"), decoding.layers(dtype="float16")
-
-    def step(x, caches, time_step, layers):
-        return opweld.fused_multi_transformer(x, **layers, cache_kvs=caches, time_step=time_step)[0]
-
-    x, cache = (jax.ShapeDtypeStruct(s, "float16") for s in [(batch, 1, 16), (2, batch, 4, 9, 8)])
-    assert jax.eval_shape(step, x, [cache] * 2, np.int32([3]), layers).shape == x.shape
+@pytest.mark.parametrize("size", [5, 16, 24], ids=["batch", "width", "hidden"])
+def test_a_step_can_be_traced_for_any(size):
+    (symbol,), (x, cache) = (
+        jax.export.symbolic_shape("n"),
+        normal((5, 1, 16), (2, 5, 4, 9, 8), dtype="f2"),
+    )
+    given = decoding.layers(dtype="float16") | {
+        "x": x,
+        "cache_kvs": [cache] * 2,
+        "time_step": np.int32([3]),
+    }
+    given = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct([symbol if n == size else n for n in a.shape], a.dtype),
+        given,
+    )
+    out, _ = jax.eval_shape(lambda given: opweld.fused_multi_transformer(**given), given)
+    assert out.shape == given["x"].shape

@@ -82,6 +82,22 @@ def test_the_kernels_in_half_precision(name, style):
     check_ragged_generation(backends.get(name), STYLES[style], "float16", 6e-3)
 
 
+@pytest.mark.parametrize("name", backends.parameters(["emulated", "torch-cuda"]))
+def test_a_step_over_a_cache_that_is_long_enough_to_prefetch(name):
+    gpu, weights = (
+        backends.get(name),
+        decoding.layers(count=1, heads=4, groups=1, size=64, dtype="f2"),
+    )
+    x, cache = normal((2, 1, 16), (2, 2, 1, 200, 64), dtype="f2")
+    given = weights | {"x": x, "cache_kvs": [cache], "time_step": ints(190)}
+    got, _ = opweld.fused_multi_transformer(**put(gpu, given), gqa_group_size=1)
+    wide = {k: [a.astype("f8") for a in v] for k, v in (weights | {"cache_kvs": [cache]}).items()}
+    want, _ = opweld.fused_multi_transformer(
+        x.astype("f8"), **wide, time_step=ints(190), gqa_group_size=1
+    )
+    assert_close(gpu.host(got), want, 6e-3)
+
+
 @pytest.mark.parametrize("is_causal", [True, False])
 @pytest.mark.parametrize("pre_layer_norm", [True, False])
 def test_a_mask_and_lengths_with_no_cache(body, is_causal, pre_layer_norm):
