@@ -17,10 +17,12 @@ from .op import Op
 from .protocol import Framework, Primitives, Tensor, Tensors
 from .rules import cdiv
 from .spec import Attributes, Mask
+from .symbolic import concrete
 
 _ROWS = 2048
-"""With far fewer, the weight's gradient would be bound by reading and writing its float32 sum. A
-power of two lets the tiles of x's gradient fill the GPU in whole waves."""
+"""With far fewer, the weight's gradient would be bound by reading and writing its float32 sum."""
+_NARROW_ROWS = 3072
+"""The tiles of x's gradient fill an H100 at 2,048 x 2,048, so a narrower x takes more rows."""
 _SMALL_BYTES = 64 << 20
 """Narrow logits take more rows at once, up to this."""
 _TILE_ROWS = 128
@@ -43,7 +45,9 @@ class LinearLoss(NamedTuple):
         if self.rows_at_once is not None:
             return self.rows_at_once
         rows, row_bytes = x.shape[0], weight.shape[0] * as_dtype(x.dtype).itemsize
-        size = _ROWS if row_bytes * _ROWS >= _SMALL_BYTES else _SMALL_BYTES // max(1, row_bytes)
+        is_narrow = type(concrete(x.shape[1])) is int and x.shape[1] < _ROWS
+        size = _NARROW_ROWS if is_narrow else _ROWS
+        size = size if row_bytes * size >= _SMALL_BYTES else _SMALL_BYTES // max(1, row_bytes)
         if rows <= size:
             return size
         # With `again` it is another: a compiler that saw the forward's products would keep those.
