@@ -159,7 +159,7 @@ def test_a_loss_weighted_by_row(framework):
 
 @pytest.mark.parametrize("options", OPTIONS[::2], ids=str)
 def test_several_chunks(options, monkeypatch, framework):
-    monkeypatch.setattr(opweld.runtime.linear_loss, "_ROWS", 256)
+    monkeypatch.setattr(opweld.runtime.linear_loss, "_NARROW_ROWS", 256)
     monkeypatch.setattr(opweld.runtime.linear_loss, "_SMALL_BYTES", 0)
     check(framework, "linear_cross_entropy", head((3, 201), "float32", options), steps=3)
 
@@ -177,7 +177,7 @@ def test_the_weights_gradient_is_summed_in_float32(torch_backend):
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_all_the_logits_never_exist(monkeypatch, reduction):
-    monkeypatch.setattr(opweld.runtime.linear_loss, "_ROWS", 256)
+    monkeypatch.setattr(opweld.runtime.linear_loss, "_NARROW_ROWS", 256)
     monkeypatch.setattr(opweld.runtime.linear_loss, "_SMALL_BYTES", 0)
     arguments = head((8192,), "float32", {"reduction": reduction}, classes=500)
     all_logits = 8192 * 500 * 4
