@@ -105,7 +105,7 @@ void prefetch_slots(const RotateAndCacheParams<V>& p, const Arguments& a) {
   }
 }
 
-// A step's time is one thread's chain of instructions. So it works out every address before the
+// A step's time is one thread's chain of instructions. So it works out its place before the
 // previous kernel ends, and then makes all its loads at once.
 template <class V, class Arguments>
 void rotate_and_cache(const RotateAndCacheParams<V>& p, const Arguments& a) {
@@ -148,8 +148,8 @@ void rotate_and_cache(const RotateAndCacheParams<V>& p, const Arguments& a) {
   };
   auto value = read(0);
   if constexpr (V::kTurns) {
-    const auto table = [&](int which) {
-      return load_scalar(at(p.rotary_embs.data, a.rotary_embs, which, b, 0, token, column));
+    const auto table = [&](int sine) {
+      return load_scalar(at(p.rotary_embs.data, a.rotary_embs, sine, b, 0, token, column));
     };
     const auto other = read(1);
     const Accumulator<T> turned = value * table(0) + (is_second ? other : -other) * table(1);
