@@ -209,6 +209,7 @@ class TestTorch:
 
     @pytest.mark.usefixtures("fresh_compiler")
     def test_the_registered_op_declares_its_writes(self, stateful, given):
+        opweld.register_with_torch(stateful)
         x, w = given
         arguments = [x], [x.cos()], [x.sin()], w[0]
         checks = ("test_schema", "test_faketensor")
