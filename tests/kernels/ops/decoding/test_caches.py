@@ -42,7 +42,9 @@ def test_unused_slots_and_pages_may_hold_anything(anywhere, dtype, tolerance):
     assert_close(anywhere.host(got), attention(query, *tokens), tolerance)
 
 
-@pytest.mark.parametrize("name", backends.parameters(["numpy", "emulated", "torch-cuda"]))
+@pytest.mark.parametrize(
+    "name", backends.parameters(["numpy", "emulated", "torch-cuda"], quick=True)
+)
 @pytest.mark.parametrize("paged", [True, False])
 def test_several_queries_under_a_window_with_a_cap_and_sinks(name, paged):
     backend, (tokens, caches) = backends.get(name), filled("float16", paged)

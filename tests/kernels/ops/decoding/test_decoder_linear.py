@@ -12,7 +12,7 @@ from support.cases import epsilon
 from support.recording import recording
 from support.state import assert_close, normal, put
 
-TARGETS = backends.parameters(["numpy", "emulated", "torch-cuda"])
+TARGETS = backends.parameters(["numpy", "emulated", "torch-cuda"], quick=True)
 CASES = {
     "a checkpoint's layout": (1, 1096, 40, {"transposed": True}),
     "by rows": (3, 1096, 40, {"activation": "relu"}),

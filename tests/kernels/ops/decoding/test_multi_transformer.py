@@ -76,13 +76,13 @@ def test_prefill_and_decoding_of_a_ragged_batch(framework, style):
     check_ragged_generation(framework, STYLES[style])
 
 
-@pytest.mark.parametrize("name", backends.parameters(["emulated", "torch-cuda"]))
+@pytest.mark.parametrize("name", backends.parameters(["emulated", "torch-cuda"], quick=True))
 @pytest.mark.parametrize("style", ["llama", "glm", "post-norm"])
 def test_the_kernels_in_half_precision(name, style):
     check_ragged_generation(backends.get(name), STYLES[style], "float16", 6e-3)
 
 
-@pytest.mark.parametrize("name", backends.parameters(["emulated", "torch-cuda"]))
+@pytest.mark.parametrize("name", backends.parameters(["emulated", "torch-cuda"], quick=True))
 def test_a_step_over_a_cache_that_is_long_enough_to_prefetch(name):
     gpu, weights = (
         backends.get(name),
@@ -145,7 +145,7 @@ def test_a_refused_call_has_written_nothing(change, words):
     assert np.isnan(caches).all()
 
 
-@pytest.mark.parametrize("name", backends.parameters(["emulated", "torch-cuda"]))
+@pytest.mark.parametrize("name", backends.parameters(["emulated", "torch-cuda"], quick=True))
 def test_on_a_gpu_a_row_that_does_not_fit_is_nan_and_writes_nothing(name):
     gpu, (x,) = backends.get(name), normal((2, 1, 16))
     caches = [np.zeros_like(cache) for cache in empty_caches(2, {})]
