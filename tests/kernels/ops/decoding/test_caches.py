@@ -83,6 +83,16 @@ def test_out_of_range_raises_on_a_cpu_with_nothing_written(place, words):
         opweld.paged_attention(*normal((3, 1, 4, 16)), *caches, places, TABLE)
 
 
+@backends.needs_nvrtc
+def test_a_block_walks_more_tiles_than_it_has_stages():
+    """The emulator's card is so small that the keys are not split."""
+    gpu, lengths = backends.get("emulated"), np.int32([230, 170])
+    given = normal((2, 1, 4, 16), *[(2, 230, 2, 16)] * 2, dtype="float16")
+    got = opweld.paged_attention(*put(gpu, [*given, lengths]))
+    want = opweld.paged_attention(*(x.astype("float64") for x in given), lengths)
+    assert_close(gpu.host(got), want, 2e-3)
+
+
 @pytest.mark.parametrize("name", backends.parameters(["emulated", "torch-cuda"], quick=True))
 @pytest.mark.parametrize("place", [-1, 49, 34, 2**31 - 1])
 def test_out_of_range_on_a_gpu_spoils_only_that_sequence(name, place):
