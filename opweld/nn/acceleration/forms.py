@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import inspect
+from collections.abc import Iterable
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -100,30 +101,38 @@ _FUNCTIONS = {
             b = torch.cat([k1 * cos + TURN(k1) * sin, k2], dim=-1)
             return a, b
     """,
-    "IMAGE_ROTARY": """
-        def _(x, tables, is_real=True, pair_axis=-1, axis=2):
-            if is_real:
-                cos, sin = tables
-                if axis == 2:
-                    cos = cos[None, None, :, :]
-                    sin = sin[None, None, :, :]
-                elif axis == 1:
-                    cos = cos[None, :, None, :]
-                    sin = sin[None, :, None, :]
-                else:
-                    ...
-                cos, sin = cos.to(x.device), sin.to(x.device)
-                if pair_axis == -1:
-                    a, b = x.reshape(*x.shape[:-1], -1, 2).unbind(-1)
-                    turned = torch.stack([-b, a], dim=-1).flatten(3)
-                else:
-                    ...
-                y = (x.float() * cos + turned.float() * sin).to(x.dtype)
-                return y
+}
+
+_IMAGE_ROTARY = """
+    def _(x, tables, is_real=True, pair_axis=-1, axis=2):
+        if is_real:
+            cos, sin = tables
+            if axis == 2:
+                cos = cos[None, None, :, :]
+                sin = sin[None, None, :, :]
+            elif axis == 1:
+                cos = cos[None, :, None, :]
+                sin = sin[None, :, None, :]
             else:
                 ...
-    """,
-}
+            cos, sin = cos.to(x.device), sin.to(x.device)
+            if pair_axis == -1:
+                a, b = x.reshape(*x.shape[:-1], -1, 2).unbind(-1)
+                turned = torch.stack([-b, a], dim=-1).flatten(3)
+            else:
+                ...
+            {}
+            return y
+        else:
+            ...
+"""
+_WIDENINGS = (
+    "y = (x.float() * cos + turned.float() * sin).to(x.dtype)",
+    "wide = torch.promote_types(torch.float32, cos.dtype); cos, sin = cos.to(wide), sin.to(wide); "
+    "y = (x * cos + turned * sin).to(x.dtype)",
+)
+"""diffusers 0.43 widens x, and 0.44 the tables."""
+_HELPERS = [*_FUNCTIONS.items(), *(("IMAGE_ROTARY", _IMAGE_ROTARY.format(w)) for w in _WIDENINGS)]
 
 _CALLED = {
     **{form: form for form in ("linear", "dropout", "layer_norm", "rms_norm", "silu", "gelu")},
@@ -143,7 +152,7 @@ def form_of(member: Any) -> str | None:
     if not (is_module or inspect.ismethod(member)):
         return None
     if (function := _function(member)) not in _FORMS:
-        _FORMS[function] = _first(function, _MODULES)
+        _FORMS[function] = _first(function, _MODULES.items())
     if _FORMS[function] == "gemma_norm":
         form_of(getattr(member, "_norm", None))
     return known_form(member)
@@ -195,7 +204,7 @@ def kinds_of_member(member: Any) -> str | None:
 
 def kind_of_function(function: Any) -> str | None:
     function = _unwrapped(function)
-    return _first(function, _FUNCTIONS) if inspect.isfunction(function) else None
+    return _first(function, _HELPERS) if inspect.isfunction(function) else None
 
 
 def helpers_of(function: Any) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -221,7 +230,7 @@ def form_now(member: Any) -> str | None:
     return known_form(member)
 
 
-def _first(function: Any, patterns: dict[str, str]) -> str | None:
+def _first(function: Any, patterns: Iterable[tuple[str, str]]) -> str | None:
     try:
         source = read(function)
     except UnreadableError:
@@ -230,9 +239,7 @@ def _first(function: Any, patterns: dict[str, str]) -> str | None:
     def kind_of(node: ast.expr) -> str | None:
         return _kind_of_global(source, node)
 
-    return next(
-        (form for form, text in patterns.items() if is_function(source, text, kind_of)), None
-    )
+    return next((form for form, text in patterns if is_function(source, text, kind_of)), None)
 
 
 def _kind_of_global(source: Source, node: ast.expr) -> str | None:
